@@ -1,0 +1,37 @@
+"""Lets a loop finish its step and save before it obeys Ctrl-C or a scheduler's SIGTERM."""
+
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Interrupt:
+    requested: bool = False
+
+
+@contextmanager
+def deferred_interrupt() -> Iterator[Interrupt]:
+    """The first signal sets `requested`: save, then raise KeyboardInterrupt. A second raises it at once."""
+    interrupt = Interrupt()
+
+    def defer(number: int, frame: FrameType | None) -> None:
+        if interrupt.requested:
+            raise KeyboardInterrupt
+        interrupt.requested = True
+        logger.warning("Interrupted: will save and stop after this step. Interrupt again to stop at once.")
+
+    on_main_thread = threading.current_thread() is threading.main_thread()  # no other may handle signals
+    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    previous = {number: signal.signal(number, defer) for number in numbers}
+    try:
+        yield interrupt
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)  # None: not set by Python

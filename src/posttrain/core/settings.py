@@ -1,0 +1,157 @@
+"""The base of every command's settings: each is declared once, and is a flag, a TOML key and a keyword."""
+
+import difflib
+import functools
+import inspect
+import os
+import reprlib
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from types import UnionType
+from typing import Any, ParamSpec, TypeVar, Union, cast, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from posttrain.core.errors import UserError
+from posttrain.core.toml import read_toml
+
+
+class Settings(BaseModel):
+    """Frozen settings. A field's docstring is its help, and the class that declares it is its help group.
+
+    Values are laid over those of the `config` file, and `model_fields_set` names what either one gave.
+    Whatever is wrong with them is raised as one `UserError`.
+    """
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+    config: str | Path | None = Field(default=None, exclude=True)
+    """A TOML file whose keys are these settings. Flags win over it."""
+
+    def __init__(self, /, **given: Any) -> None:
+        fields = type(self).model_fields
+        given = _by_field_name(given, fields, where="")
+        stored = _read_config(given.get("config"), fields)
+        sources = {name: f" (in {given['config']})" for name in stored if name not in given}
+        values = {
+            name: _adapt(value, fields[name].annotation, flag(name) + sources.get(name, ""))
+            for name, value in (stored | given).items()
+        }
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise UserError(_explain(error, type(self), sources)) from None
+
+
+P = ParamSpec("P")
+S = TypeVar("S", bound=Settings)
+R = TypeVar("R")
+
+
+def command(settings_class: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]:
+    """Turn `def rl(settings: RLSettings)` into the public `rl(**settings)`."""
+
+    def decorate(run: Callable[[S], R]) -> Callable[P, R]:
+        @functools.wraps(run)
+        def public(*args: P.args, **kwargs: P.kwargs) -> R:
+            if args:
+                raise TypeError(f"{run.__name__}() takes its settings as keyword arguments")
+            return run(settings_class(*args, **kwargs))
+
+        parameters = [
+            inspect.Parameter(
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=inspect.Parameter.empty if field.is_required() else field.get_default(),
+                annotation=field.annotation,
+            )
+            for name, field in cast(type[Settings], settings_class).model_fields.items()
+        ]
+        signature = inspect.signature(run).replace(parameters=parameters)
+        public.__signature__ = signature  # type: ignore[attr-defined]
+        public.__annotations__ = {each.name: each.annotation for each in parameters}
+        public.__annotations__["return"] = signature.return_annotation
+        return public
+
+    return decorate
+
+
+def flag(name: str) -> str:
+    """The command-line spelling of a setting."""
+    return "--" + name.replace("_", "-")
+
+
+def alternatives(annotation: Any) -> tuple[Any, ...]:
+    """The types that an annotation allows, None aside."""
+    members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    return tuple(member for member in members if member is not type(None))
+
+
+def is_repeatable(annotation: Any) -> bool:
+    """Whether a setting holds several values, so that its flag may be given more than once."""
+    return any(get_origin(member) is tuple for member in alternatives(annotation))
+
+
+def _read_config(path: object, names: Collection[str]) -> dict[str, Any]:
+    if path is None:
+        return {}
+    if not isinstance(path, str | os.PathLike):
+        raise UserError(f"--config: expected the path of a TOML file, but got {reprlib.repr(path)}.")
+    stored = _by_field_name(read_toml(Path(path).expanduser()), names, where=f" in {path}")
+    if "config" in stored:
+        raise UserError(f"{path} sets `config`, but one settings file cannot include another. Merge them.")
+    return stored
+
+
+def _by_field_name(values: Mapping[str, Any], names: Collection[str], where: str) -> dict[str, Any]:
+    renamed: dict[str, Any] = {}
+    for key, value in values.items():
+        name = key.replace("-", "_")
+        if name not in names:
+            if isinstance(value, dict):
+                advice = "Settings go at the top level, not under a [section]."
+            else:
+                nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0)[0]
+                advice = f"The nearest valid one is {nearest!r} ({flag(nearest)})."
+            raise UserError(f"Unknown setting {reprlib.repr(key)}{where}. {advice}")
+        if name in renamed:
+            raise UserError(f"{flag(name)} is set twice{where}, with dashes and with underscores. Keep one.")
+        renamed[name] = value
+    return renamed
+
+
+def _adapt(value: Any, annotation: Any, label: str) -> Any:
+    """Take a Path as text and a lone text as a tuple of one. Refuse true as 1, which pydantic takes."""
+    if is_repeatable(annotation):
+        items = [value] if isinstance(value, str | os.PathLike) else value
+        return [_adapt(item, None, label) for item in items] if isinstance(items, list | tuple) else items
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, bool) and bool not in alternatives(annotation):
+        raise UserError(f"{label} needs a value; it is not a true-or-false switch.")
+    if isinstance(value, str) and any(char == "\0" or "\ud800" <= char <= "\udfff" for char in value):
+        raise UserError(f"{label}: {reprlib.repr(value)} is not valid text. Give it in UTF-8, without NULs.")
+    return value
+
+
+def _explain(error: ValidationError, settings_class: type[Settings], sources: Mapping[str, str]) -> str:
+    """One line for each setting at fault."""
+    lines: dict[str, str] = {}
+    for fault in error.errors():
+        reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        name = str(fault["loc"][0]) if fault["loc"] else ""
+        if not name:  # a rule between several settings, whose own message names them
+            line = reason
+        elif fault["type"] == "missing":
+            line = f"{flag(name)} is required. {settings_class.model_fields[name].description or ''}"
+        else:
+            line = f"{flag(name)} {reprlib.repr(fault['input'])}{sources.get(name, '')}: {reason}"
+        lines.setdefault(name, line.strip())
+    return "\n".join(lines.values())

@@ -1,0 +1,59 @@
+"""Accuracy estimates and their intervals. The problem, not the sample, is the independent unit."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist, fmean
+
+CONFIDENCE = 0.9
+
+Interval = tuple[float, float]
+
+
+def wilson_interval(successes: float, trials: float, *, confidence: float = CONFIDENCE) -> Interval:
+    """Wilson's score interval for a proportion."""
+    if trials <= 0 or not 0 <= successes <= trials:
+        raise ValueError(f"{successes} successes in {trials} trials is no proportion")
+    z = _critical_value(confidence)
+    centre = (successes + z**2 / 2) / (trials + z**2)
+    radius = z * math.sqrt(successes * (trials - successes) / trials + z**2 / 4) / (trials + z**2)
+    # At the edges the bound is exact, and rounding must not leave the estimate outside it.
+    return (0.0 if successes == 0 else centre - radius, 1.0 if successes == trials else centre + radius)
+
+
+def pass_at_k(samples: int, correct: int, k: int) -> float:
+    """The chance that any of k samples is right, without bias, from `samples` of them (Chen et al., 2021)."""
+    if not (1 <= k <= samples and 0 <= correct <= samples):
+        raise ValueError(f"pass@{k} is undefined for {correct} correct of {samples}")
+    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+
+
+def mean_interval(rates: Sequence[float], *, confidence: float = CONFIDENCE) -> Interval:
+    """An interval for the mean of per-problem pass rates: Wilson's, at the effective number of trials.
+
+    Rates between 0 and 1 vary less than single outcomes, so each is worth more than one trial. That ratio of
+    variances is shrunk towards 1, lest a few equal rates claim certainty. It is 1 with one sample a problem.
+    """
+    mean = fmean(rates)
+    prior = _critical_value(confidence) ** 2 / 4
+    squares = math.fsum((rate - mean) ** 2 for rate in rates)
+    trials = len(rates) * (len(rates) * mean * (1 - mean) + prior) / (squares + prior)
+    return wilson_interval(mean * trials, trials, confidence=confidence)
+
+
+def paired_interval(
+    before: Sequence[float], after: Sequence[float], *, confidence: float = CONFIDENCE
+) -> Interval:
+    """An interval for the mean of `after - before`, both being pass rates on the same problems.
+
+    One imagined gain and one imagined loss keep it honest when problems are few or none changed. With one
+    sample a problem, this is the interval of Bonett and Price (2012).
+    """
+    changes = [new - old for old, new in zip(before, after, strict=True)] + [1.0, -1.0]
+    mean = fmean(changes)
+    error = math.sqrt(math.fsum((change - mean) ** 2 for change in changes)) / len(changes)
+    radius = _critical_value(confidence) * error
+    return (max(-1.0, mean - radius), min(1.0, mean + radius))
+
+
+def _critical_value(confidence: float) -> float:
+    return NormalDist().inv_cdf((1 + confidence) / 2)

@@ -1,0 +1,33 @@
+"""Reads TOML files as editors on any system save them."""
+
+import codecs
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from posttrain.core.errors import UserError
+
+MAX_TOML_BYTES = 1 << 20
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_TOML_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    if len(raw) > MAX_TOML_BYTES:
+        raise UserError(f"{path} is over {MAX_TOML_BYTES >> 20} MiB, too large for a settings file.")
+
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return tomllib.loads(raw.decode("utf-16" if is_utf16 else "utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is neither UTF-8 nor UTF-16 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply. Settings are plain values or flat lists.") from None
+    except ValueError as error:
+        raise UserError(
+            f"{path} is not valid TOML: {error}. "
+            "Write one `key = value` a line, with text in quotes (single quotes if it holds backslashes)."
+        ) from None

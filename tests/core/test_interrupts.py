@@ -1,0 +1,28 @@
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from posttrain.core.interrupts import deferred_interrupt
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_the_first_signal_waits_and_the_second_does_not(number, caplog):
+    handler = signal.getsignal(number)
+    with deferred_interrupt() as interrupt:
+        assert not interrupt.requested
+        signal.raise_signal(number)
+        assert interrupt.requested
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(number)
+    assert "save and stop after this step" in caplog.text
+    assert signal.getsignal(number) == handler
+
+
+def test_another_thread_may_use_it():
+    def work():
+        with deferred_interrupt() as interrupt:
+            return interrupt.requested
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(work).result() is False
