@@ -1,0 +1,100 @@
+"""Which column plays which role: the one that the user named, or the first of the usual names."""
+
+import difflib
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from posttrain.core.errors import UserError
+from posttrain.tables import MISSING, Row, column_names, lookup
+
+logger = logging.getLogger(__name__)
+
+_SAMPLE_ROWS = 100
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str
+    usual: tuple[str, ...]
+    """Column names that mean this role, best first."""
+    fallbacks: tuple[str, ...]
+    """Names that mean it only in a table that has none of the usual ones."""
+
+
+PROMPT = Role("prompt", ("prompt", "question", "problem", "query"), ("instruction", "input", "messages"))
+ANSWER = Role(
+    "answer",
+    (
+        "reward_model.ground_truth",
+        "ground_truth",
+        "final_answer",
+        "expected_answer",
+        "correct_answer",
+        "gold_answer",
+        "gold",
+        "answer",
+        "target",
+    ),
+    ("answers", "reference", "label", "solution"),
+)
+RESPONSE = Role(
+    "response",
+    ("response", "completion", "model_response", "model_output", "generation", "generated_text"),
+    ("prediction", "output", "responses", "completions"),
+)
+
+
+def expected_names(roles: Sequence[Role], chosen: Mapping[str, str]) -> list[str]:
+    return [*chosen.values(), *(name for role in roles for name in role.usual + role.fallbacks)]
+
+
+class Columns:
+    """The columns of a table, judged from its first rows; `rows` still yields all of them."""
+
+    def __init__(self, source: str, rows: Iterable[Row], chosen: Mapping[str, str]) -> None:
+        stream = iter(rows)
+        self._source = source
+        self._sample = list(islice(stream, _SAMPLE_ROWS))
+        self.chosen = chosen
+        self.rows = chain(self._sample, stream)
+
+    def has(self, name: str) -> bool:
+        return any(lookup(row, name) is not MISSING for row in self._sample)
+
+    def has_values(self, name: str) -> bool:
+        return any(lookup(row, name) not in (MISSING, None, "", []) for row in self._sample)
+
+    def find(self, role: Role) -> str | None:
+        if name := self.chosen.get(role.name):
+            if not self.has(name):
+                raise self.missing(name, f"Name one with --column {role.name}=NAME.")
+            return name
+        free = [name for name in role.usual + role.fallbacks if name not in self.chosen.values()]
+        name, *others = [name for name in free if self.has(name)] or [""]
+        for other in others:
+            if other in role.usual and any(lookup(row, other) != lookup(row, name) for row in self._sample):
+                logger.warning(
+                    f"{self._source}: both {name!r} and {other!r} could be the {role.name}; using {name!r}. "
+                    f"Choose with --column {role.name}=NAME."
+                )
+        return name or None
+
+    def require(self, role: Role) -> str:
+        if name := self.find(role):
+            return name
+        raise UserError(
+            f"{self._source} has no {role.name} column. {self._listing()} "
+            f"Name one with --column {role.name}=NAME."
+        )
+
+    def missing(self, name: str, advice: str) -> UserError:
+        close = difflib.get_close_matches(name, column_names(self._sample), n=1)
+        guess = f" Did you mean {close[0]!r}?" if close else ""
+        return UserError(f"{self._source} has no column {name!r}.{guess} {self._listing()} {advice}")
+
+    def _listing(self) -> str:
+        names = column_names(self._sample)
+        more = f" and {len(names) - 40} more" if len(names) > 40 else ""
+        return f"Its columns are: {', '.join(repr(name[:60]) for name in names[:40]) or 'none'}{more}."

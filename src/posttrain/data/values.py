@@ -1,0 +1,106 @@
+"""Cells read as text, answers and chat messages, alike from every file format."""
+
+import ast
+import json
+import math
+import re
+import unicodedata
+import warnings
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+from posttrain.data.rejected import UnusableRow
+from posttrain.tables import MISSING
+
+Message = dict[str, Any]
+
+_WHOLE_WITH_POINT = re.compile(r"-?(0|[1-9]\d*)\.0+", re.ASCII)
+_WITH_EXPONENT = re.compile(r"-?\d(\.\d+)?[eE][-+]\d\d?", re.ASCII)
+_PLACEHOLDER = re.compile(r"nan|null|#?n/a|#(div/0|value|ref|num|null)!|#name\?", re.IGNORECASE)
+# In JSON, the undoubled backslash of \frac, \boxed, \times or \text makes a control character.
+_EATEN_BACKSLASH = re.compile(r"[\x08\x0c][a-z]|\t(imes|ext|heta)")
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+_PRINTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_PRINTED_LIST_OF_ONE = re.compile(r"""\s*\[\s*("[^"]*"|'[^']*')\s*\]\s*""")
+
+
+def is_absent(value: Any) -> bool:
+    return value is None or value is MISSING or (isinstance(value, float) and math.isnan(value))
+
+
+def as_text(value: Any) -> str:
+    """Spaces at the ends go, but line breaks stay: a ready-made prompt may end in one on purpose."""
+    if is_absent(value):
+        return ""
+    if isinstance(value, dict | list):
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    elif isinstance(value, bytes):
+        value = value.decode("utf-8", "surrogateescape")
+    elif isinstance(value, float | Decimal):
+        value = _plain_number(Decimal(str(value)))
+    text = str(value)
+    if _HALF_CHARACTER.search(text):
+        raise UnusableRow("text that is not valid Unicode")
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n")).strip(" \t")
+
+
+def as_answer(value: Any) -> str:
+    """The gold answer as written, but with one spelling for 18, 18.0, "18.0" and ["18"]."""
+    if isinstance(value, str) and _PRINTED_LIST_OF_ONE.fullmatch(value):
+        value = _parse_printed(value)
+    while isinstance(value, list) and len(value) <= 1:
+        value = value[0] if value else None
+    if isinstance(value, dict | list):
+        raise UnusableRow("the answer holds several values; pick one with --column answer=NAME.FIELD")
+    if isinstance(value, str) and _EATEN_BACKSLASH.search(value):
+        raise UnusableRow("the answer has LaTeX whose backslash was not doubled in JSON")
+    text = as_text(value).strip()
+    if not text:
+        raise UnusableRow("empty answer")
+    if _PLACEHOLDER.fullmatch(text):
+        raise UnusableRow(f"the answer is the placeholder {text}")
+    if _WHOLE_WITH_POINT.fullmatch(text) or _WITH_EXPONENT.fullmatch(text):
+        return _plain_number(Decimal(text))
+    return text
+
+
+def as_text_or_messages(value: Any) -> str | list[Message]:
+    if isinstance(value, str) and _PRINTED_MESSAGES.match(value):
+        value = _parse_printed(value)
+        if isinstance(value, str):
+            raise UnusableRow("chat messages stored as text that is not valid JSON")
+    if not isinstance(value, dict | list):
+        return as_text(value)
+    items = value if isinstance(value, list) else [value]
+    if len(items) == 1 and isinstance(items[0], str):
+        return as_text(items[0])
+    return [_as_message(item) for item in items]
+
+
+def _as_message(item: Any) -> Message:
+    if not isinstance(item, dict) or not isinstance(item.get("role"), str):
+        raise UnusableRow("a list or object where text, or messages with role and content, should be")
+    content = item.get("content")
+    if isinstance(content, list):
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise UnusableRow("a message holds something other than text")
+        content = "".join(part["text"] for part in content)
+    # Parquet gives every message all the fields that any has, as nulls.
+    given = {key: value for key, value in item.items() if value is not None}
+    return given | {"role": item["role"].strip().lower(), "content": as_text(content)}
+
+
+def _parse_printed(text: str) -> Any:
+    """A list that was flattened into a cell, as JSON or as Python prints it; failing that, the text."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("error")  # an undoubled backslash is no Python literal
+        return ast.literal_eval(text.strip())
+    return text
+
+
+def _plain_number(number: Decimal) -> str:
+    text = format(number, "f")
+    return text.rstrip("0").rstrip(".") if "." in text else text

@@ -1,0 +1,8 @@
+"""Any table, as people really save it, streamed to rows that know where they came from."""
+
+from posttrain.tables.columns import MISSING, column_names, fold, lookup, parse_roles
+from posttrain.tables.row import Row
+from posttrain.tables.source import read_rows
+from posttrain.tables.splits import Split
+
+__all__ = ["MISSING", "Row", "Split", "column_names", "fold", "lookup", "parse_roles", "read_rows"]

@@ -1,0 +1,48 @@
+"""A table's row, and the limits that every row is held to."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from posttrain.core.errors import UserError
+from posttrain.core.limits import MAX_NESTING, MAX_ROW_CHARACTERS
+
+
+@dataclass(frozen=True)
+class Row:
+    values: dict[str, Any]
+    """By column name. Cells of CSV and TSV are text; other formats keep their own types."""
+    where: str
+    """Such as "train.jsonl line 12" or "train.parquet row 3", counted from 1."""
+
+    def __post_init__(self) -> None:
+        size = 0
+        level: list[Any] = [self.values]
+        for _ in range(MAX_NESTING + 1):
+            inside: list[Any] = []
+            for value in level:
+                if isinstance(value, str | bytes):
+                    size += len(value)
+                elif isinstance(value, dict):
+                    inside.extend(value.values())
+                elif isinstance(value, list | tuple):
+                    inside.extend(value)
+            size += len(inside)
+            if size > MAX_ROW_CHARACTERS:
+                raise too_large(self.where)
+            if not inside:
+                return
+            level = inside
+        raise too_deep(self.where)
+
+
+def too_large(where: str) -> UserError:
+    return UserError(
+        f"{where}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. "
+        "Check for an unclosed quote or missing line breaks, or remove the row."
+    )
+
+
+def too_deep(where: str) -> UserError:
+    return UserError(
+        f"{where}: the row is nested deeper than the limit of {MAX_NESTING} levels. Flatten or remove it."
+    )
