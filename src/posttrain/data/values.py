@@ -15,6 +15,8 @@ from posttrain.tables import MISSING
 
 Message = dict[str, Any]
 
+# Spreadsheets and word processors set numbers with a true minus sign and no-break spaces.
+_TYPESET_NUMBER = re.compile(r"[-−]?(\d+|\d{1,3}([\xa0\u202f]\d{3})+)(\.\d+)?")
 _WHOLE_WITH_POINT = re.compile(r"-?(0|[1-9]\d*)\.0+", re.ASCII)
 _WITH_EXPONENT = re.compile(r"-?\d(\.\d+)?[eE][-+]\d\d?", re.ASCII)
 _PLACEHOLDER = re.compile(r"nan|null|#?n/a|#(div/0|value|ref|num|null)!|#name\?", re.IGNORECASE)
@@ -42,7 +44,8 @@ def as_text(value: Any) -> str:
     text = str(value)
     if _HALF_CHARACTER.search(text):
         raise UnusableRow("text that is not valid Unicode")
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n")).strip(" \t")
+    text = text.replace("\r\n", "\n").replace("\xa0", " ")
+    return unicodedata.normalize("NFC", text).strip(" \t\0")
 
 
 def as_answer(value: Any) -> str:
@@ -55,6 +58,8 @@ def as_answer(value: Any) -> str:
         raise UnusableRow("the answer holds several values; pick one with --column answer=NAME.FIELD")
     if isinstance(value, str) and _EATEN_BACKSLASH.search(value):
         raise UnusableRow("the answer has LaTeX whose backslash was not doubled in JSON")
+    if isinstance(value, str) and _TYPESET_NUMBER.fullmatch(value.strip()):
+        value = unicodedata.normalize("NFKC", value).replace("−", "-").replace(" ", "")
     text = as_text(value).strip()
     if not text:
         raise UnusableRow("empty answer")

@@ -15,6 +15,7 @@ from posttrain.tables.row import too_large
 
 logger = logging.getLogger(__name__)
 
+_GLANCE = 4096
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
@@ -39,10 +40,17 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def first_lines(path: Path, count: int) -> list[str]:
-    """The first lines that are not blank, stripped, for telling formats apart."""
-    return list(
-        islice(filter(None, map(str.strip, read_pieces(path, MAX_ROW_CHARACTERS, quiet=True))), count)
-    )
+    """The first lines that are not blank, for telling formats apart. Long ones lose their middle."""
+    lines, line = [], ""
+    for piece in islice(read_pieces(path, _GLANCE, quiet=True), MAX_ROW_CHARACTERS // _GLANCE):
+        line = line[:_GLANCE] + line[_GLANCE:][-_GLANCE:] + piece
+        if line.endswith("\n"):
+            if line.strip():
+                lines.append(line.strip())
+            if len(lines) == count:
+                return lines
+            line = ""
+    return [*lines, line.strip()] if line.strip() else lines
 
 
 def read_pieces(path: Path, size: int, *, quiet: bool = False) -> Iterator[str]:
