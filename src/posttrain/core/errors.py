@@ -1,5 +1,36 @@
 """The errors that a user, rather than the program, has to act on."""
 
+import errno
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_STORAGE_ADVICE = {
+    **dict.fromkeys(
+        (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some space, then run the same command again."
+    ),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Check its permissions, or use another path."),
+    errno.ENAMETOOLONG: "Use a shorter path.",
+}
+
 
 class UserError(Exception):
     """The input or settings are at fault. The message says what is wrong, where, and what to do."""
+
+
+@contextmanager
+def explaining_storage_errors(action: str) -> Iterator[None]:
+    """Raise a full disk or a forbidden path as a UserError: "Cannot {action}: ...". Other errors pass."""
+    try:
+        yield
+    except Exception as error:
+        # safetensors and tokenizers are written in Rust, and give the error number only in their message.
+        in_message = re.search(r"\(os error (\d+)\)", str(error))
+        number = int(in_message[1]) if in_message else getattr(error, "errno", None)
+        if isinstance(error, UserError) or number not in _STORAGE_ADVICE:
+            raise
+        where = f" ({error.filename})" if isinstance(error, OSError) and error.filename else ""
+        raise UserError(
+            f"Cannot {action}: {os.strerror(number)}{where}. {_STORAGE_ADVICE[number]}"
+        ) from error

@@ -11,6 +11,7 @@ from types import UnionType
 from typing import Any, ParamSpec, TypeVar, Union, cast, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
 
 from posttrain.core.errors import UserError
 from posttrain.core.toml import read_toml
@@ -69,7 +70,7 @@ def command(settings_class: Callable[P, S]) -> Callable[[Callable[[S], R]], Call
             inspect.Parameter(
                 name,
                 inspect.Parameter.KEYWORD_ONLY,
-                default=inspect.Parameter.empty if field.is_required() else field.get_default(),
+                default=_default(field),
                 annotation=field.annotation,
             )
             for name, field in cast(type[Settings], settings_class).model_fields.items()
@@ -97,6 +98,10 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
 def is_repeatable(annotation: Any) -> bool:
     """Whether a setting holds several values, so that its flag may be given more than once."""
     return any(get_origin(member) is tuple for member in alternatives(annotation))
+
+
+def _default(field: FieldInfo) -> Any:
+    return inspect.Parameter.empty if field.is_required() else field.get_default(call_default_factory=True)
 
 
 def _read_config(path: object, names: Collection[str]) -> dict[str, Any]:

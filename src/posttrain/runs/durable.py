@@ -1,0 +1,77 @@
+"""Writes that a kill or a power cut leaves either undone or whole."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def partial(path: Path) -> Path:
+    """Where `path` is built before it takes its name."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def previous(path: Path) -> Path:
+    """Where the old folder waits while a new one takes its name."""
+    return path.with_name(f".{path.name}.previous")
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems have no such flush
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def publish(source: Path, target: Path) -> None:
+    """Give something finished its real name."""
+    sync(source)
+    source.replace(target)
+    sync(target.parent)
+
+
+def write_text(path: Path, text: str) -> None:
+    partial(path).write_text(text, encoding="utf-8")
+    publish(partial(path), path)
+
+
+@contextmanager
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """An empty folder that is gone afterwards. What a killed process left under its name goes first."""
+    shutil.rmtree(path, ignore_errors=True)
+    path.mkdir(parents=True)
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder, which becomes `path` if the block succeeds."""
+    with scratch_folder(partial(path)) as folder:
+        yield folder
+        for entry in folder.rglob("*"):
+            sync(entry)
+        try:
+            if path.exists():
+                path.replace(previous(path))
+            publish(folder, path)
+        finally:
+            settle_folder(path)
+
+
+def settle_folder(path: Path) -> None:
+    """No portable call swaps two folders, so it takes two renames. Undo a lone first one, or tidy up."""
+    if previous(path).exists() and not path.exists():
+        previous(path).replace(path)
+    shutil.rmtree(previous(path), ignore_errors=True)

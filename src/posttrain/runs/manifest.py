@@ -1,0 +1,68 @@
+"""What marks a folder as a run, and tells one run from another."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import tomli_w
+from pydantic import TypeAdapter
+
+from posttrain.core import strict_json
+from posttrain.core.errors import UserError
+from posttrain.core.settings import flag
+from posttrain.runs import durable
+
+FORMAT = 1
+MANIFEST = "posttrain.json"
+CONFIG = "config.toml"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    # The settings are kept here as well as in config.toml, which users edit and pass back through --config.
+    settings: dict[str, Any]
+    fingerprints: dict[str, str]
+    saved_model: bool = False
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        path = folder / MANIFEST
+        if not path.is_file():
+            return None
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["format"] > FORMAT:
+                raise UserError(
+                    f"{folder} was written by a newer posttrain (run format {stored['format']}; "
+                    f"this one reads {FORMAT}). Upgrade posttrain, or use another folder."
+                )
+            return TypeAdapter(cls).validate_python(stored)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise UserError(f"{path} is damaged. Restore it, or use another folder.") from None
+
+    def write(self, folder: Path) -> None:
+        durable.write_text(folder / MANIFEST, strict_json.dumps({"format": FORMAT, **vars(self)}, indent=2))
+        given = {
+            name: value for name, value in self.settings.items() if value is not None
+        }  # TOML has no null
+        durable.write_text(folder / CONFIG, tomli_w.dumps(given))
+
+    def changes_from(self, old: Self, may_change: Collection[str]) -> list[str]:
+        """A line for each setting or fingerprint that makes this another run than `old`."""
+        pairs = [
+            (flag(name), old.settings.get(name), self.settings.get(name))
+            for name in old.settings | self.settings
+            if name not in may_change
+        ] + [
+            (f"the fingerprint of {name}", old.fingerprints.get(name), self.fingerprints.get(name))
+            for name in old.fingerprints | self.fingerprints
+        ]
+        return [
+            f"{label} was {_show(was)} and is now {_show(now)}" for label, was, now in pairs if was != now
+        ]
+
+
+def _show(value: object) -> str:
+    return "unset" if value is None else repr(value)
