@@ -1,0 +1,86 @@
+"""Builds the command line from the table of commands, and turns outcomes into exit statuses."""
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from pkgutil import resolve_name
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+import posttrain
+from posttrain.cli import flags, process
+from posttrain.cli.commands import COMMANDS, Command
+from posttrain.cli.display import printable, reporting_to, say
+from posttrain.core import strict_json
+from posttrain.core.errors import UserError, explaining_storage_errors
+
+DONE, USER_FAULT, INTERRUPTED = 0, 2, 130
+
+_AS_JSON = inspect.Parameter(
+    "as_json",
+    inspect.Parameter.KEYWORD_ONLY,
+    default=False,
+    annotation=Annotated[
+        bool, typer.Option("--json", metavar="", help="Print the result as one JSON document.")
+    ],
+)
+
+
+def main(arguments: Sequence[str] | None = None, commands: Sequence[Command] = COMMANDS) -> int:
+    """Run one command line, and return its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    console = Console(stderr=True)
+    app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["--help", "-h"]})
+    app.callback()(_root)
+    for command in commands:
+        callback = _callback(command, console) if command.name in arguments else lambda: None  # only listed
+        app.command(command.name, help=command.summary)(callback)
+    try:
+        status = typer.main.get_command(app).main(arguments or ["--help"], "posttrain", standalone_mode=False)
+    except UserError as error:
+        say(console, f"error: {error}", "red")
+        return USER_FAULT
+    except typer.TyperException as error:
+        say(console, f"error: {error.format_message()}\nAdd --help to see the choices.", "red")
+        return USER_FAULT
+    return int(status or DONE)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"posttrain {posttrain.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", metavar="", help="Show the version and exit.", callback=_show_version)
+    ] = False,
+) -> None:
+    """Post-train Hugging Face models on your own machine."""
+
+
+def _callback(command: Command, console: Console) -> Callable[..., int]:
+    settings_class = resolve_name(command.settings)
+
+    def run(as_json: bool, **values: Any) -> int:
+        typed = {name: value for name, value in values.items() if value is not None}
+        if command.positional and not typed.keys() & {command.positional, "config"}:
+            raise typer.TyperException(f"{command.positional.upper()} is required.")
+        try:
+            with process.sigterm_as_interrupt(), explaining_storage_errors("continue"):
+                settings = settings_class(**typed)  # first, so that a typo need not wait for torch to load
+                with process.stdout_sent_to_stderr(), reporting_to(console):
+                    result = resolve_name(command.function).__wrapped__(settings)
+                process.print_result(strict_json.dumps(result) if as_json else printable(str(result)))
+        except KeyboardInterrupt as interrupt:
+            say(console, str(interrupt) or "Interrupted.", "yellow")
+            return INTERRUPTED
+        return DONE
+
+    parameters = [*flags.parameters(settings_class, command.positional), _AS_JSON]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {}
+    return run

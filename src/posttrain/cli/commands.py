@@ -1,0 +1,38 @@
+"""The table of commands. It names its code as `module:name`, so that only what a user runs is imported."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    summary: str
+    settings: str
+    """A `Settings` class, in a module that does not import torch."""
+    function: str
+    """A function decorated with `@command`."""
+    positional: str | None = None
+    """The setting that is typed without a flag."""
+
+
+COMMANDS = (
+    Command(
+        "rl",
+        "Train a model by reinforcement learning on its own graded responses.",
+        settings="posttrain.workflows.settings:RLSettings",
+        function="posttrain.workflows.rl:rl",
+    ),
+    Command(
+        "eval",
+        "Measure a model's accuracy on problems with known answers.",
+        settings="posttrain.workflows.settings:EvalSettings",
+        function="posttrain.workflows.eval:eval",
+    ),
+    Command(
+        "grade",
+        "Grade a file of responses against their answers.",
+        settings="posttrain.workflows.grade:GradeSettings",
+        function="posttrain.workflows.grade:grade_file",
+        positional="file",
+    ),
+)

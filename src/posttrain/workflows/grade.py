@@ -1,0 +1,87 @@
+"""`posttrain grade`: how many of a file's responses are right."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, overload
+
+from posttrain import rewards
+from posttrain.core import progress
+from posttrain.core.errors import UserError
+from posttrain.core.settings import Settings, command
+from posttrain.core.statistics import CONFIDENCE, Interval, wilson_interval
+from posttrain.data import load_responses
+from posttrain.rewards import Grade
+
+
+class GradeSettings(Settings):
+    file: str
+    """A table whose rows hold `response` and `answer`: JSONL, JSON, CSV or Parquet."""
+    column: tuple[str, ...] = ()
+    """Where a role is under another name, as in `response=output` or `answer=gold`."""
+
+
+@dataclass(frozen=True)
+class GradeResult:
+    rows: int
+    correct: int
+    accuracy: float
+    """Over the rows that have a gold answer."""
+    interval: Interval
+    no_answer: int
+    no_gold: int
+    timed_out: int
+    results: tuple[Grade, ...]
+    """One for each row, in the file's order."""
+
+    def __str__(self) -> str:
+        low, high = self.interval
+        headline = (
+            f"{self.correct:,} of {self.rows - self.no_gold:,} correct: "
+            f"{self.accuracy:.1%} ({CONFIDENCE:.0%} interval {low:.1%} to {high:.1%})"
+        )
+        notes = {
+            "Gave no answer, so wrong": self.no_answer,
+            "Passed the time limit, so wrong": self.timed_out,
+            "Had no gold answer, so left out": self.no_gold,
+        }
+        return "\n".join([headline, *(f"{note}: {count:,}" for note, count in notes.items() if count)])
+
+
+@command(GradeSettings)
+def grade_file(settings: GradeSettings) -> GradeResult:
+    """Grade every row of a file."""
+    rows = load_responses(settings.file, settings.column)
+    graded: dict[int, Grade] = {}
+    with progress.task("Grading", total=len(rows)) as task:
+        for index, row in enumerate(rows):
+            if row.answer is not None and rewards.final_answer(row.answer):
+                graded[index] = rewards.grade(row.response, row.answer)
+            task.advance()
+    if not graded:
+        raise UserError(f"No row of {settings.file} has a gold answer. Name them with --column answer=NAME.")
+
+    correct = sum(result.correct for result in graded.values())
+    return GradeResult(
+        rows=len(rows),
+        correct=correct,
+        accuracy=correct / len(graded),
+        interval=wilson_interval(correct, len(graded)),
+        no_answer=sum(result.extracted is None for result in graded.values()),
+        no_gold=len(rows) - len(graded),
+        timed_out=sum(result.timed_out for result in graded.values()),
+        results=tuple(graded.get(index, Grade(correct=False, extracted=None)) for index in range(len(rows))),
+    )
+
+
+@overload
+def grade(response: str, answer: str | int | float) -> Grade: ...
+@overload
+def grade(
+    file: str | Path = ..., *, column: str | Sequence[str] = ..., config: str | Path | None = ...
+) -> GradeResult: ...
+def grade(*arguments: Any, **keywords: Any) -> Grade | GradeResult:
+    """`grade(response, answer)` grades one response. `grade(file, column=...)` is the command."""
+    if len(arguments) > 1 or keywords.keys() & {"response", "answer"}:
+        return rewards.grade(*arguments, **keywords)
+    return grade_file(file=arguments[0], **keywords) if arguments else grade_file(**keywords)

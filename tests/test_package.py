@@ -1,0 +1,15 @@
+import tomllib
+from pathlib import Path
+
+import posttrain
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert posttrain.__version__ == project["version"]
+
+
+def test_every_public_name_resolves_and_no_other():
+    assert {"Policy", "Rollout", "rl", "eval", "grade", "UserError"} <= set(dir(posttrain))
+    assert all(hasattr(posttrain, name) for name in posttrain.__all__)
+    assert not hasattr(posttrain, "train")
