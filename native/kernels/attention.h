@@ -1,0 +1,220 @@
+// Causal attention over a shared prompt and a sequence's own tokens.
+//
+// Scores are laid out by absolute position, the softmax takes two passes, and both products are single
+// chains of fused multiply-adds. A masked key adds an exact zero. So a query gets the same bits whether
+// it is decoded alone or scored in bulk, and wherever its prompt ends.
+#pragma once
+
+#include "tiles.h"
+
+namespace posttrain {
+namespace {
+
+constexpr Index kQueryRows = 8;  // tokens that read their keys together
+constexpr float kMasked = -__builtin_inff();
+
+struct Heads {
+    Index width, padded, key_heads, sharing;  // `sharing` query heads read each key head
+    explicit Heads(const Attention& attention)
+        : width(attention.head_width),
+          padded(round_up(kLanes, width)),
+          key_heads(attention.keys.width / width),
+          sharing(attention.queries.width / attention.keys.width) {}
+};
+
+POSTTRAIN_INLINE Index position_of(Place place) { return place.prompt_length + place.own_index; }
+POSTTRAIN_INLINE Index slot_of(Place place) { return place.own_slot + place.own_index; }
+
+// One head's vector for one token, stored for products that run along it ...
+template <class T>
+POSTTRAIN_INLINE void store_by_slot(const float* vector, const Heads& heads, T* memory, Index slot) {
+    for (Index at = 0; at < heads.padded; at += kLanes)
+        store(memory + slot * heads.padded + at, load(vector, at, heads.width));
+}
+
+// ... and for products that run across 16 tokens.
+template <class T>
+POSTTRAIN_INLINE void store_by_lane(const float* vector, const Heads& heads, T* memory, Index slot) {
+    T* column = memory + slot / kLanes * kLanes * heads.padded + slot % kLanes;
+    for (Index at = 0; at < heads.padded; at += kLanes) {
+        T values[kLanes];
+        store(values, load(vector, at, heads.width));
+        for (Index i = 0; i < kLanes; ++i) column[(at + i) * kLanes] = values[i];
+    }
+}
+
+// Up to kQueryRows consecutive tokens with one prompt, and the query heads of one key head.
+class QueryTile {
+   public:
+    // Keys `from` to `to` of the run of slots at `slot`, whose first key has absolute position `position`.
+    struct Run {
+        Index query, queries, slot, position, from, to;
+    };
+
+    static Index end_of(const Attention& attention, Index first, Index limit) {
+        const Place* places = attention.places;
+        Index end = first + 1;
+        while (end < least(limit, first + kQueryRows) && places[end].prompt_length == places[first].prompt_length &&
+               places[end].prompt_slot == places[first].prompt_slot)
+            ++end;
+        return end;
+    }
+
+    QueryTile(const Attention& attention, Index first, Index end, Index key_head)
+        : heads(attention), queries((end - first) * heads.sharing), attention_(attention), first_(first), key_head_(key_head) {
+        const Place* places = attention.places;
+        const Index prompt = places[first].prompt_length;
+        Index earliest = prompt, latest = 0;
+        for (Index row = first; row < end; ++row) {
+            earliest = least(earliest, oldest(position_of(places[row])));
+            latest = greatest(latest, position_of(places[row]));
+        }
+        stride = round_up(kLanes, latest + 1) + kLanes;
+        // The prompt is read once for all the tile's sequences.
+        if (earliest < prompt) runs_[run_count_++] = {0, queries, places[first].prompt_slot, 0, earliest, prompt};
+        for (Index row = first, next; row < end; row = next) {
+            for (next = row + 1; next < end && places[next].own_slot == places[row].own_slot &&
+                                 places[next].own_index == places[next - 1].own_index + 1;)
+                ++next;
+            runs_[run_count_++] = {(row - first) * heads.sharing, (next - row) * heads.sharing, places[row].own_slot, prompt,
+                                   greatest(0, oldest(position_of(places[row])) - prompt), places[next - 1].own_index + 1};
+        }
+    }
+
+    const Run* begin() const { return runs_; }
+    const Run* end() const { return runs_ + run_count_; }
+
+    // Where a query's vector is in a matrix of tokens by heads.
+    template <class T>
+    T* vector_in(Rows<T> matrix, Index query) const {
+        return matrix[first_ + query / heads.sharing] + (key_head_ * heads.sharing + query % heads.sharing) * heads.width;
+    }
+
+    void gather(Input matrix, float* vectors) const {
+        for (Index query = 0; query < queries; ++query) store_by_slot(vector_in(matrix, query), heads, vectors, query);
+    }
+
+    void scatter(const float* vectors, Output matrix) const {
+        for (Index query = 0; query < queries; ++query)
+            std::memcpy(vector_in(matrix, query), vectors + query * heads.padded, heads.width * sizeof(float));
+    }
+
+    // scores[query][position] = vectors[query] . keys[position]. Masked positions are left with anything.
+    template <class T>
+    void score(const float* vectors, const T* keys_by_lane, float* scores) const {
+        for (const Run& run : *this)
+            for (Index at = run.from / kLanes * kLanes; at < run.to; at += kLanes)
+                multiply_floats({vectors + run.query * heads.padded, heads.padded, 1}, run.queries, heads.width,
+                                keys_by_lane + (run.slot + at) * heads.padded, kLanes,
+                                scores + run.query * stride + run.position + at, stride, false);
+    }
+
+    // vectors[query] = the sum over positions of weights[query][position] * values[position].
+    template <class T>
+    void mix(const float* weights, const T* values_by_slot, float* vectors) const {
+        constexpr Index kKeys = 64;  // so that values are fetched once for all their columns
+        std::memset(vectors, 0, queries * heads.padded * sizeof(float));
+        for (const Run& run : *this)
+            for (Index from = run.from; from < run.to; from += kKeys)
+                for (Index at = 0; at < heads.padded; at += kLanes)
+                    multiply_floats({weights + run.query * stride + run.position + from, stride, 1}, run.queries,
+                                    least(kKeys, run.to - from), values_by_slot + (run.slot + from) * heads.padded + at,
+                                    heads.padded, vectors + run.query * heads.padded + at, heads.padded, true);
+    }
+
+    // The whole vectors of a query's row that hold its visible positions.
+    struct Extent {
+        Index from, to;
+    };
+
+    // Clears the positions of a query's row that it may not see.
+    Extent clear_hidden(float* row, Index query) const {
+        const Index position = position_of_query(query);
+        fill_hidden(row, position, {0, stride}, 0);
+        return {oldest(position) / kLanes * kLanes, round_up(kLanes, position + 1)};
+    }
+
+    // Turns a query's scores into probabilities. `slopes`, if given, gets the soft cap's derivative.
+    void softmax(float* row, Index query, float* slopes = nullptr) const {
+        const Extent extent = clear_hidden(row, query);
+        const float cap = attention_.soft_cap;
+        for (Index at = extent.from; at < extent.to; at += kLanes) {
+            Floats scores = load(row + at) * attention_.scale;
+            if (cap != 0) {
+                const Floats squashed = tanh(scores / cap);
+                scores = squashed * cap;
+                if (slopes) store(slopes + at, 1.0f - squashed * squashed);
+            }
+            store(row + at, scores);
+        }
+        fill_hidden(row, position_of_query(query), extent, kMasked);
+        Floats peaks = kMasked, sums = 0.0f;
+        for (Index at = extent.from; at < extent.to; at += kLanes) peaks = max(peaks, load(row + at));
+        const float peak = max_of(peaks);
+        for (Index at = extent.from; at < extent.to; at += kLanes) {
+            const Floats weights = exp(load(row + at) - peak);
+            store(row + at, weights);
+            sums = sums + weights;
+        }
+        const float factor = 1 / sum_of(sums);
+        for (Index at = extent.from; at < extent.to; at += kLanes) store(row + at, load(row + at) * factor);
+    }
+
+    const Heads heads;
+    const Index queries;
+    Index stride;  // of a matrix of scores
+
+   private:
+    Index oldest(Index position) const { return attention_.window ? greatest(0, position + 1 - attention_.window) : 0; }
+
+    Index position_of_query(Index query) const { return position_of(attention_.places[first_ + query / heads.sharing]); }
+
+    void fill_hidden(float* row, Index position, Extent extent, float value) const {
+        for (Index at = extent.from; at < oldest(position); ++at) row[at] = value;
+        for (Index at = position + 1; at < extent.to; ++at) row[at] = value;
+    }
+
+    const Attention& attention_;
+    const Index first_, key_head_;
+    Run runs_[1 + kQueryRows];
+    Index run_count_ = 0;
+};
+
+template <class T>
+void attend_with(const Attention& attention, T* keys, T* values, Index slots, Output output) {
+    const Heads heads(attention);
+    const Index rows = attention.queries.count, head_size = slots * heads.padded;
+    const Scratch<Index> starts(rows + 1);
+    Index tiles = 0;
+    for (starts[0] = 0; starts[tiles] < rows; ++tiles) starts[tiles + 1] = QueryTile::end_of(attention, starts[tiles], rows);
+
+    in_parallel(heads.key_heads * tiles, [&](Index task) {
+        const Index head = task / tiles;
+        for (Index row = starts[task % tiles]; row < starts[task % tiles + 1]; ++row) {
+            const Index slot = slot_of(attention.places[row]);
+            store_by_lane(attention.keys[row] + head * heads.width, heads, keys + head * head_size, slot);
+            store_by_slot(attention.values[row] + head * heads.width, heads, values + head * head_size, slot);
+        }
+    });
+    in_parallel(heads.key_heads * tiles, [&](Index task) {
+        const Index head = task / tiles;
+        const QueryTile tile(attention, starts[task % tiles], starts[task % tiles + 1], head);
+        const Scratch<float> vectors(tile.queries * heads.padded), scores(tile.queries * tile.stride);
+        tile.gather(attention.queries, vectors);
+        tile.score(vectors, keys + head * head_size, scores);
+        for (Index query = 0; query < tile.queries; ++query) tile.softmax(scores + query * tile.stride, query);
+        tile.mix(scores, values + head * head_size, vectors);
+        tile.scatter(vectors, output);
+    });
+}
+
+// Adds the tokens' keys and values to the cache, then attends.
+void attend(Attention attention, Cache cache, Output output) {
+    if (cache.half)
+        attend_with(attention, static_cast<Half*>(cache.keys), static_cast<Half*>(cache.values), cache.slots, output);
+    else
+        attend_with(attention, static_cast<float*>(cache.keys), static_cast<float*>(cache.values), cache.slots, output);
+}
+
+}  // namespace
+}  // namespace posttrain

@@ -1,0 +1,132 @@
+// The two backward products of a linear layer, on 16-bit integer units.
+//
+// Both sides are rounded to 13 bits, with one scale for every 128 terms of a sum. That is the most for
+// which 128 products fit in 32 bits, and it leaves the inner loop nothing but integer work.
+#pragma once
+
+#include "pack.h"
+#include "tiles.h"
+
+namespace posttrain {
+namespace {
+
+constexpr Index kSpan = 128, kSpanPairs = kSpan / 2;
+constexpr float kGradientLimit = 4095;
+
+// One span of 16 rows of the left side, or of 16 columns of the right.
+struct Span {
+    Word pairs[kSpanPairs * kLanes];  // [pair][lane], or [lane][pair] for a left side rounded by rows
+    float scales[kLanes];
+};
+
+// One side of a product, as spans[panel][span].
+struct Operand {
+    const Index spans;
+    const Scratch<Span> data;
+    Operand(Index lanes, Index depth) : spans(blocks_of(kSpan, depth)), data(blocks_of(kLanes, lanes) * spans) {}
+    Span& at(Index panel, Index span) const { return data[panel * spans + span]; }
+};
+
+// Rounds 16 columns of up to 128 rows, from column `at`.
+inline void quantize_columns(Input rows, Index at, Span& span) {
+    Floats values[kSpan];
+    Words peak = 0u;
+    const Index padded = round_up(kGroup, rows.count);
+    for (Index row = 0; row < padded; ++row) {
+        values[row] = row < rows.count ? load(rows[row], at, rows.width) : 0.0f;
+        peak = max(peak, magnitude(values[row]));
+    }
+    const Floats scales = from_bits(peak) / kGradientLimit;
+    const Floats factors = zero_where_less(scales, kSmallestScale, 1.0f / scales);
+    store(span.scales, scales);
+    for (Index group = 0; group < padded; group += kGroup)
+        for (Index row = group; row < group + kPairs; ++row)
+            store(span.pairs + (row - group / 2) * kLanes,
+                  to_pairs(nearest(values[row] * factors), nearest(values[row + kPairs] * factors)));
+}
+
+void quantize_columns(Input matrix, const Operand& operand) {
+    const Index panels = blocks_of(kLanes, matrix.width);
+    in_parallel(operand.spans * panels, [&](Index task) {
+        const Index span = task / panels, panel = task % panels, first = span * kSpan;
+        quantize_columns({matrix[first], least(kSpan, matrix.count - first), matrix.width, matrix.stride},
+                         panel * kLanes, operand.at(panel, span));
+    });
+}
+
+template <bool ByRows, int Rows>
+[[gnu::noinline]] void span_tile(const Span& left, Index first, const Span& right, Index groups, float* sums) {
+    constexpr Index kRowStride = ByRows ? kSpanPairs : 1, kStepStride = ByRows ? 1 : kLanes;
+    Words dot[Rows];
+#pragma GCC unroll 16
+    for (int row = 0; row < Rows; ++row) dot[row] = 0u;
+    for (Index pair = 0; pair < groups * kPairs; pair += kPairs)
+        multiply_group<false, kRowStride, kStepStride>(dot, left.pairs + first * kRowStride + pair * kStepStride,
+                                                       right.pairs + pair * kLanes);
+#pragma GCC unroll 16
+    for (int row = 0; row < Rows; ++row)
+        add_scaled(sums + (first + row) * kLanes, dot[row], left.scales[first + row], load(right.scales));
+}
+
+template <bool ByRows>
+void multiply_spans(const Operand& left, const Operand& right, Index depth, Output output, bool accumulate) {
+    // A task's four left spans stay in the first-level cache while its right spans pass by.
+    constexpr Index kRows = 4 * kLanes, kColumns = 6 * kLanes;
+    const Index row_blocks = blocks_of(kRows, output.count), column_blocks = blocks_of(kColumns, output.width);
+    in_parallel(row_blocks * column_blocks, [&](Index task) {
+        const Index top = task / column_blocks * kRows, start = task % column_blocks * kColumns;
+        const Index rows = least(kRows, output.count - top);
+        const Index panels = blocks_of(kLanes, least(kColumns, output.width - start));
+        alignas(64) float sums[kColumns / kLanes][kRows * kLanes];
+        for (Index row = 0; row < rows; ++row)
+            for (Index panel = 0; panel < panels; ++panel)
+                store(sums[panel] + row * kLanes,
+                      accumulate ? load(output[top + row], start + panel * kLanes, output.width) : 0.0f);
+        for (Index span = 0; span < left.spans; ++span) {
+            const Index groups = blocks_of(kGroup, least(kSpan, depth - span * kSpan));
+            for (Index panel = 0; panel < panels; ++panel)
+                for (Index row = 0; row < rows; row += kLanes)
+                    for_each_tile<kTileRows>(least(kLanes, rows - row), [&](auto count, Index first) {
+                        span_tile<ByRows, count.value>(left.at((top + row) / kLanes, span), first,
+                                                       right.at(start / kLanes + panel, span), groups,
+                                                       sums[panel] + row * kLanes);
+                    });
+        }
+        for (Index row = 0; row < rows; ++row)
+            for (Index panel = 0; panel < panels; ++panel)
+                store(output[top + row], start + panel * kLanes, output.width, load(sums[panel] + row * kLanes));
+    });
+}
+
+// result = output_gradient x weights, through the quantized weights that the forward product used.
+void input_gradient(Input output_gradient, Packed packed, Output result) {
+    const Operand left(output_gradient.count, packed.outputs), right(packed.inputs, packed.outputs);
+    for_each_row(output_gradient.count, packed.outputs, [&](Index row) {
+        for (Index at = 0; at < packed.outputs; at += kSpan) {
+            Span& span = left.at(row / kLanes, at / kSpan);
+            span.scales[row % kLanes] = quantize_pairs<kSpan>(output_gradient[row], at, packed.outputs, kGradientLimit,
+                                                              span.pairs + row % kLanes * kSpanPairs);
+        }
+    });
+    const Index groups = blocks_of(kGroup, packed.inputs);
+    in_parallel(right.spans * groups, [&](Index task) {
+        const Index span = task / groups, group = task % groups, rows = least(kSpan, packed.outputs - span * kSpan);
+        float weights[kSpan][kGroup];
+        for (Index row = 0; row < rows; row += kLanes)
+            unpack_group(group_at(packed, (span * kSpan + row) / kLanes, group), packed.bits, weights[row], kGroup);
+        for (Index at = 0; at < least(kGroup, packed.inputs - group * kGroup); at += kLanes)
+            quantize_columns({weights[0], rows, kGroup, kGroup}, at, right.at((group * kGroup + at) / kLanes, span));
+    });
+    multiply_spans<true>(left, right, packed.outputs, result, false);
+}
+
+// result += transposed output_gradient x input.
+void add_weight_gradient(Input output_gradient, Input input, Output result) {
+    const Operand left(output_gradient.width, input.count), right(input.width, input.count);
+    quantize_columns(output_gradient, left);
+    quantize_columns(input, right);
+    multiply_spans<false>(left, right, input.count, result, true);
+}
+
+}  // namespace
+}  // namespace posttrain

@@ -1,0 +1,45 @@
+// AVX2 with FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+#include "register.h"
+
+namespace posttrain {
+namespace {
+
+constexpr int kWidth = 8, kTileRows = 4, kFloatTileRows = 6;
+constexpr int kByteWeightBits = 4;  // vpmaddubsw saturates on full bytes
+constexpr bool kUnsignedBytes = true;
+using FloatRegister = Register<float, kWidth>;
+using WordRegister = Register<Word, kWidth>;
+
+POSTTRAIN_INLINE FloatRegister multiply_add(FloatRegister a, FloatRegister b, FloatRegister c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+POSTTRAIN_INLINE FloatRegister square_root(FloatRegister x) { return _mm256_sqrt_ps(x); }
+POSTTRAIN_INLINE FloatRegister from_halves(const Half* source) { return _mm256_cvtph_ps(read<__m128i>(source)); }
+POSTTRAIN_INLINE void to_halves(Half* target, FloatRegister x) {
+    write(target, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+// Stops the compiler from regrouping a chain of integer additions, which spills every product to the stack.
+POSTTRAIN_INLINE WordRegister pinned(__m256i sum) {
+    asm volatile("" : "+x"(sum));
+    return WordRegister(sum);
+}
+
+POSTTRAIN_INLINE WordRegister dot_pairs(WordRegister sum, WordRegister weights, Word pair) {
+    return pinned(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(weights), _mm256_set1_epi32(pair))));
+}
+
+// A whole group of 4-bit products fits in 16 bits (16 x 15 x 127), so widening waits until its end.
+POSTTRAIN_INLINE WordRegister dot_quads(WordRegister sum, WordRegister weights, Word quad) {
+    return pinned(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(weights), _mm256_set1_epi32(quad))));
+}
+POSTTRAIN_INLINE WordRegister finish_quads(WordRegister sum) {
+    return WordRegister(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
+}
+
+}  // namespace
+}  // namespace posttrain
