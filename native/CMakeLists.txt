@@ -36,7 +36,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_compile_definitions(POSTTRAIN_EMULATE_AVX512)
     add_instruction_set(avx512 ${avx2_flags})
   else()
-    add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512vnni)
+    add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512vnni
+      -Wno-uninitialized -Wno-maybe-uninitialized)  # GCC 12 raises these in its own header
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon -march=armv8.2-a+dotprod)

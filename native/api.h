@@ -91,8 +91,8 @@ struct Kernels {
     void (*activate_backward)(Activation, Input, bool gated, Input output_gradient, Output);
     void (*softmax)(Input, Output);
     // With `uniforms` the tokens are drawn (a negative one takes the likeliest); without, they are given.
-    void (*pick)(Input logits, const float* temperatures, const double* uniforms, std::int64_t* tokens,
-                 float* logprobs, float* entropies);
+    void (*pick)(Input logits, const float* temperatures, const double* uniforms, std::int64_t* tokens, float* logprobs,
+                 float* entropies);
     void (*pick_backward)(Input logits, const float* temperatures, const std::int64_t* tokens,
                           const float* logprob_gradients, Output);
     void (*keep)(Input, const std::int64_t* rows, Rows<Word> store);

@@ -62,8 +62,14 @@ inline Packed packed(const PackedWords& words, const PackedScales& scales, Index
     require(bits == 4 || bits == 8 || bits == 32, "weights have 4, 8 or 32 bits");
     require(Index(words.shape(1)) == blocks(kLanes, outputs) && Index(words.shape(2)) == blocks(kGroup, inputs),
             "the packed weights have another shape");
-    require(words.shape(0) > 0 && (bits == 32 || scales.size() * bits == words.size()), "the scales do not match the weights");
-    return {reinterpret_cast<Word*>(words.data()), reinterpret_cast<Half*>(scales.data()), bits, Index(words.shape(0)), outputs, inputs};
+    require(words.shape(0) > 0 && (bits == 32 || scales.size() * bits == words.size()),
+            "the scales do not match the weights");
+    return {reinterpret_cast<Word*>(words.data()),
+            reinterpret_cast<Half*>(scales.data()),
+            bits,
+            Index(words.shape(0)),
+            outputs,
+            inputs};
 }
 
 inline Attention attention(const In& queries, const In& keys, const In& values, const Places& places, Index head_width,
@@ -78,8 +84,14 @@ inline Attention attention(const In& queries, const In& keys, const In& values, 
                     place.prompt_slot % kLanes == 0 && place.own_slot % kLanes == 0,
                 "a sequence must start at a multiple of 16 slots");
     }
-    return {rows(queries, count, queries.shape(1)), rows(keys, count, width), rows(values, count, width), where,
-            head_width, window, scale, soft_cap};
+    return {rows(queries, count, queries.shape(1)),
+            rows(keys, count, width),
+            rows(values, count, width),
+            where,
+            head_width,
+            window,
+            scale,
+            soft_cap};
 }
 
 inline Cache cache(const CacheArray& array, const Attention& attention) {
@@ -91,8 +103,9 @@ inline Cache cache(const CacheArray& array, const Attention& attention) {
             "the cache has another shape");
     for (Index row = 0; row < attention.keys.count; ++row) {
         const Place place = attention.places[row];
-        require(Index(place.prompt_slot) + place.prompt_length <= slots && Index(place.own_slot) + place.own_index < slots,
-                "a token lies outside the cache");
+        require(
+            Index(place.prompt_slot) + place.prompt_length <= slots && Index(place.own_slot) + place.own_index < slots,
+            "a token lies outside the cache");
     }
     return {array.data(), static_cast<char*>(array.data()) + array.nbytes() / 2, slots, half};
 }

@@ -87,13 +87,15 @@ void bind_attention(nb::class_<Kernels>& kernels) {
                                  rows(key_out, count, narrow), rows(value_out, count, narrow));
         },
         array("queries"), array("keys"), array("values"), array("places"), nb::arg("head_width"), nb::arg("window"),
-        nb::arg("scale"), nb::arg("soft_cap"), array("gradient"), array("query_out"), array("key_out"), array("value_out"));
+        nb::arg("scale"), nb::arg("soft_cap"), array("gradient"), array("query_out"), array("key_out"),
+        array("value_out"));
     kernels.def(
         "rotate",
         [](Self self, In input, In cos, In sin, bool backward, Out out) {
             const Index count = input.shape(0), head = cos.shape(1);
             require(head > 0 && head % 2 == 0 && input.shape(1) % head == 0, "the heads do not divide evenly");
-            self.rotate(rows(input), rows(cos, count, head), rows(sin, count, head), backward, rows(out, count, input.shape(1)));
+            self.rotate(rows(input), rows(cos, count, head), rows(sin, count, head), backward,
+                        rows(out, count, input.shape(1)));
         },
         array("input"), array("cos"), array("sin"), nb::arg("backward"), array("out"));
 }
@@ -101,17 +103,21 @@ void bind_attention(nb::class_<Kernels>& kernels) {
 void bind_rowwise(nb::class_<Kernels>& kernels) {
     kernels.def(
         "normalize",
-        [](Self self, In input, List<const float> weight, List<const float> bias, float epsilon, bool centred, Out out) {
+        [](Self self, In input, List<const float> weight, List<const float> bias, float epsilon, bool centred,
+           Out out) {
             const Index width = input.shape(1);
-            self.normalize(rows(input), {items(weight, width), items(bias, width), epsilon, centred}, rows(out, input.shape(0), width));
+            self.normalize(rows(input), {items(weight, width), items(bias, width), epsilon, centred},
+                           rows(out, input.shape(0), width));
         },
         array("input"), array("weight"), optional("bias"), nb::arg("epsilon"), nb::arg("centred"), array("out"));
     kernels.def(
         "normalize_backward",
-        [](Self self, In input, List<const float> weight, float epsilon, bool centred, In gradient, Out out, Out weight_parts) {
+        [](Self self, In input, List<const float> weight, float epsilon, bool centred, In gradient, Out out,
+           Out weight_parts) {
             const Index count = input.shape(0), width = input.shape(1);
-            self.normalize_backward(rows(input), {items(weight, width), nullptr, epsilon, centred}, rows(gradient, count, width),
-                                    rows(out, count, width), rows(weight_parts, weight_parts.shape(0), width));
+            self.normalize_backward(rows(input), {items(weight, width), nullptr, epsilon, centred},
+                                    rows(gradient, count, width), rows(out, count, width),
+                                    rows(weight_parts, weight_parts.shape(0), width));
         },
         array("input"), array("weight"), nb::arg("epsilon"), nb::arg("centred"), array("gradient"), array("out"),
         array("weight_parts"));
@@ -125,11 +131,13 @@ void bind_rowwise(nb::class_<Kernels>& kernels) {
         "activate_backward",
         [](Self self, Activation activation, In input, bool gated, In gradient, Out out) {
             const Index count = gradient.shape(0), width = gradient.shape(1) << gated;
-            self.activate_backward(activation, rows(input, count, width), gated, rows(gradient), rows(out, count, width));
+            self.activate_backward(activation, rows(input, count, width), gated, rows(gradient),
+                                   rows(out, count, width));
         },
         nb::arg("activation"), array("input"), nb::arg("gated"), array("gradient"), array("out"));
     kernels.def(
-        "softmax", [](Self self, In logits, Out out) { self.softmax(rows(logits), rows(out, logits.shape(0), logits.shape(1))); },
+        "softmax",
+        [](Self self, In logits, Out out) { self.softmax(rows(logits), rows(out, logits.shape(0), logits.shape(1))); },
         array("logits"), array("out"));
     kernels.def(
         "pick",
@@ -141,13 +149,14 @@ void bind_rowwise(nb::class_<Kernels>& kernels) {
                       uniforms.is_valid() ? items(tokens, count) : indices(tokens, count, logits.shape(1)),
                       items(logprobs, count), items(entropies, count));
         },
-        array("logits"), array("temperatures"), optional("uniforms"), array("tokens"), array("logprobs"), array("entropies"));
+        array("logits"), array("temperatures"), optional("uniforms"), array("tokens"), array("logprobs"),
+        array("entropies"));
     kernels.def(
         "pick_backward",
         [](Self self, In logits, List<const float> temperatures, Indices tokens, List<const float> gradients, Out out) {
             const Index count = logits.shape(0), width = logits.shape(1);
-            self.pick_backward(rows(logits), items(temperatures, count), indices(tokens, count, width), items(gradients, count),
-                               rows(out, count, width));
+            self.pick_backward(rows(logits), items(temperatures, count), indices(tokens, count, width),
+                               items(gradients, count), rows(out, count, width));
         },
         array("logits"), array("temperatures"), array("tokens"), array("gradients"), array("out"));
 }
@@ -162,7 +171,8 @@ void bind_training(nb::class_<Kernels>& kernels) {
     kernels.def(
         "keep",
         [](Self self, In values, Indices at, Matrix<std::int32_t> kept) {
-            self.keep(rows(values), indices(at, values.shape(0), kept.shape(0)), kept_rows<Word>(kept, values.shape(1)));
+            self.keep(rows(values), indices(at, values.shape(0), kept.shape(0)),
+                      kept_rows<Word>(kept, values.shape(1)));
         },
         array("values"), array("rows"), array("kept"));
     kernels.def(
@@ -172,7 +182,8 @@ void bind_training(nb::class_<Kernels>& kernels) {
         },
         array("kept"), array("rows"), array("out"));
     kernels.def(
-        "sum_of_squares", [](Self self, List<const float> values) { return self.sum_of_squares(values.data(), values.size()); },
+        "sum_of_squares",
+        [](Self self, List<const float> values) { return self.sum_of_squares(values.data(), values.size()); },
         array("values"));
     kernels.def(
         "adamw",
@@ -180,12 +191,13 @@ void bind_training(nb::class_<Kernels>& kernels) {
            double lr, double beta1, double beta2, double epsilon, double weight_decay, int step, Word seed) {
             const Index size = weights.size();
             self.adamw({weights.data(), items(gradients, size), items(moments, bf16 ? size : 2 * size), bf16, size,
-                        float(gradient_scale), float(1 - lr * weight_decay), float(beta1), float(1 - beta1), float(beta2),
-                        float(1 - beta2), float(lr / (1 - std::pow(beta1, step))),
+                        float(gradient_scale), float(1 - lr * weight_decay), float(beta1), float(1 - beta1),
+                        float(beta2), float(1 - beta2), float(lr / (1 - std::pow(beta1, step))),
                         float(1 / std::sqrt(1 - std::pow(beta2, step))), float(epsilon), seed});
         },
-        array("weights"), array("gradients"), array("moments"), nb::arg("bf16"), nb::arg("gradient_scale"), nb::arg("lr"),
-        nb::arg("beta1"), nb::arg("beta2"), nb::arg("epsilon"), nb::arg("weight_decay"), nb::arg("step"), nb::arg("seed"));
+        array("weights"), array("gradients"), array("moments"), nb::arg("bf16"), nb::arg("gradient_scale"),
+        nb::arg("lr"), nb::arg("beta1"), nb::arg("beta2"), nb::arg("epsilon"), nb::arg("weight_decay"), nb::arg("step"),
+        nb::arg("seed"));
 }
 
 }  // namespace

@@ -33,8 +33,7 @@ void work(std::int64_t thread, std::int64_t, void* argument) {
     const Job& job = *static_cast<Job*>(argument);
     for (Index turn = 0; turn < job.threads; ++turn) {
         Share& share = job.shares[(thread + turn) % job.threads];
-        for (Index i; (i = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;)
-            job.task(i, job.context);
+        for (Index i; (i = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) job.task(i, job.context);
     }
 }
 

@@ -61,7 +61,11 @@ class QueryTile {
     }
 
     QueryTile(const Attention& attention, Index first, Index end, Index key_head)
-        : heads(attention), queries((end - first) * heads.sharing), attention_(attention), first_(first), key_head_(key_head) {
+        : heads(attention),
+          queries((end - first) * heads.sharing),
+          attention_(attention),
+          first_(first),
+          key_head_(key_head) {
         const Place* places = attention.places;
         const Index prompt = places[first].prompt_length;
         Index earliest = prompt, latest = 0;
@@ -76,8 +80,12 @@ class QueryTile {
             for (next = row + 1; next < end && places[next].own_slot == places[row].own_slot &&
                                  places[next].own_index == places[next - 1].own_index + 1;)
                 ++next;
-            runs_[run_count_++] = {(row - first) * heads.sharing, (next - row) * heads.sharing, places[row].own_slot, prompt,
-                                   greatest(0, oldest(position_of(places[row])) - prompt), places[next - 1].own_index + 1};
+            runs_[run_count_++] = {(row - first) * heads.sharing,
+                                   (next - row) * heads.sharing,
+                                   places[row].own_slot,
+                                   prompt,
+                                   greatest(0, oldest(position_of(places[row])) - prompt),
+                                   places[next - 1].own_index + 1};
         }
     }
 
@@ -87,7 +95,8 @@ class QueryTile {
     // Where a query's vector is in a matrix of tokens by heads.
     template <class T>
     T* vector_in(Rows<T> matrix, Index query) const {
-        return matrix[first_ + query / heads.sharing] + (key_head_ * heads.sharing + query % heads.sharing) * heads.width;
+        return matrix[first_ + query / heads.sharing] +
+               (key_head_ * heads.sharing + query % heads.sharing) * heads.width;
     }
 
     void gather(Input matrix, float* vectors) const {
@@ -167,7 +176,9 @@ class QueryTile {
    private:
     Index oldest(Index position) const { return attention_.window ? greatest(0, position + 1 - attention_.window) : 0; }
 
-    Index position_of_query(Index query) const { return position_of(attention_.places[first_ + query / heads.sharing]); }
+    Index position_of_query(Index query) const {
+        return position_of(attention_.places[first_ + query / heads.sharing]);
+    }
 
     void fill_hidden(float* row, Index position, Extent extent, float value) const {
         for (Index at = extent.from; at < oldest(position); ++at) row[at] = value;
@@ -186,7 +197,8 @@ void attend_with(const Attention& attention, T* keys, T* values, Index slots, Ou
     const Index rows = attention.queries.count, head_size = slots * heads.padded;
     const Scratch<Index> starts(rows + 1);
     Index tiles = 0;
-    for (starts[0] = 0; starts[tiles] < rows; ++tiles) starts[tiles + 1] = QueryTile::end_of(attention, starts[tiles], rows);
+    for (starts[0] = 0; starts[tiles] < rows; ++tiles)
+        starts[tiles + 1] = QueryTile::end_of(attention, starts[tiles], rows);
 
     in_parallel(heads.key_heads * tiles, [&](Index task) {
         const Index head = task / tiles;

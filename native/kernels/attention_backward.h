@@ -14,8 +14,8 @@ inline void spread(const QueryTile& tile, const float* weights, const float* vec
     const Index padded = tile.heads.padded;
     for (const QueryTile::Run& run : tile)
         for (Index at = 0; at < padded; at += kLanes)
-            multiply_floats({weights + run.query * tile.stride + run.position + run.from, 1, tile.stride}, run.to - run.from,
-                            run.queries, vectors + run.query * padded + at, padded,
+            multiply_floats({weights + run.query * tile.stride + run.position + run.from, 1, tile.stride},
+                            run.to - run.from, run.queries, vectors + run.query * padded + at, padded,
                             gradients + (run.slot + run.from) * padded + at, padded, true);
 }
 
@@ -23,7 +23,8 @@ inline void spread(const QueryTile& tile, const float* weights, const float* vec
 inline void softmax_backward(const Attention& attention, QueryTile::Extent extent, const float* probabilities,
                              const float* slopes, float* gradients) {
     Floats sums = 0.0f;
-    for (Index at = extent.from; at < extent.to; at += kLanes) sums = fma(load(probabilities + at), load(gradients + at), sums);
+    for (Index at = extent.from; at < extent.to; at += kLanes)
+        sums = fma(load(probabilities + at), load(gradients + at), sums);
     const float mean = sum_of(sums);
     for (Index at = extent.from; at < extent.to; at += kLanes) {
         const Floats gradient = load(probabilities + at) * (load(gradients + at) - mean) * attention.scale;
@@ -37,10 +38,12 @@ struct AttentionGradients {
 };
 
 // `attention.places` counts slots from the start of this family.
-void family_backward(const Attention& attention, Index first, Index end, Index head, const AttentionGradients& gradients) {
+void family_backward(const Attention& attention, Index first, Index end, Index head,
+                     const AttentionGradients& gradients) {
     const Heads heads(attention);
     Index slots = 0;
-    for (Index row = first; row < end; ++row) slots = greatest(slots, round_up(kLanes, slot_of(attention.places[row]) + 1));
+    for (Index row = first; row < end; ++row)
+        slots = greatest(slots, round_up(kLanes, slot_of(attention.places[row]) + 1));
     const Index size = slots * heads.padded, column = head * heads.width;
     const Scratch<float> memory(5 * size);
     std::memset(memory, 0, 5 * size * sizeof(float));
@@ -56,7 +59,8 @@ void family_backward(const Attention& attention, Index first, Index end, Index h
         next = QueryTile::end_of(attention, row, end);
         const QueryTile tile(attention, row, next, head);
         const Scratch<float> queries(tile.queries * heads.padded), incoming(tile.queries * heads.padded);
-        const Scratch<float> probabilities(tile.queries * tile.stride), scores(tile.queries * tile.stride), slopes(tile.stride);
+        const Scratch<float> probabilities(tile.queries * tile.stride), scores(tile.queries * tile.stride),
+            slopes(tile.stride);
         tile.gather(attention.queries, queries);
         tile.gather(gradients.output, incoming);
         tile.score<float>(queries, keys_by_lane, probabilities);

@@ -114,8 +114,8 @@ struct IntegerProduct {
             for (Index row = 0; row < block.count; ++row)
                 for (Index group = groups * slice / kSlices; group < groups * (slice + 1) / kSlices; ++group) {
                     const Index at = block.first * groups + group * block.count + row;
-                    scales[at] = quantize(input[block.first + row], group * kGroup, input.width, limit,
-                                          inputs + at * kSteps);
+                    scales[at] =
+                        quantize(input[block.first + row], group * kGroup, input.width, limit, inputs + at * kSteps);
                 }
         });
         product.run([&](RowBlock block, Index panel, float* sums) {
@@ -145,8 +145,9 @@ void float_product(Input input, const Product& product) {
             const auto* weights = reinterpret_cast<const float*>(group_at(product.packed, panel, at / kGroup).words);
             for (Index row = 0; row < block.count; row += kFloatTileRows) {
                 prefetch(weights, kBytes + row / kFloatTileRows * share, share);
-                multiply_floats({input[block.first + row] + at, input.stride, 1}, least(kFloatTileRows, block.count - row),
-                                least(kSteps, input.width - at), weights, kLanes, sums + row * kLanes, kLanes, true);
+                multiply_floats({input[block.first + row] + at, input.stride, 1},
+                                least(kFloatTileRows, block.count - row), least(kSteps, input.width - at), weights,
+                                kLanes, sums + row * kLanes, kLanes, true);
             }
         }
     });

@@ -67,7 +67,8 @@ void pack(const float* const* rows, Packed packed) {
 inline void unpack_group(PackedGroup source, int bits, float* values, Index stride) {
     if (bits == 32) {
         for (Index lane = 0; lane < kLanes; ++lane)
-            for (Index q = 0; q < kGroup; ++q) values[lane * stride + q] = read<float>(source.words + q * kLanes + lane);
+            for (Index q = 0; q < kGroup; ++q)
+                values[lane * stride + q] = read<float>(source.words + q * kLanes + lane);
         return;
     }
     float scales[kLanes];

@@ -14,7 +14,8 @@ void rotate(Input input, Input cos, Input sin, bool backward, Output output) {
         for (Index at = 0; at < half; at += kLanes) {
             const Floats cosine = load(cos[row], at, half), sine = load(sin[row], at, half) * (backward ? -1.0f : 1.0f);
             for (Index head = 0; head < input.width; head += cos.width) {
-                const Floats first = load(input[row] + head, at, half), second = load(input[row] + head + half, at, half);
+                const Floats first = load(input[row] + head, at, half),
+                             second = load(input[row] + head + half, at, half);
                 store(output[row] + head, at, half, first * cosine - second * sine);
                 store(output[row] + head + half, at, half, second * cosine + first * sine);
             }
@@ -64,7 +65,8 @@ void normalize_backward(Input input, Norm norm, Input output_gradient, Output re
             const Standardized unit(input[row], width, norm);
             Floats sums = 0.0f, alongs = 0.0f;
             for (Index at = 0; at < width; at += kLanes) {
-                const Floats incoming = load(output_gradient[row], at, width), gradient = incoming * load(norm.weight, at, width);
+                const Floats incoming = load(output_gradient[row], at, width),
+                             gradient = incoming * load(norm.weight, at, width);
                 store(weight_parts[part], at, width, fma(incoming, unit(at), load(weight_parts[part], at, width)));
                 sums = sums + gradient;
                 alongs = fma(gradient, unit(at), alongs);

@@ -60,7 +60,9 @@ class Distribution {
     static constexpr Index kChunk = 256;
     static constexpr float kAbsent = -__builtin_inff();
 
-    POSTTRAIN_INLINE Floats exponents(Index at) const { return (load(logits_, at, size_, kAbsent) - peak_) * sharpness_; }
+    POSTTRAIN_INLINE Floats exponents(Index at) const {
+        return (load(logits_, at, size_, kAbsent) - peak_) * sharpness_;
+    }
 
     const float* logits_;
     Index size_;
@@ -72,7 +74,8 @@ class Distribution {
 void softmax(Input logits, Output output) {
     for_each_row(logits.count, logits.width, [&](Index row) {
         const Distribution distribution(logits[row], logits.width, 1);
-        for (Index at = 0; at < logits.width; at += kLanes) store(output[row], at, logits.width, distribution.probabilities(at));
+        for (Index at = 0; at < logits.width; at += kLanes)
+            store(output[row], at, logits.width, distribution.probabilities(at));
     });
 }
 

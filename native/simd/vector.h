@@ -18,13 +18,15 @@ constexpr Index blocks_of(Index size, Index count) { return (count + size - 1) /
 constexpr Index round_up(Index size, Index count) { return blocks_of(size, count) * size; }
 
 // Builds a vector from an expression in `i`, the number of the register.
-#define POSTTRAIN_EACH_PART(Result, expression)                                         \
-    Result result;                                                                      \
+#define POSTTRAIN_EACH_PART(Result, expression)                                           \
+    Result result;                                                                        \
     _Pragma("GCC unroll 4") for (int i = 0; i < kParts; ++i) result.part[i] = expression; \
     return result
 
-#define POSTTRAIN_OPERATOR(op) \
-    POSTTRAIN_INLINE friend Vector operator op(Vector a, Vector b) { POSTTRAIN_EACH_PART(Vector, a.part[i] op b.part[i]); }
+#define POSTTRAIN_OPERATOR(op)                                       \
+    POSTTRAIN_INLINE friend Vector operator op(Vector a, Vector b) { \
+        POSTTRAIN_EACH_PART(Vector, a.part[i] op b.part[i]);         \
+    }
 
 template <class T>
 struct Vector {
