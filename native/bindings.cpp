@@ -205,6 +205,7 @@ void bind_training(nb::class_<Kernels>& kernels) {
 
 NB_MODULE(_native, module) {
     using namespace posttrain;
+    nb::set_leak_warnings(false);  // back ends live as long as the process
     nb::enum_<Activation>(module, "Activation")
         .value("silu", Activation::silu)
         .value("gelu_tanh", Activation::gelu_tanh)

@@ -4,7 +4,7 @@ import pytest
 
 from posttrain.core.errors import UserError
 from posttrain.data.arithmetic import word_problems
-from posttrain.data.builtin import held_out_source
+from posttrain.data.builtin import find_builtin
 
 TAKING_AWAY = re.compile(r"loses|gives \d+ to|How many more|takes out|are left|gave away")
 
@@ -36,20 +36,7 @@ def test_rows_repeat_exactly():
     assert word_problems("test") == word_problems("test")
 
 
-@pytest.mark.parametrize(
-    ("source", "expected"),
-    [
-        ("builtin:arithmetic", "builtin:arithmetic:test"),
-        ("builtin:arithmetic:train", "builtin:arithmetic:test"),
-        ("builtin:arithmetic:test", None),
-        ("train.jsonl", None),
-    ],
-)
-def test_held_out_source(source, expected):
-    assert held_out_source(source) == expected
-
-
 @pytest.mark.parametrize("source", ["builtin:arithmetics", "builtin:arithmetic:dev", "builtin:"])
 def test_unknown_builtin_lists_the_known_ones(source):
     with pytest.raises(UserError, match="Choose one of builtin:arithmetic"):
-        held_out_source(source)
+        find_builtin(source, "train")

@@ -210,7 +210,7 @@ def test_builtin():
     test = load_problems("builtin:arithmetic", split="test")
     assert len(test.problems) == 300
     assert test.problems[0].prompt == f"Question: {test.problems[0].columns['question']}\nAnswer:"
-    assert test.defaults == {"stop": ("\n",), "max_new_tokens": 16}
+    assert test.defaults == {"stop": ("\n",), "max_new_tokens": 16, "lr": 1e-5}
     assert load_problems("builtin:arithmetic:test", split="train").digest == test.digest
     assert len(load_problems("builtin:arithmetic:train", split="test").problems) == 4000
     bare = load_problems("builtin:arithmetic", split="test", prompt_format="{question}").problems[0]

@@ -24,13 +24,6 @@ def attempt(response="8", answer="8", prompt="5 + 3?", **columns):
     return Attempt(prompt, response, (4, 5), answer, columns)
 
 
-def test_the_default_is_the_grader():
-    reward = load_reward(None)
-    scores = reward([attempt(" 8 apples"), attempt("9"), attempt(answer=None), attempt(answer="")], 0, 1)
-    assert scores == Scores([1.0, 0.0, None, None], ["the row has no gold answer"] * 2, {})
-    assert reward.digest == ""
-
-
 def test_a_trl_function_gets_what_trl_passes(load, caplog):
     reward = load("""
         def f(prompts, completions, completion_ids, level, trainer_state, log_metric, log_extra, **kwargs):

@@ -19,13 +19,13 @@ COMMANDS = (
     Command(
         "rl",
         "Train a model by reinforcement learning on its own graded responses.",
-        settings="posttrain.workflows.settings:RLSettings",
+        settings="posttrain.settings:RLSettings",
         function="posttrain.workflows.rl:rl",
     ),
     Command(
         "eval",
         "Measure a model's accuracy on problems with known answers.",
-        settings="posttrain.workflows.settings:EvalSettings",
+        settings="posttrain.settings:EvalSettings",
         function="posttrain.workflows.eval:eval",
     ),
     Command(

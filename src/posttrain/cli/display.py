@@ -18,6 +18,7 @@ from posttrain.core import progress
 from posttrain.core.progress import Task
 
 SECONDS_BETWEEN_LINES = 1.0
+SECONDS_BETWEEN_INNER_LINES = 60.0
 
 
 def printable(text: str) -> str:
@@ -87,7 +88,7 @@ class _Pace:
 
 
 class LineDisplay:
-    """A line for each advance, but at most one a second for a task. Quick inner tasks say nothing."""
+    """A line for each advance, but at most one a second, or one a minute for an inner task."""
 
     def __init__(self, console: Console, clock: Callable[[], float] = time.monotonic) -> None:
         self._console = console
@@ -102,7 +103,10 @@ class LineDisplay:
     def update(self, task: Task) -> None:
         pace = self._paces[task]
         pace.advanced = self._clock()
-        if pace.advanced - pace.shown >= SECONDS_BETWEEN_LINES:
+        outermost = task is next(iter(self._paces))
+        if pace.advanced - pace.shown >= (
+            SECONDS_BETWEEN_LINES if outermost else SECONDS_BETWEEN_INNER_LINES
+        ):
             self._show(pace)
 
     def finish(self, task: Task) -> None:

@@ -34,3 +34,12 @@ def explaining_storage_errors(action: str) -> Iterator[None]:
         raise UserError(
             f"Cannot {action}: {os.strerror(number)}{where}. {_STORAGE_ADVICE[number]}"
         ) from error
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Put the place at fault in front of a UserError's message."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from error.__cause__

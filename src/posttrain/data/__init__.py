@@ -1,6 +1,5 @@
 """Tables read as examples: problems to train and evaluate on, and responses to grade."""
 
-from posttrain.data.builtin import held_out_source
 from posttrain.data.problems import Problem, ProblemSet, load_problems
 from posttrain.data.rejected import Rejected
 from posttrain.data.responses import Response, load_responses
@@ -10,7 +9,6 @@ __all__ = [
     "ProblemSet",
     "Rejected",
     "Response",
-    "held_out_source",
     "load_problems",
     "load_responses",
 ]

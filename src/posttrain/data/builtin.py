@@ -17,7 +17,7 @@ class Builtin:
 
 _BUILTINS = {
     "arithmetic": Builtin(
-        word_problems, "Question: {question}\nAnswer:", {"stop": ("\n",), "max_new_tokens": 16}
+        word_problems, "Question: {question}\nAnswer:", {"stop": ("\n",), "max_new_tokens": 16, "lr": 1e-5}
     ),
 }
 
@@ -33,11 +33,3 @@ def find_builtin(
         known = ", ".join(f"builtin:{n}, builtin:{n}:train, builtin:{n}:test" for n in _BUILTINS)
         raise UserError(f"{source}: no such builtin data set. Choose one of {known}.")
     return _BUILTINS[name], "test" if (split or default_split) == "test" else "train"
-
-
-def held_out_source(source: str) -> str | None:
-    """The test split that goes with a builtin training source; None for any other source."""
-    found = find_builtin(source, "train")
-    if found is None or found[1] == "test":
-        return None
-    return f"builtin:{source.split(':')[1]}:test"

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 
 from posttrain.core.errors import UserError
-from posttrain.rewards.reward import GraderReward, Reward
+from posttrain.rewards.reward import Reward
 from posttrain.rewards.styles import TRL_ARGUMENTS, TrlReward, VerlReward
 from posttrain.rewards.user_code import UserFunction, describe, output_to_stderr
 
@@ -18,10 +18,8 @@ _SIGNATURES = (
 )
 
 
-def load_reward(spec: str | None) -> Reward:
-    """The built-in grader for None, else the function that "FILE.py:FUNCTION" names."""
-    if spec is None:
-        return GraderReward()
+def load_reward(spec: str) -> Reward:
+    """The function that "FILE.py:FUNCTION" names."""
     file, colon, name = spec.rpartition(":")
     if not colon or spec.endswith(".py"):
         file, name = spec, _DEFAULT_NAME

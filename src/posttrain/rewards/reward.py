@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from posttrain.rewards.grader import final_answer, grade
-
 
 @dataclass(frozen=True)
 class Attempt:
@@ -29,16 +27,3 @@ class Reward(Protocol):
     digest: str  # changes when the reward's source does
 
     def __call__(self, attempts: Sequence[Attempt], step: int, max_steps: int) -> Scores: ...
-
-
-class GraderReward:
-    """1 for a correct answer, 0 for any other."""
-
-    digest = ""
-
-    def __call__(self, attempts: Sequence[Attempt], step: int, max_steps: int) -> Scores:
-        values = [
-            float(grade(attempt.response, gold).correct) if (gold := final_answer(attempt.answer)) else None
-            for attempt in attempts
-        ]
-        return Scores(values, ["the row has no gold answer"] * values.count(None))

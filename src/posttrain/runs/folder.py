@@ -161,6 +161,12 @@ def resolve_model(model: str | Path) -> str:
     raise UserError(f"The run in {folder} has no model/ folder. Run its command again to finish it.")
 
 
+def trained_settings(model: str | Path) -> dict[str, Any]:
+    """The settings of a run folder; empty for any other model."""
+    manifest = Manifest.read(Path(model).expanduser())
+    return manifest.settings if manifest else {}
+
+
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """The operating system holds the lock, so it ends with the process, however that ends."""

@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# Questions and answers for the benchmarks. The published figures use SVAMP (docs/performance.md).
+DATA ?= builtin:arithmetic
+
+.PHONY: install install-peers demo test test-slow lint bench study
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt $(shell find native -type f)
+	@command -v $(firstword $(CXX)) >/dev/null || command -v c++ >/dev/null || { \
+		echo "posttrain builds its kernels from C++, and found no compiler. Install GCC 11 or later, or Clang 14"; \
+		echo "or later (Debian and Ubuntu: apt install g++; macOS: xcode-select --install), then try again."; \
+		exit 1; } >&2
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+		echo "posttrain needs Python 3.11 or later. Name one: make PYTHON=python3.12" >&2; exit 1; }
+	@echo "Installing into .venv and building the kernels. This takes a few minutes, once."
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+.venv/peers: .venv/installed
+	CMAKE_BUILD_PARALLEL_LEVEL=2 \
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_INCLUDE=$(CURDIR)/benchmarks/llama_cpp.cmake" \
+	$(PIP) --no-binary llama-cpp-python --editable '.[peers]'
+	touch $@
+
+demo: install
+	$(BIN)/posttrain rl --config examples/demo.toml
+
+test: install
+	$(BIN)/pytest -q -m 'not slow'
+
+test-slow: install
+	$(BIN)/pytest -q -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(shell find native -name '*.h' -o -name '*.cpp')
+
+install-peers: .venv/peers
+
+bench: install
+	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.speed --data $(DATA) $(ARGS)
+
+study: install
+	$(BIN)/python -m benchmarks.alignment $(ARGS)

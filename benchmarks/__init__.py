@@ -1,0 +1,1 @@
+"""Benchmarks and studies; none of this is installed with the package."""

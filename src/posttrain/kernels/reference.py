@@ -1,0 +1,223 @@
+"""The kernels in plain torch and float64: slow, easy to read, and the oracle for the others."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from posttrain.kernels.contract import GROUP, Activation, AdamWStep, Attention, Norm, Packed, round_up
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "tanh": torch.tanh,
+}
+
+
+def _grouped(matrix: Tensor) -> Tensor:
+    return functional.pad(matrix, (0, -matrix.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+
+
+def _rounded(groups: Tensor, scales: Tensor, lowest: int, highest: int, width: int) -> Tensor:
+    factors = torch.where(scales.abs() < 1e-30, 0, 1 / scales)
+    return ((groups * factors).round().clamp(lowest, highest).double() * scales).flatten(1)[:, :width]
+
+
+def quantize_weights(matrix: Tensor, bits: int) -> Tensor:
+    """The values that Q8_0 or Q4_0 would hold. At 4 bits a group's largest weight becomes level -8."""
+    if bits == 32:
+        return matrix
+    groups = _grouped(matrix)
+    peaks = groups.abs().amax(2, keepdim=True)
+    if bits == 8:
+        return _rounded(groups, (peaks / 127).half().float(), -127, 127, matrix.shape[1]).float()
+    scales = peaks / torch.where(groups.amax(2, keepdim=True) == peaks, -8, 8)
+    return _rounded(groups, scales.half().float(), -8, 7, matrix.shape[1]).float()
+
+
+def quantize_activations(rows: Tensor, bits: int) -> Tensor:
+    groups, limit = _grouped(rows), 2 ** (bits - 1) - 1
+    return _rounded(groups, groups.abs().amax(2, keepdim=True) / limit, -limit, limit, rows.shape[1])
+
+
+def _gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor], gradient: Tensor) -> list[Tensor]:
+    with torch.enable_grad():
+        leaves = [each.detach().double().requires_grad_() for each in inputs]
+        return [each.float() for each in torch.autograd.grad(function(*leaves), leaves, gradient.double())]
+
+
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, places: Tensor, shape: Attention) -> Tensor:
+    """Keys and values are [key heads, slots, head width]."""
+    rows = []
+    for query, (prompt_slot, prompt_length, own_slot, index) in zip(queries, places.tolist(), strict=True):
+        slots = [*range(prompt_slot, prompt_slot + prompt_length), *range(own_slot, own_slot + index + 1)]
+        slots = slots[-shape.window :]
+        scores = (
+            query.double().view(len(keys), -1, shape.head_width) @ keys[:, slots].double().mT * shape.scale
+        )
+        if shape.soft_cap:
+            scores = torch.tanh(scores / shape.soft_cap) * shape.soft_cap
+        rows.append((scores.softmax(-1) @ values[:, slots].double()).flatten())
+    return torch.stack(rows)
+
+
+def _by_head(rows: Tensor, head_width: int) -> Tensor:
+    return rows.unflatten(1, (-1, head_width)).transpose(0, 1)
+
+
+def _normalize(input: Tensor, weight: Tensor, norm: Norm) -> Tensor:
+    function = functional.layer_norm if norm.centred else functional.rms_norm
+    return function(input, weight.shape, weight, eps=norm.epsilon)
+
+
+def _activate(kind: Activation, input: Tensor, gated: bool) -> Tensor:
+    if not gated:
+        return _ACTIVATIONS[kind](input)
+    gate, up = input.chunk(2, dim=1)
+    return _ACTIVATIONS[kind](gate) * up
+
+
+def _log_softmax(logits: Tensor, temperatures: Tensor) -> Tensor:
+    return (logits.double() / temperatures[:, None]).log_softmax(1)
+
+
+def _score(logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
+    return _log_softmax(logits, temperatures).gather(1, tokens[:, None])[:, 0]
+
+
+class ReferenceBackend:
+    name = "reference"
+
+    def allocate(self, experts: int, outputs: int, inputs: int, bits: int) -> Packed:
+        return Packed(experts, outputs, inputs, bits, torch.zeros(experts, outputs, inputs))
+
+    def pack(self, parts: Sequence[Tensor], packed: Packed, expert: int) -> None:
+        packed.storage[expert] = quantize_weights(torch.cat(list(parts)).detach(), packed.bits)
+
+    def unpack(self, packed: Packed, expert: int) -> Tensor:
+        weights: Tensor = packed.storage[expert]
+        return weights
+
+    def linear(
+        self,
+        input: Tensor,
+        packed: Packed,
+        activation_bits: int,
+        expert_ends: Tensor | None = None,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        rows = input.double() if packed.bits == 32 else quantize_activations(input, activation_bits)
+        spans = itertools.pairwise([0, len(input)] if expert_ends is None else [0, *expert_ends.tolist()])
+        products = [rows[start:end] @ packed.storage[e].double().T for e, (start, end) in enumerate(spans)]
+        return sum((extra for extra in (bias, residual) if extra is not None), torch.cat(products).float())
+
+    def input_gradient(self, gradient: Tensor, packed: Packed, expert: int) -> Tensor:
+        return gradient @ self.unpack(packed, expert)
+
+    def add_weight_gradient(self, gradient: Tensor, input: Tensor, total: Tensor) -> None:
+        total.addmm_(gradient.T, input)
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, places: Tensor, shape: Attention, cache: Tensor
+    ) -> Tensor:
+        cache = cache[..., : shape.head_width]
+        for side, rows in zip(cache.unbind(), (keys, values), strict=True):
+            side[:, places[:, 2] + places[:, 3]] = _by_head(rows, shape.head_width).to(cache.dtype)
+        return _attention(queries, cache[0], cache[1], places, shape).float()
+
+    def attend_backward(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        places: Tensor,
+        shape: Attention,
+        gradient: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        slots = places[:, 2] + places[:, 3]
+        row_of_slot = torch.zeros(round_up(int(slots.max()) + 1), dtype=torch.int64)
+        row_of_slot[slots] = torch.arange(len(slots))
+
+        def attend(queries: Tensor, *sides: Tensor) -> Tensor:
+            keys, values = (_by_head(side[row_of_slot], shape.head_width) for side in sides)
+            return _attention(queries, keys, values, places, shape)
+
+        for_queries, for_keys, for_values = _gradients(attend, (queries, keys, values), gradient)
+        return for_queries, for_keys, for_values
+
+    def rotate(self, input: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor:
+        heads = input.unflatten(1, (-1, cos.shape[1]))
+        first, second = heads.chunk(2, dim=2)
+        turned = torch.cat((second, -first) if backward else (-second, first), dim=2)
+        return (heads * cos[:, None] + turned * sin[:, None]).flatten(1)
+
+    def normalize(self, input: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
+        scaled = _normalize(input.double(), weight.double(), norm).float()
+        return scaled if bias is None else scaled + bias
+
+    def normalize_backward(
+        self, input: Tensor, weight: Tensor, norm: Norm, gradient: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        for_input, for_weight = _gradients(lambda x, w: _normalize(x, w, norm), (input, weight), gradient)
+        return for_input, for_weight
+
+    def activate(self, kind: Activation, input: Tensor, gated: bool) -> Tensor:
+        return _activate(kind, input.double(), gated).float()
+
+    def activate_backward(self, kind: Activation, input: Tensor, gated: bool, gradient: Tensor) -> Tensor:
+        return _gradients(lambda x: _activate(kind, x, gated), (input,), gradient)[0]
+
+    def softmax(self, logits: Tensor) -> Tensor:
+        return logits.double().softmax(1).float()
+
+    def draw(self, logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        probabilities = _log_softmax(logits, temperatures).exp()
+        running = probabilities.cumsum(1)
+        drawn = (running <= uniforms[:, None] * running[:, -1:]).sum(1)
+        tokens = torch.where(uniforms < 0, logits.argmax(1), drawn)
+        return (
+            tokens,
+            self.score(logits, temperatures, tokens),
+            torch.special.entr(probabilities).sum(1).float(),
+        )
+
+    def score(self, logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
+        return _score(logits, temperatures, tokens).float()
+
+    def score_backward(
+        self, logits: Tensor, temperatures: Tensor, tokens: Tensor, gradient: Tensor
+    ) -> Tensor:
+        return _gradients(lambda x: _score(x, temperatures, tokens), (logits,), gradient)[0]
+
+    def kept_words(self, width: int) -> int:
+        return width
+
+    def keep(self, values: Tensor, rows: Tensor, kept: Tensor) -> None:
+        kept.view(torch.float32)[rows] = values
+
+    def recall(self, kept: Tensor, rows: Tensor, width: int) -> Tensor:
+        return kept.view(torch.float32)[rows]
+
+    def sum_of_squares(self, values: Tensor) -> float:
+        return float(values.double().square().sum())
+
+    @torch.no_grad()
+    def adamw(self, weights: Tensor, gradient: Tensor, moments: Tensor, step: AdamWStep) -> None:
+        small = moments.numel() == weights.numel()
+        stored = moments.view(torch.bfloat16).view(-1, 2).T if small else moments.view(2, -1)
+        scaled = gradient.flatten() * step.gradient_scale
+        mean = stored[0].float().lerp(scaled, 1 - step.beta1)
+        variance = stored[1].float().lerp(scaled.square(), 1 - step.beta2)
+        size = (variance / (1 - step.beta2**step.number)).sqrt() + step.epsilon
+        weights.mul_(1 - step.lr * step.weight_decay)
+        weights.view(-1).addcdiv_(mean, size, value=-step.lr / (1 - step.beta1**step.number))
+        gradient.zero_()
+        updated = torch.stack((mean, variance))
+        if small:
+            generator = torch.Generator().manual_seed(step.seed)
+            noise = torch.randint(1 << 16, updated.shape, generator=generator, dtype=torch.int32)
+            updated = (updated.view(torch.int32) + noise & -(1 << 16)).view(torch.float32)
+        stored.copy_(updated)

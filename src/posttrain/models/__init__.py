@@ -1,0 +1,24 @@
+"""A `transformers` model running on our kernels."""
+
+from posttrain.models.batch import Example, PackedBatch, split_by_budget
+from posttrain.models.cache import Cache
+from posttrain.models.lora import Lora
+from posttrain.models.network import Network
+from posttrain.models.size import ModelSize
+from posttrain.models.source import ModelSource
+from posttrain.models.tape import Tape
+from posttrain.models.tokens import Prompt, Tokens
+
+__all__ = [
+    "Cache",
+    "Example",
+    "Lora",
+    "ModelSize",
+    "ModelSource",
+    "Network",
+    "PackedBatch",
+    "Prompt",
+    "Tape",
+    "Tokens",
+    "split_by_budget",
+]

@@ -1,0 +1,62 @@
+"""How large a model is, worked out from its config before any weight is read."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from posttrain.kernels import round_up
+from posttrain.models import recognise
+
+_LOGITS_AT_ONCE = 1 << 24
+
+
+def logit_rows(vocabulary: int) -> int:
+    """The tokens whose logits the learner holds at once."""
+    return max(128, _LOGITS_AT_ONCE // vocabulary // 128 * 128)
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """Counts of values, not bytes."""
+
+    parameters: int
+    active_parameters: int
+    """Those that one token is multiplied by."""
+    body: int
+    head: int
+    adapters_per_rank: int
+    saved_bytes: int
+    """Of one weight, in the model's files."""
+    layers: int
+    width: int
+    vocabulary: int
+    cached_per_token: int
+    kept_per_token: int
+
+    @classmethod
+    def of(cls, skeleton: Any) -> Self:
+        config, head = skeleton.config.get_text_config(), skeleton.get_output_embeddings()
+        shapes = [
+            weight.shape
+            for module in skeleton.modules()
+            if module is not head
+            for weight in recognise.weights_of(module).values()
+        ]
+        chosen = getattr(config, "num_experts_per_tok", None) or 1
+        heads, layers = getattr(config, "num_attention_heads", 1), config.num_hidden_layers
+        head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        key_heads = getattr(config, "num_key_value_heads", None) or heads
+        outputs = sum(min(chosen, experts) * rows for experts, rows, _ in shapes)
+        return cls(
+            parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
+            active_parameters=head.weight.numel()
+            + sum(min(chosen, e) * rows * width for e, rows, width in shapes),
+            body=sum(shape.numel() for shape in shapes),
+            head=head.weight.numel(),
+            adapters_per_rank=sum(experts * (rows + width) for experts, rows, width in shapes),
+            saved_bytes=head.weight.element_size(),
+            layers=layers,
+            width=config.hidden_size,
+            vocabulary=len(head.weight),
+            cached_per_token=2 * layers * key_heads * round_up(head_width),
+            kept_per_token=outputs + layers * heads * head_width + len(head.weight),
+        )

@@ -1,0 +1,92 @@
+"""The costly results of a forward pass, kept so that a later pass can replay them.
+
+Products and attention are kept. Norms, activations and sums are cheap, and are worked out again from them.
+Sampler and learner compute the same numbers, so the learner can go backward over the sampler's tape and
+never run its own forward pass.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from posttrain.kernels import Backend, memory
+
+
+class Track(NamedTuple):
+    """One operation's columns of a tape."""
+
+    width: int
+    exact: bool
+    """Kept in fp32 whatever the scheme, as a router's logits must be."""
+
+
+class Tape:
+    """One row for each token. Memory is taken only as rows are written."""
+
+    def __init__(self, backend: Backend, tracks: Mapping[Hashable, Track], rows: int, exact: bool) -> None:
+        self.rows = rows
+        self._backend = backend
+        self._tracks = {key: Track(track.width, exact or track.exact) for key, track in tracks.items()}
+        words = [
+            each.width if each.exact else backend.kept_words(each.width) for each in self._tracks.values()
+        ]
+        columns = memory.zeros(rows, sum(words), dtype=torch.int32).split(words, dim=1)
+        self._columns = dict(zip(tracks, columns, strict=True))
+
+    def write(self, key: Hashable, rows: Tensor, values: Tensor) -> None:
+        if self._tracks[key].exact:
+            self._columns[key].view(torch.float32).index_put_((rows,), values)
+        else:
+            self._backend.keep(values, rows, self._columns[key])
+
+    def read(self, key: Hashable, rows: Tensor) -> Tensor:
+        track = self._tracks[key]
+        if track.exact:
+            return self._columns[key].view(torch.float32).index_select(0, rows)
+        return self._backend.recall(self._columns[key], rows, track.width)
+
+
+class Deck(Protocol):
+    """What a pass does with each costly result."""
+
+    def through(self, key: Hashable, compute: Callable[[], Tensor], exact: bool) -> Tensor: ...
+
+
+class Recording:
+    def __init__(self, tape: Tape, rows: Tensor) -> None:
+        """`rows` holds each token's row of the tape, or -1 for one that is not kept."""
+        kept = rows >= 0
+        self._tape, self._rows = tape, rows[kept]
+        self._tokens = None if kept.all() else kept.nonzero()[:, 0]
+
+    def through(self, key: Hashable, compute: Callable[[], Tensor], exact: bool) -> Tensor:
+        values = compute()
+        self._tape.write(key, self._rows, values if self._tokens is None else values[self._tokens])
+        return values
+
+
+@dataclass(frozen=True)
+class Replaying:
+    tape: Tape
+    rows: Tensor
+
+    def through(self, key: Hashable, compute: Callable[[], Tensor], exact: bool) -> Tensor:
+        return self.tape.read(key, self.rows)
+
+
+@dataclass(frozen=True)
+class Surveying:
+    """Finds the tracks that a model's tape needs."""
+
+    tracks: dict[Hashable, Track] = field(default_factory=dict)
+    repeated: list[Hashable] = field(default_factory=list)
+
+    def through(self, key: Hashable, compute: Callable[[], Tensor], exact: bool) -> Tensor:
+        values = compute()
+        if key in self.tracks:
+            self.repeated.append(key)
+        self.tracks[key] = Track(values.shape[1], exact)
+        return values

@@ -1,0 +1,110 @@
+"""`Policy`: a model that samples and scores through one set of kernels."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Self
+
+import psutil
+import torch
+from torch import Tensor
+
+from posttrain import self_check
+from posttrain.core.errors import UserError, located
+from posttrain.models import Lora, ModelSize, ModelSource, Prompt
+from posttrain.models.source import quiet_transformers
+from posttrain.quant import SCHEMES
+from posttrain.rollout import Rollout, Sampler, Sampling
+
+logger = logging.getLogger(__name__)
+
+_SCORED_AT_ONCE = 1024
+
+
+class Policy:
+    def __init__(self, source: ModelSource, quant: str = "w8a16", lora: Lora | None = None) -> None:
+        """Use `Policy.load`."""
+        if quant not in SCHEMES:
+            raise UserError(f"Unknown quantization {quant!r}. Choose one of {', '.join(SCHEMES)}.")
+        self.quant, self.scheme, self.tokens = quant, SCHEMES[quant], source.tokens
+        self.network = self_check.faithful_network(source, self.scheme, lora)
+        token_bytes = ModelSize.of(self.network.model).cached_per_token * self.scheme.cache_dtype.itemsize
+        cache_slots = psutil.virtual_memory().available // 4 // token_bytes
+        self.sampler = Sampler(self.network, self.tokens, self.scheme, cache_slots)
+        self.exact = self_check.is_exact(self.sampler)
+        """Whether sampler and learner gave the same bits on this model, when it was loaded."""
+        if quant != "none" and (names := self.network.unquantized()):
+            listed = ", ".join(sorted({re.sub(r"\.\d+\.", ".*.", name) for name in names}))
+            logger.info("%d matrices stay in fp32: %s.", len(names), listed)
+
+    @classmethod
+    def load(
+        cls,
+        model: str | Path,
+        quant: str = "w8a16",
+        *,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+    ) -> Self:
+        """`model` is a Hub id, or a folder with a model, a run or a LoRA adapter."""
+        return cls(
+            ModelSource(model), quant, Lora(lora_rank, lora_alpha or 2 * lora_rank) if lora_rank else None
+        )
+
+    @property
+    def backend(self) -> str:
+        """The kernels in use, such as `cpu-avx2`."""
+        return self.network.backend.name
+
+    def parameters(self) -> list[Tensor]:
+        """The fp32 tensors to train. Change them in place, and the next pass quantizes them again."""
+        return list(self.network.parameters().values())
+
+    def sample(
+        self,
+        prompts: Iterable[Prompt],
+        n: int = 1,
+        max_new_tokens: int = 256,
+        temperature: float = 1.0,
+        seed: int = 0,
+        *,
+        top_p: float = 1.0,
+        top_k: int | None = None,
+        stop: str | Sequence[str] = (),
+        stop_ids: Iterable[int] = (),
+        ignore_eos: bool = False,
+    ) -> list[Rollout]:
+        """`n` rollouts for each prompt, prompt by prompt. `stop_ids` adds to the model's own end tokens."""
+        if isinstance(prompts, str):
+            raise UserError("`prompts` is a list of prompts. For one, write [prompt].")
+        stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        ends = frozenset(stop_ids) | (frozenset() if ignore_eos else self.tokens.stop_ids)
+        sampling = Sampling(n, max_new_tokens, temperature, top_p, top_k, stops, ends, (seed,))
+        encoded = []
+        for index, prompt in enumerate(prompts):
+            with located(f"prompts[{index}]"):
+                encoded.append(self.tokens.encode(prompt))
+                self.tokens.require_room(len(encoded[-1]), max_new_tokens)
+        return self.sampler.sample(encoded, sampling)
+
+    def logprobs(self, rollouts: Sequence[Rollout], *, grad: bool = False) -> list[Tensor]:
+        """A fresh forward pass: one float32 tensor for each rollout, at its sampling temperature.
+
+        With `grad`, calling `backward` on anything made from them adds to the parameters' `.grad`.
+        """
+        for index, rollout in enumerate(rollouts):
+            ids = [*rollout.prompt_ids, *rollout.token_ids]
+            with located(f"rollouts[{index}]"):
+                if not rollout.prompt_ids or not 0 <= min(ids) <= max(ids) < self.tokens.vocabulary:
+                    raise UserError("It needs a prompt, and token ids from this model's vocabulary.")
+                self.tokens.require_room(len(rollout.prompt_ids), len(rollout.token_ids))
+        with torch.set_grad_enabled(grad):
+            return self.network.score(rollouts, self.scheme, _SCORED_AT_ONCE)
+
+    def save(self, folder: str | Path) -> None:
+        """Write the tokenizer, and the master weights for `transformers` or the adapters for `peft`."""
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        with quiet_transformers():
+            self.network.save(Path(folder))
+            self.tokens.tokenizer.save_pretrained(folder)

@@ -1,0 +1,31 @@
+"""How many bits each part of a forward pass gets."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Scheme:
+    weight_bits: int
+    activation_bits: int
+    integer_backward: bool
+    """Whether the backward pass runs on integer products and 16-bit kept activations, or all in fp32."""
+
+    @property
+    def head_bits(self) -> int:
+        return max(self.weight_bits, 8)
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.float32 if self.weight_bits == 32 else torch.float16
+
+
+FULL_PRECISION = Scheme(32, 32, integer_backward=False)
+SCHEMES = {
+    "w8a16": Scheme(8, 16, integer_backward=True),
+    "w4a16": Scheme(4, 16, integer_backward=True),
+    "w8a8": Scheme(8, 8, integer_backward=True),
+    "w4a8": Scheme(4, 8, integer_backward=True),
+    "none": FULL_PRECISION,
+}

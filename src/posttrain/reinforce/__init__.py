@@ -1,0 +1,1 @@
+"""Reinforcement learning: tasks, graded samples, updates, and the loop over them."""

@@ -1,0 +1,151 @@
+"""Shares out a memory budget, from the model's config alone. The same budget always gives the same plan."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from posttrain.core.errors import UserError
+from posttrain.kernels import round_up
+from posttrain.models import ModelSize
+from posttrain.models.size import logit_rows
+from posttrain.quant import FULL_PRECISION, SCHEMES, Scheme
+from posttrain.rollout.sampler import BATCH
+from posttrain.rollout.scheduler import PREFILL_TOKENS
+from posttrain.settings import RLSettings, TaskSettings
+
+logger = logging.getLogger(__name__)
+
+GB = 1e9
+_PROGRAM = 0.7 * GB  # Python, torch, transformers and the data
+_MICRO_BATCHES = (1024, 512, 256, 128)
+
+
+@dataclass(frozen=True)
+class Plan:
+    cache_slots: int
+    peak_bytes: float
+    """If every response runs to the length limit."""
+    micro_batch_tokens: int = 0
+    kept_rows: int = 0
+
+
+def free_bytes() -> int:
+    """What the machine, or a container's limit, leaves for this process. That includes what it holds now."""
+    free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        if Path(limit).is_file() and (text := Path(limit).read_text().strip()).isdigit():
+            free = min(free, int(text))
+    return int(free)
+
+
+def default_gb() -> float:
+    return round(0.9 * free_bytes() / GB, 1)
+
+
+def learner_scheme(settings: RLSettings) -> Scheme:
+    scheme = SCHEMES[settings.quant] if settings.align == "exact" else FULL_PRECISION
+    return scheme if settings.backward == "integer" else replace(scheme, integer_backward=False)
+
+
+def for_sampling(size: ModelSize, settings: TaskSettings, longest_prompt: int) -> Plan:
+    scheme = SCHEMES[settings.quant]
+    sequence = round_up(longest_prompt) + round_up(settings.max_new_tokens)
+    slot = size.cached_per_token * scheme.cache_dtype.itemsize
+    least = (
+        _PROGRAM + 4 * size.parameters + _packed(size, scheme) + _pass(size, PREFILL_TOKENS + longest_prompt)
+    )
+    least += sequence * slot
+    budget = _require(
+        least, settings, "Use a lower-bit --quant, a lower --max-new-tokens, or a smaller model."
+    )
+    more = int(min((BATCH - 1) * sequence, (budget - least) / slot))
+    return Plan(sequence + more, least + more * slot)
+
+
+def for_training(size: ModelSize, settings: RLSettings, longest_prompt: int) -> Plan:
+    sampler, learner = SCHEMES[settings.quant], learner_scheme(settings)
+    slot = size.cached_per_token * sampler.cache_dtype.itemsize
+    kept_row = size.kept_per_token * (2.0625 if learner.integer_backward else 4)
+    prompt, response = round_up(longest_prompt), round_up(settings.max_new_tokens)
+    group_rows = longest_prompt + settings.group_size * (settings.max_new_tokens - 1)
+    step_rows = settings.prompts_per_step * group_rows * (1 + (settings.redraws or 0))
+    fixed = _PROGRAM + _weights(size, settings) + (prompt + response) * slot
+
+    def rows_at_once(micro_batch: int) -> int:
+        return max(min(micro_batch, step_rows), longest_prompt + settings.max_new_tokens)
+
+    def least(micro_batch: int) -> float:
+        rows = rows_at_once(micro_batch)
+        return fixed + _pass(size, rows) + rows * (kept_row + 4 * size.layers * size.width)
+
+    choices = (settings.micro_batch_tokens,) if settings.micro_batch_tokens else _MICRO_BATCHES
+    budget = _require(least(choices[-1]), settings, _advice(settings))
+    micro_batch = next(each for each in choices if least(each) <= budget)
+    spare = budget - least(micro_batch)
+
+    sequences = min(BATCH, settings.prompts_per_step * settings.group_size)
+    wanted_slots = (-(-sequences // settings.group_size) * prompt) + (sequences - 1) * response
+    more_slots = int(min(wanted_slots, spare / slot))
+    spare -= more_slots * slot
+
+    kept_rows = 0
+    if (
+        settings.keep_activations
+        and settings.updates_per_rollout == 1
+        and learner.weight_bits == sampler.weight_bits
+    ):
+        kept_rows = int(min(step_rows, spare / kept_row))
+        spare -= kept_rows * kept_row
+        if kept_rows == step_rows:  # the learner then never writes a tape of its own
+            spare += rows_at_once(micro_batch) * kept_row
+    if budget - spare > free_bytes():
+        logger.warning(
+            "This run may take %.1f GB, and only %.1f GB is free.", (budget - spare) / GB, free_bytes() / GB
+        )
+    return Plan(prompt + response + more_slots, budget - spare, micro_batch, kept_rows)
+
+
+def _weights(size: ModelSize, settings: RLSettings) -> float:
+    sampler, learner = SCHEMES[settings.quant], learner_scheme(settings)
+    matrices = size.body * size.saved_bytes
+    frozen = matrices + 4 * (size.parameters - size.body)
+    trained = size.adapters_per_rank * settings.lora_rank if settings.lora_rank else size.parameters
+    total = trained * (4 + 4 + (4 if settings.optimizer_state == "bf16" else 8)) + _packed(size, sampler)
+    total += frozen if settings.lora_rank else 0
+    total += _packed(size, learner) if learner.weight_bits != sampler.weight_bits else 0
+    return total + (frozen + _packed(size, learner) if settings.kl else 0)
+
+
+def _packed(size: ModelSize, scheme: Scheme) -> float:
+    return (size.body * (scheme.weight_bits + 0.5) + size.head * (scheme.head_bits + 0.5)) / 8
+
+
+def _pass(size: ModelSize, rows: int) -> float:
+    """One layer's activations and their gradients, and one chunk of logits with the head's backward operands."""
+    layer = (size.kept_per_token - size.vocabulary) / size.layers
+    return 20 * rows * layer + 12 * min(rows, logit_rows(size.vocabulary)) * size.vocabulary + 2 * size.head
+
+
+def _require(needed: float, settings: TaskSettings, advice: str) -> float:
+    budget = (settings.memory_gb or default_gb()) * GB
+    if needed > min(budget, free_bytes()):
+        limit = f"--memory-gb allows {budget / GB:.1f}" if needed > budget else "that is more than is free"
+        raise UserError(
+            f"This needs about {needed / GB:.1f} GB of memory, and {limit} ({free_bytes() / GB:.1f} GB is free). {advice}"
+        )
+    return budget
+
+
+def _advice(settings: RLSettings) -> str:
+    changes = {
+        "--lora-rank 16": not settings.lora_rank,
+        "--optimizer-state bf16": settings.optimizer_state != "bf16",
+        "--kl 0": settings.kl,
+        "--align exact": settings.align != "exact",
+        "--quant w4a8": SCHEMES[settings.quant].weight_bits > 4,
+        "a lower --micro-batch-tokens": settings.micro_batch_tokens,
+        "a lower --max-new-tokens": True,
+    }
+    return f"Try {', '.join(change for change, helps in changes.items() if helps)}, or a smaller model."

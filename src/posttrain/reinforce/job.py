@@ -1,0 +1,76 @@
+"""Everything about a run that can be checked without the weights."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from posttrain.models import ModelSize, ModelSource
+from posttrain.reinforce import budget, task
+from posttrain.reinforce.task import Task
+from posttrain.rewards import Reward, load_reward
+from posttrain.runs import RunFolder
+from posttrain.settings import RLSettings
+
+logger = logging.getLogger(__name__)
+
+LEARNING_RATE = 3e-6
+LORA_LEARNING_RATE_FACTOR = 10
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: RLSettings
+    """With every default resolved."""
+    source: ModelSource
+    size: ModelSize
+    train: Task
+    held_out: Task | None
+    reward: Reward | None
+    plan: budget.Plan
+
+    @classmethod
+    def of(cls, settings: RLSettings) -> Self:
+        data = task.read(settings.data, "train", settings)
+        eval_data = task.read(settings.eval_data, "test", settings) if settings.eval_data else None
+        reward = load_reward(settings.reward) if settings.reward else None
+        settings = task.with_defaults(settings, _defaults(settings, data.defaults))
+        source = ModelSource(settings.model)
+        train = Task.of(data, source.tokens, settings)
+        held_out = Task.of(eval_data, source.tokens, settings, settings.eval_limit) if eval_data else None
+        if held_out:
+            _warn_of_overlap(train, held_out)
+        longest = max(each.longest_prompt for each in (train, held_out) if each)
+        size = ModelSize.of(source.skeleton())
+        plan = budget.for_training(size, settings, longest)
+        settings = task.with_defaults(settings, {"micro_batch_tokens": plan.micro_batch_tokens})
+        return cls(settings, source, size, train, held_out, reward, plan)
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        parts = {"--data": self.train, "--eval-data": self.held_out, "--reward": self.reward}
+        return {flag: part.digest for flag, part in parts.items() if part}
+
+
+def _defaults(settings: RLSettings, for_data: Mapping[str, Any]) -> dict[str, object]:
+    stored = RunFolder.stored_settings(settings.out) if settings.out and not settings.dry_run else {}
+    dapo = settings.objective == "dapo"
+    return {
+        **for_data,
+        "lr": for_data.get("lr", LEARNING_RATE) * (LORA_LEARNING_RATE_FACTOR if settings.lora_rank else 1),
+        "lora_alpha": 2.0 * settings.lora_rank if settings.lora_rank else None,
+        "redraws": 3 if dapo else 0,
+        "length_penalty": 0.2 if dapo else 0.0,
+        # The budget decides the order in which gradients are added, so a resumed run keeps its own.
+        "memory_gb": stored.get("memory_gb") or budget.default_gb(),
+    }
+
+
+def _warn_of_overlap(train: Task, held_out: Task) -> None:
+    trained = {tuple(item.prompt_ids) for item in train.items}
+    if shared := sum(tuple(item.prompt_ids) in trained for item in held_out.items):
+        logger.warning(
+            "%d of %d problems in --eval-data are also in --data, so they are not held out.",
+            shared,
+            len(held_out.items),
+        )

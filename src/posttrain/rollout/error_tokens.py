@@ -1,0 +1,71 @@
+"""Finds the spans where a response has fallen into a loop or into noise."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+LONGEST_PERIOD = 64
+FEWEST_REPEATED = 16  # so that "1,000,000,000" and a table's rule are no loop
+GARBLED_WINDOW = 8
+GARBLED_LOGPROB = -5.0  # fluent text averages about -1 a token, even at temperature 1
+
+Flags = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class ErrorSpan:
+    kind: Literal["repeated", "garbled"]
+    start: int
+    end: int
+    """In tokens of the response, exclusive."""
+
+
+def find(token_ids: Sequence[int], logprobs: Sequence[float]) -> list[ErrorSpan]:
+    repeated = _repeated(np.asarray(token_ids))
+    garbled = _garbled(np.asarray(logprobs)) & ~repeated
+    spans = [ErrorSpan("repeated", *run) for run in _runs(repeated)]
+    return sorted(spans + [ErrorSpan("garbled", *run) for run in _runs(garbled)], key=lambda span: span.start)
+
+
+def flags(spans: Sequence[ErrorSpan], length: int) -> Flags:
+    flagged = np.zeros(length, dtype=bool)
+    for span in spans:
+        flagged[span.start : span.end] = True
+    return flagged
+
+
+def rate_by_position(responses: Sequence[Flags]) -> dict[str, float]:
+    """The share of tokens flagged at positions 0-31, 32-63, 64-127 and so on."""
+    rates, start, end = {}, 0, 32
+    while any(len(each) > start for each in responses):
+        rates[f"{start}-{end - 1}"] = float(np.concatenate([each[start:end] for each in responses]).mean())
+        start, end = end, 2 * end
+    return rates
+
+
+def _repeated(tokens: NDArray[np.int64]) -> Flags:
+    """The second and later copies of a block that occurs three or more times in a row."""
+    flagged = np.zeros(len(tokens), dtype=bool)
+    for period in range(1, min(LONGEST_PERIOD, len(tokens) // 3) + 1):
+        echoes, needed = tokens[period:] == tokens[:-period], max(2 * period, FEWEST_REPEATED)
+        if echoes.sum() >= needed:
+            for start, end in _runs(echoes):
+                flagged[start + period : end + period] |= end - start >= needed
+    return flagged
+
+
+def _garbled(logprobs: NDArray[np.float64]) -> Flags:
+    """Windows that the model itself finds far less likely than language."""
+    if len(logprobs) < GARBLED_WINDOW:
+        return np.zeros(len(logprobs), dtype=bool)
+    window = np.ones(GARBLED_WINDOW)
+    unlikely = np.convolve(logprobs, window, mode="valid") < GARBLED_LOGPROB * GARBLED_WINDOW
+    return np.convolve(unlikely, window) > 0
+
+
+def _runs(flagged: Flags) -> list[tuple[int, int]]:
+    edges = np.flatnonzero(np.diff(flagged, prepend=False, append=False)).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))

@@ -1,0 +1,85 @@
+"""Start-up checks on the loaded model: that our ops compute it, and that sampler and learner agree."""
+
+import logging
+
+import torch
+
+from posttrain.core.errors import UserError
+from posttrain.models import Lora, ModelSource, Network, PackedBatch
+from posttrain.quant import FULL_PRECISION, Scheme
+from posttrain.rollout import Rollout, Sampler, Sampling
+
+logger = logging.getLogger(__name__)
+
+TESTED_FAMILIES = frozenset(
+    [
+        "gemma",
+        "gemma2",
+        "gemma3_text",
+        "gpt2",
+        "granite",
+        "granitemoe",
+        "llama",
+        "mistral",
+        "mixtral",
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+    ]
+)
+"""The test suite holds these to plain `transformers`. Any other family is compared with it when it loads."""
+
+_TOLERANCE = 2e-3
+
+
+def faithful_network(source: ModelSource, scheme: Scheme, lora: Lora | None) -> Network:
+    if source.config.model_type not in TESTED_FAMILIES:
+        _compare_with_transformers(source)
+    network = Network(source.load(as_saved=lora is not None, merge_adapter=lora is None), lora)
+    if network.adapters and source.adapter:
+        network.adapters.load(source.adapter, source.adapter_config)
+    network.survey(scheme)
+    return network
+
+
+def is_exact(sampler: Sampler) -> bool:
+    """Decode a ragged batch token by token, then score it in bulk, in another order."""
+    prompts = [_arbitrary_ids(sampler.tokens.vocabulary, length) for length in (5, 2)]
+    rollouts = sampler.sample(prompts, Sampling(n=2, max_new_tokens=3))[:0:-1]
+    with torch.no_grad():
+        scored = torch.cat(sampler.network.score(rollouts, sampler.scheme, budget=64))
+    gap = float(
+        (scored - torch.tensor([each for rollout in rollouts for each in rollout.logprobs])).abs().max()
+    )
+    if gap:
+        logger.warning(
+            "This model failed the self-check: sampler and learner differ by %.1e, as part of it has no kernel "
+            "of ours. RL will train it with an importance correction.",
+            gap,
+        )
+    return gap == 0
+
+
+@torch.no_grad()
+def _compare_with_transformers(source: ModelSource) -> None:
+    model, ids = source.load(), _arbitrary_ids(source.tokens.vocabulary, 12)
+    # Two responses to one prompt: a layer that mixes tokens outside attention would leak one into the other.
+    examples = [Rollout(ids[:4], part, [], "", "length", 1.0, 0.0) for part in (ids[4:8], ids[8:])]
+    try:
+        inputs = torch.tensor([each.prompt_ids + each.token_ids for each in examples])
+        expected = model(inputs).logits[:, 3:-1].log_softmax(2).gather(2, inputs[:, 4:, None]).flatten()
+        network = Network(model)
+        if network.survey(FULL_PRECISION).repeated:
+            raise ValueError("it runs a layer more than once")
+        gap = float((network.logprobs(PackedBatch(examples), FULL_PRECISION) - expected).abs().max())
+        if not gap < _TOLERANCE:
+            raise ValueError(f"its log-probabilities differ from those of transformers by {gap:.1e}")
+    except Exception as error:  # an architecture that we have never seen can fail in any way
+        raise UserError(
+            f"posttrain cannot run --model {source.name}, a {source.config.model_type} model ({error}). "
+            f"These families are known to work: {', '.join(sorted(TESTED_FAMILIES))}."
+        ) from error
+
+
+def _arbitrary_ids(vocabulary: int, count: int) -> list[int]:
+    return torch.randint(vocabulary, (count,), generator=torch.Generator().manual_seed(count)).tolist()

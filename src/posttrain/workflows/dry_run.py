@@ -1,0 +1,76 @@
+"""`posttrain rl --dry-run`: one short step, to see whether a run is worth starting."""
+
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from textwrap import indent, shorten
+from typing import Any
+
+from posttrain.core import progress
+from posttrain.core.statistics import Interval
+from posttrain.reinforce import budget, health
+from posttrain.reinforce.evaluation import Evaluation, with_interval
+from posttrain.reinforce.job import Job
+from posttrain.reinforce.trainer import Trainer
+
+TRIAL_PROMPTS = 8
+
+
+@dataclass(frozen=True)
+class DryRunResult:
+    prompts: int
+    pass_rate: float
+    interval: Interval
+    reward: float | None
+    groups_with_signal: float
+    cut_off: float
+    no_answer: float
+    mismatch_max: float
+    seconds_per_step: float
+    expected_seconds: float
+    """For all the steps, without evaluations. It grows if responses lengthen or more groups have signal."""
+    expected_memory_gb: float
+    warnings: list[str]
+    samples: list[dict[str, Any]]
+
+    def __str__(self) -> str:
+        shown = [
+            f"Prompt: {shorten(each['prompt'], 300)}\nResponse, reward {each['reward']} ({each['finish_reason']}):\n"
+            + indent(each["response"].strip(), "  | ", lambda _: True)
+            for each in self.samples
+        ]
+        lines = [
+            f"Pass rate on {self.prompts} problems: {with_interval(self.pass_rate, self.interval)}",
+            f"Groups with any signal: {self.groups_with_signal:.0%}",
+            f"Responses cut off: {self.cut_off:.0%}; with no answer: {self.no_answer:.0%}",
+            f"Expected time: {timedelta(seconds=round(self.expected_seconds))}, at {self.seconds_per_step:.1f} s a step",
+            f"Expected memory: at most about {self.expected_memory_gb:.1f} GB",
+        ]
+        return "\n\n".join([*shown, "\n".join(lines), *self.warnings])
+
+
+def dry_run(job: Job) -> DryRunResult:
+    settings = job.settings
+    prompts = min(settings.prompts_per_step, TRIAL_PROMPTS)
+    with progress.task("Trying one step"):
+        trainer = Trainer(replace(job, settings=settings.model_copy(update={"prompts_per_step": prompts})))
+        metrics, samples = trainer.step()
+    passes = Evaluation.of(samples, settings.group_size)
+    seconds = metrics["seconds"] * settings.prompts_per_step / prompts
+    ranked = sorted(samples, key=lambda sample: sample.reward or 0)
+    return DryRunResult(
+        prompts=passes.rows,
+        pass_rate=passes.accuracy,
+        interval=passes.interval,
+        reward=metrics["reward"],
+        groups_with_signal=1 - metrics["equal_groups"],
+        cut_off=metrics["cut_off"],
+        no_answer=metrics["no_answer"],
+        mismatch_max=metrics["mismatch_max"],
+        seconds_per_step=seconds,
+        expected_seconds=seconds * settings.steps,
+        expected_memory_gb=job.plan.peak_bytes / budget.GB,
+        warnings=list(health.warnings([metrics], window=1).values()),
+        samples=[
+            sample.record() for sample in dict.fromkeys([ranked[-1], ranked[len(ranked) // 2], ranked[0]])
+        ],
+    )

@@ -1,0 +1,70 @@
+import pytest
+
+from posttrain import Policy
+from posttrain.learner import Learner
+from posttrain.models import PackedBatch, network, split_by_budget
+from posttrain.rollout import Keeper, Rollout, Sampling
+from tests import tiny
+
+PROMPTS = [[1, 2, 3], [4] * 20, [5]]
+SAMPLING = Sampling(n=3, max_new_tokens=10, temperature=0.8, stop_ids=frozenset(range(40)))
+
+
+def gradient(policy, rollouts, budget, kept=None):
+    for parameter in policy.parameters():
+        parameter.grad = None
+    Learner(policy.network, policy.scheme, None, budget).backward(
+        rollouts, lambda _, logprobs: logprobs.sum(), kept
+    )
+    return tiny.flat_gradient(policy.parameters())
+
+
+@pytest.mark.parametrize("budget", [1, 30, 1000])
+def test_micro_batches_and_logit_chunks_add_up_to_autograds_gradient(tiny_model, monkeypatch, budget):
+    policy, plain = Policy.load(tiny_model(), "none"), tiny.plain(tiny_model())
+    rollouts = policy.sampler.sample(PROMPTS, SAMPLING)
+    sum(tiny.plain_logprobs(plain, each).sum() for each in rollouts).backward()
+    rows, forward = [], policy.network.head.forward
+    monkeypatch.setattr(network, "logit_rows", lambda vocabulary: 7)
+    monkeypatch.setattr(
+        policy.network.head, "forward", lambda x, *rest: rows.append(len(x)) or forward(x, *rest)
+    )
+    assert (
+        tiny.relative_error(gradient(policy, rollouts, budget), tiny.flat_gradient(plain.parameters())) < 1e-5
+    )
+    assert max(rows) == 7
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "granitemoe"])
+@pytest.mark.parametrize("quant", ["none", "w4a8"])
+def test_the_samplers_tape_gives_the_same_gradient_with_no_forward_product(
+    tiny_model, monkeypatch, family, quant
+):
+    policy = Policy.load(tiny_model(family), quant)
+    keeper = Keeper(policy.network.tape(200, policy.scheme))
+    rollouts = policy.sampler.sample(PROMPTS, SAMPLING, keeper)
+    computed = gradient(policy, rollouts, 30)
+    for name in ("linear", "attend"):
+        monkeypatch.setattr(policy.network.backend, name, None)
+    replayed = gradient(policy, rollouts, 30, (keeper.tape, keeper.rows))
+    assert tiny.relative_error(replayed, computed) < (1e-12 if quant == "none" else 1e-3)
+
+
+def test_a_short_tape_keeps_whole_groups(tiny_model):
+    policy = Policy.load(tiny_model())
+    keeper = Keeper(policy.network.tape(60, policy.scheme))
+    rollouts = policy.sampler.sample(PROMPTS, SAMPLING, keeper)
+    assert [rows is not None for rows in keeper.rows] == [True] * 3 + [False] * 3 + [True] * 3
+    replayed = gradient(policy, rollouts[6:], 99, (keeper.tape, keeper.rows[6:]))
+    assert tiny.relative_error(replayed, gradient(policy, rollouts[6:], 99)) < 1e-3
+
+
+def test_packing_shares_prompts_and_pads_nothing():
+    examples = [
+        Rollout(p, t, [], "", "stop", 1, 0) for p, t in [([1, 2], [3, 4, 5]), ([1, 2], [6]), ([7], [8, 9])]
+    ]
+    batch = PackedBatch(examples)
+    assert batch.tokens.tolist() == [1, 2, 3, 4, 7, 8]
+    assert batch.tokens[batch.sources].tolist() == [2, 3, 4, 2, 7, 8]
+    assert batch.targets.tolist() == [3, 4, 5, 6, 8, 9]
+    assert list(split_by_budget(examples, 4)) == [slice(0, 2), slice(2, 3)]
