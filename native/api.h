@@ -21,6 +21,7 @@ struct Rows {
     T* data = nullptr;
     Index count = 0, width = 0, stride = 0;
     [[gnu::always_inline]] T* operator[](Index row) const { return data + row * stride; }
+    [[gnu::always_inline]] operator Rows<const T>() const { return {data, count, width, stride}; }
 };
 using Input = Rows<const float>;
 using Output = Rows<float>;

@@ -24,6 +24,10 @@ using PackedScales = nb::ndarray<std::int16_t, nb::shape<-1, -1, -1, kLanes>, nb
 using Places = nb::ndarray<const std::int32_t, nb::shape<-1, 4>, nb::c_contig, nb::device::cpu>;
 using CacheArray = nb::ndarray<nb::shape<2, -1, -1, -1>, nb::c_contig, nb::device::cpu>;
 
+// A converted copy of an output would swallow the result, so no array is ever converted.
+constexpr auto array(const char* name) { return nb::arg(name).noconvert(); }
+constexpr auto optional(const char* name) { return nb::arg(name).noconvert().none(); }
+
 inline void require(bool condition, const char* message) {
     if (!condition) throw std::invalid_argument(message);
 }
@@ -72,10 +76,12 @@ inline Packed packed(const PackedWords& words, const PackedScales& scales, Index
             inputs};
 }
 
-inline Attention attention(const In& queries, const In& keys, const In& values, const Places& places, Index head_width,
+inline Attention attention(Input queries, Input keys, Input values, const Places& places, Index head_width,
                            Index window, float scale, float soft_cap) {
-    const Index count = places.shape(0), width = keys.shape(1);
-    require(head_width > 0 && width > 0 && width % head_width == 0 && queries.shape(1) % width == 0 && window >= 0,
+    const Index count = places.shape(0), width = keys.width;
+    require(queries.count == count && keys.count == count && values.count == count && values.width == width,
+            "a matrix has the wrong shape");
+    require(head_width > 0 && width > 0 && width % head_width == 0 && queries.width % width == 0 && window >= 0,
             "the heads do not divide evenly");
     const auto* where = reinterpret_cast<const Place*>(places.data());
     for (Index row = 0; row < count; ++row) {
@@ -84,14 +90,7 @@ inline Attention attention(const In& queries, const In& keys, const In& values, 
                     place.prompt_slot % kLanes == 0 && place.own_slot % kLanes == 0,
                 "a sequence must start at a multiple of 16 slots");
     }
-    return {rows(queries, count, queries.shape(1)),
-            rows(keys, count, width),
-            rows(values, count, width),
-            where,
-            head_width,
-            window,
-            scale,
-            soft_cap};
+    return {queries, keys, values, where, head_width, window, scale, soft_cap};
 }
 
 inline Cache cache(const CacheArray& array, const Attention& attention) {

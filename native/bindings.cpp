@@ -5,16 +5,13 @@
 #include <cmath>
 
 #include "arguments.h"
+#include "layer_binding.h"
 #include "runtime.h"
 
 namespace posttrain {
 namespace {
 
 using Self = const Kernels&;
-
-// A converted copy of an output would swallow the result, so no array is ever converted.
-constexpr auto array(const char* name) { return nb::arg(name).noconvert(); }
-constexpr auto optional(const char* name) { return nb::arg(name).noconvert().none(); }
 
 void bind_linear(nb::class_<Kernels>& kernels) {
     kernels.def(
@@ -71,7 +68,8 @@ void bind_attention(nb::class_<Kernels>& kernels) {
         "attend",
         [](Self self, In queries, In keys, In values, Places places, Index head_width, Index window, float scale,
            float soft_cap, CacheArray memory, Out out) {
-            const Attention call = attention(queries, keys, values, places, head_width, window, scale, soft_cap);
+            const Attention call =
+                attention(rows(queries), rows(keys), rows(values), places, head_width, window, scale, soft_cap);
             self.attend(call, cache(memory, call), rows(out, call.queries.count, call.queries.width));
         },
         array("queries"), array("keys"), array("values"), array("places"), nb::arg("head_width"), nb::arg("window"),
@@ -80,7 +78,8 @@ void bind_attention(nb::class_<Kernels>& kernels) {
         "attend_backward",
         [](Self self, In queries, In keys, In values, Places places, Index head_width, Index window, float scale,
            float soft_cap, In gradient, Out query_out, Out key_out, Out value_out) {
-            const Attention call = attention(queries, keys, values, places, head_width, window, scale, soft_cap);
+            const Attention call =
+                attention(rows(queries), rows(keys), rows(values), places, head_width, window, scale, soft_cap);
             const Index count = call.keys.count, wide = call.queries.width, narrow = call.keys.width;
             require_whole_families(call);
             self.attend_backward(call, rows(gradient, count, wide), rows(query_out, count, wide),
@@ -217,6 +216,7 @@ NB_MODULE(_native, module) {
     bind_attention(kernels);
     bind_rowwise(kernels);
     bind_training(kernels);
+    bind_layer(module, kernels);
 
     module.def("available", [] {
         nb::list found;

@@ -67,7 +67,7 @@ struct IntegerProduct {
         const float scale = largest(max(magnitude(first), magnitude(second))) / limit, factor = inverse(scale);
         const Words low = nearest(first * factor), high = nearest(second * factor);
         write(words, to_quads(low, high));
-        return {scale, -kOffset * sum_of(low + high)};
+        return {scale, start_quads(-kOffset * sum_of(low), -kOffset * sum_of(high))};
     }
 
     // A group of a panel, as the dot products read it. This is done once for all the rows of a block.
@@ -92,11 +92,11 @@ struct IntegerProduct {
                                        const float* weight_scales, float* sums) {
         Words dot[Rows];
 #pragma GCC unroll 16
-        for (int row = 0; row < Rows; ++row) dot[row] = 0u;
+        for (int row = 0; row < Rows; ++row) dot[row] = Bytes ? scales[row].correction : 0u;
         multiply_group<Bytes, kSteps, 1>(dot, inputs, weights);
 #pragma GCC unroll 16
         for (int row = 0; row < Rows; ++row) {
-            if constexpr (Bytes) dot[row] = finish_quads(dot[row]) + scales[row].correction;
+            if constexpr (Bytes) dot[row] = finish_quads(dot[row]);
             add_scaled(sums + row * kLanes, dot[row], scales[row].scale, load(weight_scales));
         }
     }
@@ -128,7 +128,7 @@ struct IntegerProduct {
                 expand(source.words, weights);
                 store(weight_scales, load(source.scales));
                 const Index at = block.first * groups + group * block.count;
-                for_each_tile<kTileRows>(block.count, [&](auto count, Index row) {
+                for_each_tile<kTileRows>(block.count, [&](auto count, Index row) __attribute__((always_inline)) {
                     tile<count.value>(inputs + (at + row) * kSteps, scales + at + row, weights, weight_scales,
                                       sums + row * kLanes);
                 });

@@ -15,7 +15,7 @@ constexpr float kGradientLimit = 4095;
 
 // One span of 16 rows of the left side, or of 16 columns of the right.
 struct Span {
-    Word pairs[kSpanPairs * kLanes];  // [pair][lane], or [lane][pair] for a left side rounded by rows
+    Word pairs[kSpanPairs * kLanes];  // [pair][lane]
     float scales[kLanes];
 };
 
@@ -54,21 +54,30 @@ void quantize_columns(Input matrix, const Operand& operand) {
     });
 }
 
-template <bool ByRows, int Rows>
+void quantize_rows(Input matrix, const Operand& operand) {
+    in_parallel(blocks_of(kLanes, matrix.count) * operand.spans, [&](Index task) {
+        const Index first = task / operand.spans * kLanes, at = task % operand.spans * kSpan;
+        Span& span = operand.data[task];
+        for (Index lane = 0; lane < least(kLanes, matrix.count - first); ++lane) {
+            Word pairs[kSpanPairs];
+            span.scales[lane] = quantize_pairs<kSpan>(matrix[first + lane], at, matrix.width, kGradientLimit, pairs);
+            for (Index pair = 0; pair < kSpanPairs; ++pair) span.pairs[pair * kLanes + lane] = pairs[pair];
+        }
+    });
+}
+
+template <int Rows>
 [[gnu::noinline]] void span_tile(const Span& left, Index first, const Span& right, Index groups, float* sums) {
-    constexpr Index kRowStride = ByRows ? kSpanPairs : 1, kStepStride = ByRows ? 1 : kLanes;
     Words dot[Rows];
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) dot[row] = 0u;
     for (Index pair = 0; pair < groups * kPairs; pair += kPairs)
-        multiply_group<false, kRowStride, kStepStride>(dot, left.pairs + first * kRowStride + pair * kStepStride,
-                                                       right.pairs + pair * kLanes);
+        multiply_group<false, 1, kLanes>(dot, left.pairs + pair * kLanes + first, right.pairs + pair * kLanes);
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row)
         add_scaled(sums + (first + row) * kLanes, dot[row], left.scales[first + row], load(right.scales));
 }
 
-template <bool ByRows>
 void multiply_spans(const Operand& left, const Operand& right, Index depth, Output output, bool accumulate) {
     // A task's four left spans stay in the first-level cache while its right spans pass by.
     constexpr Index kRows = 4 * kLanes, kColumns = 6 * kLanes;
@@ -87,9 +96,9 @@ void multiply_spans(const Operand& left, const Operand& right, Index depth, Outp
             for (Index panel = 0; panel < panels; ++panel)
                 for (Index row = 0; row < rows; row += kLanes)
                     for_each_tile<kTileRows>(least(kLanes, rows - row), [&](auto count, Index first) {
-                        span_tile<ByRows, count.value>(left.at((top + row) / kLanes, span), first,
-                                                       right.at(start / kLanes + panel, span), groups,
-                                                       sums[panel] + row * kLanes);
+                        span_tile<count.value>(left.at((top + row) / kLanes, span), first,
+                                               right.at(start / kLanes + panel, span), groups,
+                                               sums[panel] + row * kLanes);
                     });
         }
         for (Index row = 0; row < rows; ++row)
@@ -101,13 +110,7 @@ void multiply_spans(const Operand& left, const Operand& right, Index depth, Outp
 // result = output_gradient x weights, through the quantized weights that the forward product used.
 void input_gradient(Input output_gradient, Packed packed, Output result) {
     const Operand left(output_gradient.count, packed.outputs), right(packed.inputs, packed.outputs);
-    for_each_row(output_gradient.count, packed.outputs, [&](Index row) {
-        for (Index at = 0; at < packed.outputs; at += kSpan) {
-            Span& span = left.at(row / kLanes, at / kSpan);
-            span.scales[row % kLanes] = quantize_pairs<kSpan>(output_gradient[row], at, packed.outputs, kGradientLimit,
-                                                              span.pairs + row % kLanes * kSpanPairs);
-        }
-    });
+    quantize_rows(output_gradient, left);
     const Index groups = blocks_of(kGroup, packed.inputs);
     in_parallel(right.spans * groups, [&](Index task) {
         const Index span = task / groups, group = task % groups, rows = least(kSpan, packed.outputs - span * kSpan);
@@ -117,7 +120,7 @@ void input_gradient(Input output_gradient, Packed packed, Output result) {
         for (Index at = 0; at < least(kGroup, packed.inputs - group * kGroup); at += kLanes)
             quantize_columns({weights[0], rows, kGroup, kGroup}, at, right.at((group * kGroup + at) / kLanes, span));
     });
-    multiply_spans<true>(left, right, packed.outputs, result, false);
+    multiply_spans(left, right, packed.outputs, result, false);
 }
 
 // result += transposed output_gradient x input.
@@ -125,7 +128,7 @@ void add_weight_gradient(Input output_gradient, Input input, Output result) {
     const Operand left(output_gradient.width, input.count), right(input.width, input.count);
     quantize_columns(output_gradient, left);
     quantize_columns(input, right);
-    multiply_spans<false>(left, right, input.count, result, true);
+    multiply_spans(left, right, input.count, result, true);
 }
 
 }  // namespace

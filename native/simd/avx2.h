@@ -8,7 +8,7 @@
 namespace posttrain {
 namespace {
 
-constexpr int kWidth = 8, kTileRows = 4, kFloatTileRows = 6;
+constexpr int kWidth = 8, kTileRows = 6, kFloatTileRows = 6;
 constexpr int kByteWeightBits = 4;  // vpmaddubsw saturates on full bytes
 constexpr bool kUnsignedBytes = true;
 using FloatRegister = Register<float, kWidth>;
@@ -23,20 +23,24 @@ POSTTRAIN_INLINE void to_halves(Half* target, FloatRegister x) {
     write(target, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-// Stops the compiler from regrouping a chain of integer additions, which spills every product to the stack.
-POSTTRAIN_INLINE WordRegister pinned(__m256i sum) {
-    asm volatile("" : "+x"(sum));
-    return WordRegister(sum);
-}
+// In assembly, as the compiler would regroup a chain of integer additions and spill every product to the stack.
+#define POSTTRAIN_MULTIPLY_ADD(multiply, add, sum, weights, values) \
+    WordRegister product;                                           \
+    asm volatile(multiply " %3, %2, %1\n\t" add " %1, %0, %0"       \
+                 : "+x"(sum), "=&x"(product)                        \
+                 : "x"(weights), "x"(_mm256_set1_epi32(values)))
 
 POSTTRAIN_INLINE WordRegister dot_pairs(WordRegister sum, WordRegister weights, Word pair) {
-    return pinned(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(weights), _mm256_set1_epi32(pair))));
+    POSTTRAIN_MULTIPLY_ADD("vpmaddwd", "vpaddd", sum, weights, pair);
+    return sum;
 }
 
 // A whole group of 4-bit products fits in 16 bits (16 x 15 x 127), so widening waits until its end.
 POSTTRAIN_INLINE WordRegister dot_quads(WordRegister sum, WordRegister weights, Word quad) {
-    return pinned(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(weights), _mm256_set1_epi32(quad))));
+    POSTTRAIN_MULTIPLY_ADD("vpmaddubsw", "vpaddw", sum, weights, quad);
+    return sum;
 }
+POSTTRAIN_INLINE Word start_quads(Word low, Word high) { return (low & 0xffff) | high << 16; }
 POSTTRAIN_INLINE WordRegister finish_quads(WordRegister sum) {
     return WordRegister(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
 }

@@ -33,6 +33,7 @@ POSTTRAIN_INLINE WordRegister dot_pairs(WordRegister sum, WordRegister weights, 
 POSTTRAIN_INLINE WordRegister dot_quads(WordRegister sum, WordRegister weights, Word quad) {
     return WordRegister(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), _mm512_set1_epi32(quad)));
 }
+POSTTRAIN_INLINE Word start_quads(Word low, Word high) { return low + high; }
 POSTTRAIN_INLINE WordRegister finish_quads(WordRegister sum) { return sum; }
 
 }  // namespace

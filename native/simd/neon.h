@@ -32,6 +32,7 @@ POSTTRAIN_INLINE WordRegister dot_pairs(WordRegister sum, WordRegister weights, 
 POSTTRAIN_INLINE WordRegister dot_quads(WordRegister sum, WordRegister weights, Word quad) {
     return WordRegister(vdotq_s32(int32x4_t(sum), int8x16_t(weights), int8x16_t(vdupq_n_u32(quad))));
 }
+POSTTRAIN_INLINE Word start_quads(Word low, Word high) { return low + high; }
 POSTTRAIN_INLINE WordRegister finish_quads(WordRegister sum) { return sum; }
 
 }  // namespace

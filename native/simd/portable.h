@@ -56,6 +56,7 @@ POSTTRAIN_INLINE WordRegister dot_pairs(WordRegister sum, WordRegister weights, 
 POSTTRAIN_INLINE WordRegister dot_quads(WordRegister sum, WordRegister weights, Word quad) {
     return dot_fields<8>(sum, weights, quad);
 }
+POSTTRAIN_INLINE Word start_quads(Word low, Word high) { return low + high; }
 POSTTRAIN_INLINE WordRegister finish_quads(WordRegister sum) { return sum; }
 
 }  // namespace

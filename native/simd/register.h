@@ -3,6 +3,7 @@
 //   multiply_add, square_root, from_halves, to_halves    as IEEE defines them, so the same everywhere
 //   dot_pairs     adds two 16-bit products to each 32-bit lane
 //   dot_quads     adds four 8-bit products to each lane; finish_quads gives the total as 32 bits
+//   start_quads   a first value for that sum, from what to add to the products of the low and the high two bytes
 //   kTileRows, kFloatTileRows    the rows of a product that fit in registers at once
 //   kByteWeightBits              the widest weights that dot_quads takes without saturating
 //   kUnsignedBytes               whether dot_quads reads its weights as unsigned

@@ -53,7 +53,8 @@ def is_exact(sampler: Sampler) -> bool:
     )
     if gap:
         logger.warning(
-            "This model failed the self-check: sampler and learner differ by %.1e, as part of it has no kernel "
+            "This model failed the self-check: sampler and learner differ by %.1e, as part of it has "
+            "no kernel "
             "of ours. RL will train it with an importance correction.",
             gap,
         )

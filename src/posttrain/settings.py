@@ -1,4 +1,4 @@
-"""The settings of `rl` and `eval`. Nothing here imports torch, so `--help` and a typo are answered at once."""
+"""The settings of `rl` and `eval`. Nothing here imports torch, so `--help` and typos are answered at once."""
 
 from typing import Literal, Self
 
@@ -114,7 +114,7 @@ class ObjectiveSettings(Settings):
     align: Literal["exact", "off"] = "exact"
     """`exact`: the learner computes the sampler's bits. `off`: it runs in fp32 on quantized rollouts."""
     correction: Literal["auto", "none", "truncated", "masked", "sequence"] = "auto"
-    """The importance weight for a learner that differs from the sampler. `auto`: `sequence` for TBPO, else `truncated`."""
+    """The importance weight when not aligned. `auto` is `sequence` for tbpo, else `truncated`."""
     updates_per_rollout: int = Field(default=1, ge=1)
     """Split a step's samples into this many minibatches, each with an optimiser step."""
     band: Literal["scaled", "published"] = "scaled"
@@ -132,7 +132,7 @@ class ObjectiveSettings(Settings):
     redraws: int | None = Field(default=None, ge=0)
     """Rounds of new problems to replace groups with equal rewards. Default: 3 for dapo, else 0."""
     length_penalty: float | None = Field(default=None, ge=0, le=1)
-    """The last share of --max-new-tokens, over which a reward falls by up to 1. Default: 0.2 for dapo, else 0."""
+    """Reward falls by up to 1 over this last share of the length limit. Default: 0.2 for dapo, else 0."""
 
 
 class OptimiserSettings(Settings):
@@ -168,23 +168,25 @@ class RLSettings(SpeedSettings, OptimiserSettings, ObjectiveSettings, RunSetting
     def _consistent(self) -> Self:
         samples = self.prompts_per_step * self.group_size
         own_clip = (self.clip_low, self.clip_high, self.dual_clip) != (None, None, None)
-        faults = {
-            "--out is required. It names the run folder.": self.out is None and not self.dry_run,
-            "--group-size must be 2 or more: a response is judged against the others in its group.": self.group_size
-            < 2,
-            "--temperature must be above 0, or every response in a group would be the same.": self.temperature
-            == 0,
-            "--top-k must be 2 or more, or every response in a group would be the same.": self.top_k == 1,
-            f"--updates-per-rollout cannot exceed a step's {samples} samples.": self.updates_per_rollout
-            > samples
-            > 0,
-            "--eval-every and --eval-limit need --eval-data.": (self.eval_every or self.eval_limit)
-            and not self.eval_data,
-            "--lora-alpha needs --lora-rank.": self.lora_alpha and not self.lora_rank,
-            "--clip-low, --clip-high and --dual-clip need --objective grpo, dr-grpo, dapo or gspo.": own_clip
-            and self.objective in ("tbpo", "cispo"),
-            "--band needs --objective tbpo.": self.band != "scaled" and self.objective != "tbpo",
-        }
-        if found := [message for message, is_fault in faults.items() if is_fault]:
-            raise ValueError("\n".join(found))
+        faults = []
+        if self.out is None and not self.dry_run:
+            faults.append("--out is required. It names the run folder.")
+        if self.group_size < 2:
+            faults.append(
+                "--group-size must be 2 or more: a response is judged against the rest of its group."
+            )
+        elif self.updates_per_rollout > samples:
+            faults.append(f"--updates-per-rollout cannot exceed a step's {samples} samples.")
+        if self.temperature == 0 or self.top_k == 1:
+            faults.append("At --temperature 0 or --top-k 1, all of a group's responses would be the same.")
+        if (self.eval_every or self.eval_limit) and not self.eval_data:
+            faults.append("--eval-every and --eval-limit need --eval-data.")
+        if self.lora_alpha and not self.lora_rank:
+            faults.append("--lora-alpha needs --lora-rank.")
+        if own_clip and self.objective in ("tbpo", "cispo"):
+            faults.append("--clip-low, --clip-high and --dual-clip are for grpo, dr-grpo, dapo and gspo.")
+        if self.band != "scaled" and self.objective != "tbpo":
+            faults.append("--band is for --objective tbpo.")
+        if faults:
+            raise ValueError("\n".join(faults))
         return self

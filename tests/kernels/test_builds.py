@@ -69,7 +69,7 @@ def test_the_kernel_tests_pass_under_sanitizers_and_on_emulated_avx512(tmp_path)
         Python_EXECUTABLE=sys.executable,
         nanobind_DIR=nanobind.cmake_dir(),
     )
-    # The interpreter is not instrumented, so the runtime must be loaded first, and what Python leaks is ignored.
+    # Python is not instrumented, so the runtime must be loaded first, and leaks are ignored.
     runtimes = [run("g++", f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]
     environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     assert " passed" in run(

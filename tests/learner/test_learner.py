@@ -2,7 +2,7 @@ import pytest
 
 from posttrain import Policy
 from posttrain.learner import Learner
-from posttrain.models import PackedBatch, network, split_by_budget
+from posttrain.models import PackedBatch, fused, network, split_by_budget
 from posttrain.rollout import Keeper, Rollout, Sampling
 from tests import tiny
 
@@ -44,10 +44,14 @@ def test_the_samplers_tape_gives_the_same_gradient_with_no_forward_product(
     keeper = Keeper(policy.network.tape(200, policy.scheme))
     rollouts = policy.sampler.sample(PROMPTS, SAMPLING, keeper)
     computed = gradient(policy, rollouts, 30)
-    for name in ("linear", "attend"):
-        monkeypatch.setattr(policy.network.backend, name, None)
+    for matrix in set(policy.network.matrices) - {policy.network.head}:
+        monkeypatch.setattr(matrix, "forward", None)
+    monkeypatch.setattr(policy.network.backend, "attend", None)
+    monkeypatch.setattr(fused.Layer, "_in_one_call", None)
     replayed = gradient(policy, rollouts, 30, (keeper.tape, keeper.rows))
-    assert tiny.relative_error(replayed, computed) < (1e-12 if quant == "none" else 1e-3)
+    assert tiny.relative_error(replayed, computed) < (
+        1e-12 if quant == "none" else 2e-2
+    )  # a8 rounds the head's input anew
 
 
 def test_a_short_tape_keeps_whole_groups(tiny_model):

@@ -33,7 +33,7 @@ def timeless(metrics):
     [
         *({"quant": quant} for quant in SCHEMES),
         *({"objective": objective, "updates_per_rollout": 2} for objective in OBJECTIVES),
-        {"lora_rank": 4, "lr": 3e-2},
+        {"lora_rank": 8, "lr": 1e-2},
         {"top_p": 0.9, "top_k": 50},
         {"optimizer": "muon", "lr": 1e-2},
         {"kl": 0.01, "keep_activations": False, "micro_batch_tokens": 20},
@@ -44,7 +44,7 @@ def timeless(metrics):
 def test_it_learns_with_no_mismatch(train, tiny_model, changes):
     changes = dict(changes)
     metrics = train(
-        **{"steps": 14, "lr": 3e-3, "model": tiny_model(changes.pop("family", "llama"))} | changes
+        **{"steps": 20, "prompts_per_step": 8, "lr": 3e-3, "model": tiny_model(changes.pop("family", "llama"))} | changes
     )
     assert all(line["mismatch_max"] == 0 and line["mismatch_tokens"] > 0 for line in metrics)
     assert (
@@ -86,7 +86,8 @@ def test_the_run_folder(job, problems, tiny_model):
         (9, 9),
         (12, 10),
     ]
-    promised = "reward completion_tokens mismatch_max mismatch_tokens mismatch_kl seconds rollout_seconds update_seconds params tokens_seen flops"
+    promised = "reward completion_tokens mismatch_max mismatch_tokens mismatch_kl seconds"
+    promised += " rollout_seconds update_seconds params tokens_seen flops"
     assert set(promised.split()) <= set(metrics[-1])
     assert len(drawn) == result.responses == 48 and {
         "step",
@@ -158,15 +159,15 @@ def test_unaligned_runs_measure_and_correct_the_mismatch(train, tmp_path, update
     ("inexact_from", "warning"), [(1, "failed the self-check"), (16, "though the model passed")]
 )
 def test_an_inexact_model_trains_with_a_correction_and_says_so(
-    train, monkeypatch, caplog, inexact_from, warning
+    train, monkeypatch, caplog, tiny_model, inexact_from, warning
 ):
-    rotate = ops.rotate
+    activate = ops.activate
 
-    def batch_dependent(rows, cos, sin):
-        return rotate(rows, cos, sin) * (1 + 1e-3 * len(rows) * (len(rows) >= inexact_from))
+    def batch_dependent(kind, rows):
+        return activate(kind, rows) * (1 + 1e-3 * len(rows) * (len(rows) >= inexact_from))
 
-    monkeypatch.setattr(ops, "rotate", batch_dependent)
-    last = train()[-1]
+    monkeypatch.setattr(ops, "activate", batch_dependent)
+    last = train(model=tiny_model("gpt2"))[-1]
     assert warning in caplog.text
     assert last["mismatch_max"] > 0 and last["correction_min"] < last["correction_max"]
 

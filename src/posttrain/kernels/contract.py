@@ -1,6 +1,6 @@
 """What a back end provides. Unless a name says otherwise, a tensor is float32 and holds one token a row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -43,6 +43,26 @@ class Norm(NamedTuple):
     epsilon: float
     centred: bool
     """LayerNorm rather than RMSNorm."""
+
+
+class DenseLayer(NamedTuple):
+    """A Llama-like layer, as a back end needs it in order to run it in one call."""
+
+    products: Sequence[tuple[Packed, Tensor | None]]
+    """Weights and biases of q, k and v; of the output; of gate and up; and of down."""
+    norms: Sequence[Tensor | None]
+    """RMSNorm weights: before attention, before the MLP, and those of each query and key head if any."""
+    epsilon: float
+    activation: Activation
+    activation_bits: int
+    attention: Attention
+
+
+FusedLayer = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From hidden states, cos, sin, places and the cache, to the inner results and the layer's output.
+
+The inner results are side by side: q, k and v; attention; the states after it; gate and up.
+"""
 
 
 class AdamWStep(NamedTuple):
@@ -119,6 +139,9 @@ class Backend(Protocol):
         """A gated row is two halves: the first is activated, and multiplied by the second."""
 
     def activate_backward(self, kind: Activation, input: Tensor, gated: bool, gradient: Tensor) -> Tensor: ...
+
+    def fuse(self, layer: DenseLayer) -> FusedLayer | None:
+        """The bits of the separate kernels, with less overhead. None if there is nothing to gain."""
 
     def softmax(self, logits: Tensor) -> Tensor: ...
 

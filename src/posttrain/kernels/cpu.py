@@ -10,7 +10,18 @@ import torch
 from torch import Tensor
 
 from posttrain.kernels import memory
-from posttrain.kernels.contract import BLOCK, GROUP, Activation, AdamWStep, Attention, Backend, Norm, Packed
+from posttrain.kernels.contract import (
+    BLOCK,
+    GROUP,
+    Activation,
+    AdamWStep,
+    Attention,
+    Backend,
+    DenseLayer,
+    FusedLayer,
+    Norm,
+    Packed,
+)
 
 logger = logging.getLogger(__name__)
 _native = importlib.import_module("posttrain.kernels._native")
@@ -147,6 +158,23 @@ class CpuBackend:
             _native.Activation[kind], _view(input), gated, _view(gradient), out.numpy()
         )
         return out
+
+    def fuse(self, layer: DenseLayer) -> FusedLayer:
+        packed, biases = zip(*layer.products, strict=True)
+        (qkv, output, _, down), (words, scales) = packed, zip(*(each.storage for each in packed), strict=True)
+        widths = qkv.inputs, output.inputs, (qkv.outputs - output.inputs) // 2, down.inputs
+        weights = words, scales, [*map(_view, biases)], [*map(_view, layer.norms)]
+        numbers = layer.epsilon, _native.Activation[layer.activation], layer.activation_bits
+        fused = self._kernels.fuse(*weights, widths, *numbers, *layer.attention[:3])
+
+        def run(
+            hidden: Tensor, cos: Tensor, sin: Tensor, places: Tensor, cache: Tensor
+        ) -> tuple[Tensor, Tensor]:
+            inner, out = _empty(hidden.shape[0], fused.inner_width), _empty(*hidden.shape)
+            fused.run(*map(_view, (hidden, cos, sin, places, cache, inner, out)))
+            return inner, out
+
+        return run
 
     def softmax(self, logits: Tensor) -> Tensor:
         out = _empty(*logits.shape)

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posttrain.kernels.contract import GROUP, Activation, AdamWStep, Attention, Norm, Packed, round_up
+from posttrain.kernels.contract import (
+    GROUP,
+    Activation,
+    AdamWStep,
+    Attention,
+    DenseLayer,
+    Norm,
+    Packed,
+    round_up,
+)
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -169,6 +178,9 @@ class ReferenceBackend:
 
     def activate_backward(self, kind: Activation, input: Tensor, gated: bool, gradient: Tensor) -> Tensor:
         return _gradients(lambda x: _activate(kind, x, gated), (input,), gradient)[0]
+
+    def fuse(self, layer: DenseLayer) -> None:
+        return None
 
     def softmax(self, logits: Tensor) -> Tensor:
         return logits.double().softmax(1).float()

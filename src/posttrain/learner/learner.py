@@ -33,7 +33,7 @@ class Learner:
         """`loss` gets a run of the examples and their log-probabilities, and returns their part of the total.
 
         With `kept`, a tape and each example's rows on it, there is no forward pass. The log-probabilities
-        then carry gradients, but their values are only close.
+        are then zeros, which carry the gradient of the values that were sampled.
         """
         for span in split_by_budget(examples, self.micro_batch_tokens):
             batch = PackedBatch(examples[span], kept[1][span] if kept else None)

@@ -61,7 +61,7 @@ class PackedBatch:
             [each.temperature or 1.0 for each in examples for _ in each.token_ids], dtype=torch.float32
         )
         self.supports = [
-            support for each in examples for support in each.supports or [None] * len(each.token_ids)
+            support for each in examples for support in each.supports or [b""] * len(each.token_ids)
         ]
 
 

@@ -1,4 +1,4 @@
-"""Mixtures of experts. The router stays in fp32, and both its choices and the final sum have a fixed order."""
+"""Mixtures of experts. The router stays in fp32, and its choices and the final sum have a fixed order."""
 
 import functools
 import operator

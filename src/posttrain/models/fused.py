@@ -1,54 +1,83 @@
-"""A Llama-like layer in ten kernel calls: q, k and v in one product, gate and up in another.
+"""A Llama-like layer with q, k and v in one product, and gate and up in another.
 
-It gives the same bits as the layer with its modules swapped one by one, with a third of the Python.
+It gives the bits of the same layer with its modules swapped one by one, in far less Python.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from posttrain.kernels import Attention
+from posttrain.kernels import Activation, Attention, DenseLayer, FusedLayer, Norm
 from posttrain.models import ops, recognise
-from posttrain.quant import Matrix
+from posttrain.models.passes import Pass, current
+from posttrain.models.tape import Replaying
+from posttrain.quant import Matrix, Scheme
 
 LAYERS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
 
 
-def normalizer(module: Any, kind: recognise.NormKind | None = None) -> Callable[[Tensor], Tensor]:
-    kind = kind or recognise.norm_of(module)
-    assert kind
-    (norm, offset), weight, bias = kind, module.weight, getattr(module, "bias", None)
-    return lambda input: ops.normalize(input, weight + offset if offset else weight, bias, norm)
+def layer(module: Any, matrix: Callable[..., Matrix]) -> "Layer | None":
+    if type(module).__name__ in LAYERS and (activation := recognise.activation_of(module.mlp.act_fn)):
+        return Layer(module, activation, matrix)
+    return None
 
 
-def layer(module: Any, matrix: Callable[..., Matrix]) -> Callable[..., Tensor] | None:
-    """The layer's forward function, or None for any other kind of module."""
-    if type(module).__name__ not in LAYERS or not (activation := recognise.activation_of(module.mlp.act_fn)):
-        return None
-    attention = module.self_attn
-    qkv = matrix(*(f"self_attn.{name}_proj.weight" for name in "qkv"))
-    output = matrix("self_attn.o_proj.weight")
-    gate_up, down = matrix("mlp.gate_proj.weight", "mlp.up_proj.weight"), matrix("mlp.down_proj.weight")
-    first_norm, second_norm = normalizer(module.input_layernorm), normalizer(module.post_attention_layernorm)
-    query_norm, key_norm = (_head_normalizer(getattr(attention, name, None)) for name in ("q_norm", "k_norm"))
-    slides_by_config = type(module).__name__ == "MistralDecoderLayer"
-    window = getattr(attention.config if slides_by_config else attention, "sliding_window", None)
-    shape = Attention(attention.head_dim, window or 0, attention.scaling, soft_cap=0.0)
+class Layer:
+    def __init__(self, module: Any, activation: Activation, matrix: Callable[..., Matrix]) -> None:
+        attention, self._activation = module.self_attn, activation
+        self._products = (
+            matrix(*(f"self_attn.{name}_proj.weight" for name in "qkv")),
+            matrix("self_attn.o_proj.weight"),
+            matrix("mlp.gate_proj.weight", "mlp.up_proj.weight"),
+            matrix("mlp.down_proj.weight"),
+        )
+        head_norms = getattr(attention, "q_norm", None), getattr(attention, "k_norm", None)
+        norms = module.input_layernorm, module.post_attention_layernorm, *head_norms
+        self._norms = [None if norm is None else norm.weight for norm in norms]
+        self._norm = Norm(module.input_layernorm.variance_epsilon, centred=False)
+        slides_by_config = type(module).__name__ == "MistralDecoderLayer"
+        window = getattr(attention.config if slides_by_config else attention, "sliding_window", None)
+        self._attention = Attention(attention.head_dim, window or 0, attention.scaling, soft_cap=0.0)
+        self._fused: dict[Scheme, FusedLayer | None] = {}
 
-    def forward(states: Tensor, *, position_embeddings: tuple[Tensor, Tensor], **_: Any) -> Tensor:
-        hidden, cos, sin = (each.squeeze(0) for each in (states, *position_embeddings))
-        queries, keys, values = ops.linear(qkv, first_norm(hidden)).split_with_sizes(qkv.widths, dim=1)
-        queries, keys = ops.rotate(query_norm(queries), cos, sin), ops.rotate(key_norm(keys), cos, sin)
-        hidden = ops.linear(output, ops.attend(attention, queries, keys, values, shape), residual=hidden)
-        gated = ops.activate(activation, ops.linear(gate_up, second_norm(hidden)), gated=True)
-        return ops.linear(down, gated, residual=hidden).unsqueeze(0)
+    def __call__(self, states: Tensor, *, position_embeddings: tuple[Tensor, Tensor], **_: Any) -> Tensor:
+        now, (cos, sin) = current(), position_embeddings
+        inputs = states.squeeze(0), cos[0], sin[0]
+        only_computes = not (torch.is_grad_enabled() or isinstance(now.deck, Replaying))
+        fused = self._fuse(now) if only_computes else None
+        return (self._in_one_call(fused, now, *inputs) if fused else self._op_by_op(*inputs)).unsqueeze(0)
 
-    return forward
+    def _op_by_op(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        (qkv, output, gate_up, down), (first, second, for_queries, for_keys) = self._products, self._norms
+        queries, keys, values = ops.linear(qkv, self._normalize(hidden, first)).split_with_sizes(
+            qkv.widths, 1
+        )
+        queries = ops.rotate(self._normalize(queries, for_queries), cos, sin)
+        keys = ops.rotate(self._normalize(keys, for_keys), cos, sin)
+        hidden = ops.linear(output, ops.attend(self, queries, keys, values, self._attention), residual=hidden)
+        inner = ops.linear(gate_up, self._normalize(hidden, second))
+        return ops.linear(down, ops.activate(self._activation, inner, gated=True), residual=hidden)
 
+    def _in_one_call(self, fused: FusedLayer, now: Pass, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        assert now.places is not None
+        qkv, output, gate_up, down = self._products
+        inner, result = fused(hidden, cos, sin, now.places, now.cache_of(self, qkv.widths[1], cos.shape[1]))
+        if now.deck:
+            parts = inner.split_with_sizes([sum(qkv.widths), output.inputs, qkv.inputs, 2 * down.inputs], 1)
+            for key, values in zip((qkv, self, output, gate_up, down), (*parts, result), strict=True):
+                now.costly(key, values.detach)
+        return result
 
-def _head_normalizer(module: Any) -> Callable[[Tensor], Tensor]:
-    if module is None:
-        return lambda rows: rows
-    normalize, width = normalizer(module), len(module.weight)
-    return lambda rows: normalize(rows.reshape(-1, width)).view(len(rows), -1)
+    def _fuse(self, now: Pass) -> FusedLayer | None:
+        if now.scheme not in self._fused:
+            products = [(matrix.packed(now.scheme), matrix.bias) for matrix in self._products]
+            numbers = self._norm.epsilon, self._activation, now.scheme.activation_bits, self._attention
+            self._fused[now.scheme] = now.backend.fuse(DenseLayer(products, self._norms, *numbers))
+        return self._fused[now.scheme]
+
+    def _normalize(self, rows: Tensor, weight: Tensor | None) -> Tensor:
+        if weight is None:
+            return rows
+        return ops.normalize(rows.reshape(-1, len(weight)), weight, None, self._norm).view(len(rows), -1)

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from posttrain.models.lora import Adapters, Lora
 from posttrain.models.passes import Pass
 from posttrain.models.size import logit_rows
 from posttrain.models.swap import swap_ops
-from posttrain.models.tape import Deck, Recording, Replaying, Surveying, Tape, Track
+from posttrain.models.tape import Recording, Replaying, Surveying, Tape, Track
 from posttrain.quant import Matrix, Scheme, gradient_of
 
 
@@ -66,8 +65,8 @@ class Network:
         """Run one token, and note each costly operation. This comes before any tape is made."""
         deck, zero = Surveying(), torch.zeros(1, dtype=torch.int64)
         now = Pass(self.backend, scheme, deck, None, torch.zeros(1, 4, dtype=torch.int32), Cache(1))
-        with torch.no_grad(), now.running():
-            self._logits(self._hidden(zero, now))
+        with torch.no_grad():
+            self._hidden(zero, now)
         self._tracks = deck.tracks
         return deck
 
@@ -86,42 +85,34 @@ class Network:
         tape_rows: Tensor | None = None,
     ) -> Tensor:
         """Add tokens to the cache, and return the logits that follow those at `sources`."""
-
-        def recording(of: Tensor | slice) -> Deck | None:
-            return None if tape is None or tape_rows is None else Recording(tape, tape_rows[of])
-
-        now = Pass(self.backend, scheme, recording(slice(None)), None, places, cache)
-        with now.running():
-            hidden = self._hidden(tokens, now)
-        with replace(now, deck=recording(sources)).running():
+        deck = None if tape is None or tape_rows is None else Recording(tape, tape_rows)
+        hidden = self._hidden(tokens, Pass(self.backend, scheme, deck, None, places, cache))
+        with Pass(self.backend, scheme).running():
             return self._logits(hidden.index_select(0, sources))
 
     def logprobs(self, batch: PackedBatch, scheme: Scheme, tape: Tape | None = None) -> Tensor:
         """Of the batch's scored tokens. Their gradient, if enabled, goes straight to the parameters' `.grad`.
 
-        A batch that has `tape_rows` is replayed from `tape`, which gives gradients but only approximate
-        values. Any other is computed, and written over `tape` if gradients are enabled.
+        A batch that has `tape_rows` is replayed from `tape`. Its values are known already, so zeros stand in
+        for them and carry the gradient. Any other is computed, and written over `tape` if there is one.
         """
+        replaying = batch.tape_rows is not None
         rows = torch.arange(len(batch.tokens)) if batch.tape_rows is None else batch.tape_rows
         if torch.is_grad_enabled():
             tape = tape or self.tape(len(rows), scheme)
             for parameter in self.parameters().values():
                 gradient_of(parameter)  # or an embedding's would start out sparse
+        replay = None if tape is None else Replaying(tape, rows)
+        deck = replay if tape is None or replaying else Recording(tape, rows)
+        now = Pass(self.backend, scheme, deck, replay, batch.places, Cache(batch.slots, lasting=False))
+        hidden = self._hidden(batch.tokens, now).index_select(0, batch.sources)
 
-        def pass_over(rows: Tensor, first_rows: Tensor) -> Pass:
-            replay = None if tape is None else Replaying(tape, rows)
-            deck = replay if tape is None or batch.tape_rows is not None else Recording(tape, first_rows)
-            return Pass(self.backend, scheme, deck, replay, batch.places, Cache(batch.slots, lasting=False))
-
-        with (now := pass_over(rows, rows)).running():
-            hidden = self._hidden(batch.tokens, now).index_select(0, batch.sources)
-        step = logit_rows(self.head.widths[0])
-        chunks = []
-        for start, states in zip(range(0, len(hidden), step), hidden.split(step), strict=False):
-            span = slice(start, start + step)
-            source_rows = rows[batch.sources[span]]
-            with pass_over(source_rows, _without_repeats(source_rows)).running():
-                chunks.append(ops.replayed(partial(self._score, batch, span), states))
+        # Logits are too large to keep, so each chunk's are computed again on the way back.
+        step, chunks = logit_rows(self.head.widths[0]), []
+        with Pass(self.backend, scheme).running():
+            for start, states in zip(range(0, len(hidden), step), hidden.split(step), strict=False):
+                score = partial(self._score, batch, slice(start, start + step))
+                chunks.append(ops.replayed(score, states, torch.zeros(len(states)) if replaying else None))
         return torch.cat(chunks) if chunks else torch.empty(0)
 
     def score(self, examples: Sequence[Example], scheme: Scheme, budget: int) -> list[Tensor]:
@@ -154,8 +145,13 @@ class Network:
 
     def _hidden(self, tokens: Tensor, now: Pass) -> Tensor:
         assert now.places is not None
+        for matrix in self.matrices:
+            matrix.refresh(now.scheme)
         positions = (now.places[:, 1] + now.places[:, 3]).long()
-        output = self.model.base_model(input_ids=tokens[None], position_ids=positions[None], use_cache=False)
+        with now.running():
+            output = self.model.base_model(
+                input_ids=tokens[None], position_ids=positions[None], use_cache=False
+            )
         hidden: Tensor = output.last_hidden_state.squeeze(0)
         return hidden
 
@@ -180,9 +176,3 @@ class Network:
         for tensor in (*self.model.parameters(), *self.model.buffers()):
             if tensor.is_floating_point() and id(tensor) not in small:
                 tensor.data = tensor.data.float().contiguous()
-
-
-def _without_repeats(rows: Tensor) -> Tensor:
-    """A group's first tokens all come from its prompt's last row, which only one thread may write."""
-    earlier = (rows[:, None] == rows).tril(-1).any(1)
-    return rows.masked_fill(earlier, -1)

@@ -37,8 +37,8 @@ def _op(compute: Callable[[], Tensor], backward: Callable[[Tensor], Gradients], 
     return joined
 
 
-def replayed(function: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-    """`function(input)`, holding nothing but `input` for the backward pass, which replays the tape."""
+def replayed(function: Callable[[Tensor], Tensor], input: Tensor, stand_in: Tensor | None = None) -> Tensor:
+    """`function(input)`, or `stand_in` for it. Only `input` is held, and the backward pass runs it again."""
     now = current()
 
     def backward(gradient: Tensor) -> Gradients:
@@ -50,7 +50,7 @@ def replayed(function: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
 
     if torch.is_grad_enabled() and not input.requires_grad:  # frozen embeddings, with adapters after them
         input = input.detach().requires_grad_()
-    return _op(lambda: function(input), backward, input)
+    return _op(lambda: function(input) if stand_in is None else stand_in, backward, input)
 
 
 def linear(matrix: Matrix, input: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -106,12 +106,11 @@ def expert_linear(matrix: Matrix, input: Tensor, routing: Routing) -> Tensor:
 
 def attend(layer: Hashable, queries: Tensor, keys: Tensor, values: Tensor, shape: Attention) -> Tensor:
     now = current()
-    assert now.places is not None and now.cache is not None
-    inputs, cache = (queries, keys, values, now.places, shape), now.cache
+    assert now.places is not None
+    inputs = queries, keys, values, now.places, shape
 
     def attention() -> Tensor:
-        heads = keys.shape[1] // shape.head_width
-        return now.backend.attend(*inputs, cache.of(layer, heads, shape.head_width, now.scheme.cache_dtype))
+        return now.backend.attend(*inputs, now.cache_of(layer, keys.shape[1], shape.head_width))
 
     def backward(gradient: Tensor) -> Gradients:
         return now.backend.attend_backward(*inputs, gradient)

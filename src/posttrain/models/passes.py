@@ -29,6 +29,10 @@ class Pass:
     def costly(self, key: Hashable, compute: Callable[[], Tensor], exact: bool = False) -> Tensor:
         return compute() if self.deck is None else self.deck.through(key, compute, exact)
 
+    def cache_of(self, layer: Hashable, key_width: int, head_width: int) -> Tensor:
+        assert self.cache is not None
+        return self.cache.of(layer, key_width // head_width, head_width, self.scheme.cache_dtype)
+
     @contextmanager
     def running(self) -> Iterator[None]:
         token = _running.set(self)

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from posttrain.kernels import Activation, Norm
 from posttrain.quant import Weight
 
-_ACTIVATION_CLASSES = tuple(each[0] if isinstance(each, tuple) else each for each in ACT2CLS.values())
+_ACTIVATION_CLASSES: Any = tuple(each[0] if isinstance(each, tuple) else each for each in ACT2CLS.values())
 
 
 class NormKind(NamedTuple):

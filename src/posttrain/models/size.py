@@ -58,5 +58,5 @@ class ModelSize:
             width=config.hidden_size,
             vocabulary=len(head.weight),
             cached_per_token=2 * layers * key_heads * round_up(head_width),
-            kept_per_token=outputs + layers * heads * head_width + len(head.weight),
+            kept_per_token=outputs + layers * heads * head_width,
         )

@@ -75,7 +75,7 @@ class ModelSource:
         """The plain `transformers` model, in fp32 unless `as_saved`."""
         merge = self.adapter is not None and merge_adapter
         with self._explaining():
-            model, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.base,
                 dtype="auto" if as_saved and not merge else torch.float32,
                 attn_implementation="eager",
@@ -83,6 +83,7 @@ class ModelSource:
                 trust_remote_code=False,
                 output_loading_info=True,
             )
+            model, report = loaded
             if missing := sorted(report["missing_keys"]):
                 raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}")
             if merge:
@@ -115,7 +116,7 @@ class ModelSource:
             StrictDataclassError,
         ) as error:
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            advice = "Name a Hugging Face Hub id, or a folder with config.json, a tokenizer and safetensors weights."
+            advice = "Name a Hub id, or a folder with config.json, a tokenizer and safetensors weights."
             raise UserError(f"Cannot load --model {self.name}: {cause.rstrip('.')}.\n{advice}") from error
 
 

@@ -1,4 +1,4 @@
-"""Top-k and top-p. The tokens that the sampler allowed are stored, and the learner normalises over the same."""
+"""Top-k and top-p. The sampler stores the tokens that it allowed, and the learner keeps to the same."""
 
 import zlib
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def _edge(probabilities: NDArray[np.float32], top_p: float) -> float:
     # Tokens under this bound hold less than 1 - top_p between them, so they need not be sorted.
     bound = min((1 - top_p) / len(probabilities), probabilities.max())
     ranked = np.sort(probabilities[~(probabilities < bound)])[::-1]  # a NaN stays, for the sampler to report
-    return float(ranked[min(np.searchsorted(ranked.cumsum(dtype=np.float64), top_p), len(ranked) - 1)])
+    return float(ranked[min(int(np.searchsorted(ranked.cumsum(dtype=np.float64), top_p)), len(ranked) - 1)])
 
 
 def encode(row: Tensor) -> bytes:
@@ -33,7 +33,8 @@ def encode(row: Tensor) -> bytes:
     return zlib.compress(np.packbits(row.numpy()).tobytes(), level=1)
 
 
-def restrict(logits: Tensor, supports: Sequence[bytes | None]) -> Tensor:
+def restrict(logits: Tensor, supports: Sequence[bytes]) -> Tensor:
+    """An empty support allows every token."""
     if not any(supports):
         return logits
     hidden = np.zeros(logits.shape, dtype=bool)

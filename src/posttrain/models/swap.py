@@ -29,7 +29,7 @@ def swap_ops(model: Any, weights: Mapping[str, Weight], backend: Backend) -> lis
         return matrix
 
     def swap(name: str, module: Any) -> None:
-        forward = fused.layer(module, matrix_in(name))
+        forward: Callable[..., Any] | None = fused.layer(module, matrix_in(name))
         if forward is None:
             forward = _own_op(module, matrix_in(name))
             for child_name, child in module.named_children():
@@ -45,8 +45,7 @@ def swap_ops(model: Any, weights: Mapping[str, Weight], backend: Backend) -> lis
 
 
 def _own_op(module: Any, matrix: Callable[..., Matrix]) -> Callable[..., Any] | None:
-    if recognise.is_experts(module):
-        kind = recognise.activation_of(module.act_fn)
+    if recognise.is_experts(module) and (kind := recognise.activation_of(module.act_fn)):
         return partial(experts.mix, matrix("gate_up_proj"), kind, matrix("down_proj"))
     if recognise.is_router(module):
         normalized = getattr(module, "norm_topk_prob", True)
@@ -54,7 +53,7 @@ def _own_op(module: Any, matrix: Callable[..., Matrix]) -> Callable[..., Any] | 
     if recognise.weights_of(module):
         return partial(_by_rows, partial(ops.linear, matrix("weight")))
     if norm := recognise.norm_of(module):
-        return partial(_by_rows, fused.normalizer(module, norm))
+        return partial(_by_rows, partial(_normalize, module, norm))
     if activation := recognise.activation_of(module):
         return partial(_by_rows, partial(ops.activate, activation))
     if type(module).__name__.endswith("RotaryEmbedding"):
@@ -66,6 +65,11 @@ def _own_op(module: Any, matrix: Callable[..., Matrix]) -> Callable[..., Any] | 
 
 def _by_rows(op: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
     return op(input.reshape(-1, input.shape[-1])).view(*input.shape[:-1], -1)
+
+
+def _normalize(module: Any, kind: recognise.NormKind, rows: Tensor) -> Tensor:
+    weight = module.weight + kind.offset if kind.offset else module.weight
+    return ops.normalize(rows, weight, getattr(module, "bias", None), kind.norm)
 
 
 def _replayed_layer(forward: Callable[..., Tensor], hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -14,7 +14,7 @@ NOISE_DEVIATIONS = 2
 
 class Clip(Protocol):
     def bounds(self, positive: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """The lowest and highest ratio for each token, from its advantage's sign and its response's length."""
+        """The lowest and highest ratio for each token, by its advantage's sign and its response's length."""
 
 
 @dataclass(frozen=True)

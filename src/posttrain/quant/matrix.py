@@ -26,39 +26,40 @@ class Matrix:
         self.experts, _, self.inputs = weights[0].shape
         self.widths = [weight.shape[1] for weight in weights]
         self._packed: dict[int, Packed] = {}
-        self._versions: dict[int, int | None] = {}
-        self._bias: Tensor | None = None
+        self._versions: dict[int, int] = {}
+        self.bias = None if weights[0].bias is None else torch.empty(sum(self.widths), dtype=torch.float32)
 
     def bits(self, scheme: Scheme) -> int:
         return {"body": scheme.weight_bits, "head": scheme.head_bits, "router": 32}[self.role]
 
     def packed(self, scheme: Scheme) -> Packed:
-        """Quantized again whenever a master has changed, so no stale copy is ever used."""
-        bits = self.bits(scheme)
-        if self._versions.get(bits) != self._version():
+        return self._packed[self.bits(scheme)]
+
+    def refresh(self, scheme: Scheme) -> None:
+        """Quantize again if a master has changed. The packed copy and the bias keep their addresses."""
+        if self._versions.get(self.bits(scheme)) != self._version():
             self.repack(scheme)
-        return self._packed[bits]
 
     def repack(self, scheme: Scheme, disturb: Callable[[Tensor], Tensor] | None = None) -> None:
-        """With `disturb`, the copy holds disturbed values until the next repack. The masters are untouched."""
+        """With `disturb`, the copy holds disturbed values until the next repack. The masters do not."""
         bits = self.bits(scheme)
         if bits not in self._packed:
             self._packed[bits] = self.backend.allocate(self.experts, sum(self.widths), self.inputs, bits)
         for expert in range(self.experts):
             parts = [weight.values(expert) for weight in self.weights]
             self.backend.pack([*map(disturb, parts)] if disturb else parts, self._packed[bits], expert)
-        biases = [weight.bias.detach() for weight in self.weights if weight.bias is not None]
-        self._bias = torch.cat(biases) if biases else None
+        if self.bias is not None:
+            torch.cat([each.bias.detach() for each in self.weights if each.bias is not None], out=self.bias)
         self._versions[bits] = self._version()
 
     def forward(
         self, input: Tensor, scheme: Scheme, expert_ends: Tensor | None, residual: Tensor | None
     ) -> Tensor:
         packed = self.packed(scheme)
-        return self.backend.linear(input, packed, scheme.activation_bits, expert_ends, self._bias, residual)
+        return self.backend.linear(input, packed, scheme.activation_bits, expert_ends, self.bias, residual)
 
     def backward(self, gradient: Tensor, input: Tensor, scheme: Scheme, expert_ends: Tensor | None) -> Tensor:
-        """Straight through: add to the masters' gradients, and return the input's, by the quantized weights."""
+        """Straight through: add to the masters' gradients, and give the input's by the packed weights."""
         packed, integer = self.packed(scheme), scheme.integer_backward
         add_product = self.backend.add_weight_gradient if integer else _add_float_product
         results = []

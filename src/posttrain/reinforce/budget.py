@@ -123,18 +123,17 @@ def _packed(size: ModelSize, scheme: Scheme) -> float:
 
 
 def _pass(size: ModelSize, rows: int) -> float:
-    """One layer's activations and their gradients, and one chunk of logits with the head's backward operands."""
-    layer = (size.kept_per_token - size.vocabulary) / size.layers
+    """One layer's activations and their gradients, a chunk of logits, and the head's backward operands."""
+    layer = size.kept_per_token / size.layers
     return 20 * rows * layer + 12 * min(rows, logit_rows(size.vocabulary)) * size.vocabulary + 2 * size.head
 
 
 def _require(needed: float, settings: TaskSettings, advice: str) -> float:
     budget = (settings.memory_gb or default_gb()) * GB
     if needed > min(budget, free_bytes()):
-        limit = f"--memory-gb allows {budget / GB:.1f}" if needed > budget else "that is more than is free"
-        raise UserError(
-            f"This needs about {needed / GB:.1f} GB of memory, and {limit} ({free_bytes() / GB:.1f} GB is free). {advice}"
-        )
+        limit = f"{free_bytes() / GB:.1f} GB is free"
+        limit += f", of which --memory-gb allows {budget / GB:.1f}" if needed > budget else ""
+        raise UserError(f"This needs about {needed / GB:.1f} GB of memory, and {limit}. {advice}")
     return budget
 
 

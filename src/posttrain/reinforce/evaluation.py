@@ -55,7 +55,8 @@ class Evaluation:
             if k != "1"
         ]
         lines.append(
-            f"Of {self.rows * self.samples:,} responses, {self.cut_off:,} were cut off and {self.no_answer:,} had no answer."
+            f"Of {self.rows * self.samples:,} responses, {self.cut_off:,} were cut off and "
+            f"{self.no_answer:,} had no answer."
         )
         return "\n".join(lines)
 

@@ -20,8 +20,8 @@ def warnings(history: Sequence[Mapping[str, Any]], window: int = WINDOW) -> dict
         always = f" (always {rewards.pop():g})" if len(rewards) == 1 else ""
         found["equal"] = (
             f"In every group so far all rewards were equal{always}, so there is nothing to learn from. Read "
-            "some responses, and check the reward and the answer column. If the model is always wrong, use easier "
-            "problems or raise --group-size or --max-new-tokens; if always right, use harder ones."
+            "some responses, and check the reward and the answer column. If the model is always wrong, "
+            "use easier problems or raise --group-size or --max-new-tokens; if always right, use harder ones."
         )
     if len(history) < window:
         return found
@@ -32,24 +32,27 @@ def warnings(history: Sequence[Mapping[str, Any]], window: int = WINDOW) -> dict
     if not found and recent("equal_groups") > 0.8:
         found["equal"] = (
             f"{recent('equal_groups'):.0%} of the latest groups had equal rewards, and taught nothing. Raise "
-            "--group-size or --temperature, set --redraws, or use problems that the model gets right only at times."
+            "--group-size or --temperature, set --redraws, or use problems that the model gets right "
+            "only at times."
         )
     if recent("cut_off") > 0.5:
         found["cut_off"] = (
-            f"{recent('cut_off'):.0%} of the latest responses were cut off. Raise --max-new-tokens, or end them with --stop."
+            f"{recent('cut_off'):.0%} of the latest responses were cut off. Raise --max-new-tokens, or "
+            "end them with --stop."
         )
     if recent("error_token_rate") > 0.2:
         found["errors"] = (
-            f"{recent('error_token_rate'):.0%} of the latest tokens are in repeated or garbled spans. Use a --quant "
-            "with more bits, or lower --lr or --max-new-tokens."
+            f"{recent('error_token_rate'):.0%} of the latest tokens are in repeated or garbled spans. "
+            "Use a --quant with more bits, or lower --lr or --max-new-tokens."
         )
     if len(history) < 2 * window:
         return found
 
     if recent("entropy") < 0.2 * (entropy := fmean(series("entropy")[:window])):
         found["entropy"] = (
-            f"Entropy has fallen from {entropy:.2f} to {recent('entropy'):.2f}, so the model has nearly stopped "
-            "exploring. If reward has stopped rising, lower --lr, raise --temperature or add --kl 0.01."
+            f"Entropy has fallen from {entropy:.2f} to {recent('entropy'):.2f}, so the model has "
+            "nearly stopped exploring. If reward has stopped rising, lower --lr, raise --temperature or "
+            "add --kl 0.01."
         )
     if len(rewards_so_far := series("reward")) >= 2 * window:
         best = max(fmean(rewards_so_far[at : at + window]) for at in range(len(rewards_so_far) - window))
@@ -57,7 +60,7 @@ def warnings(history: Sequence[Mapping[str, Any]], window: int = WINDOW) -> dict
         usual = median(abs(b - a) for a, b in pairwise(rewards_so_far))
         if best - recent("reward") > max(0.5 * abs(best), 3 * usual):
             found["reward"] = (
-                f"Reward has fallen from {best:.2f} to {recent('reward'):.2f}. Start again with a lower --lr, "
-                "fewer --updates-per-rollout, or --kl 0.01."
+                f"Reward has fallen from {best:.2f} to {recent('reward'):.2f}. Start again with a "
+                "lower --lr, fewer --updates-per-rollout, or --kl 0.01."
             )
     return found

@@ -105,7 +105,7 @@ class Updater:
         return replace(objective, clip=replace(objective.clip, noise=self.noise))
 
     def _measure_noise(self, samples: Sequence[Sample], lr: float) -> float:
-        """A random step teaches nothing, so what it does to the log-ratios is the floor under a real step's."""
+        """A random step teaches nothing, so what it does to the log-ratios is their noise floor."""
         before = self.learner.score(_rollouts(samples))
         with self.learner.network.disturbed(self.learner.scheme, lr):
             after = self.learner.score(_rollouts(samples))
@@ -128,7 +128,7 @@ class Updater:
             part = samples[span]
             lengths, sampled = [len(sample.rollout.token_ids) for sample in part], _sampled(part)
             if tape:
-                logprobs = sampled + (logprobs - logprobs.detach())
+                logprobs = sampled + logprobs
             elif at_sampling_weights:
                 self._old.update(zip(part, logprobs.detach().split(lengths), strict=True))
             old = sampled if self.aligned else torch.cat([self._old[sample] for sample in part])

@@ -27,22 +27,23 @@ class DryRunResult:
     mismatch_max: float
     seconds_per_step: float
     expected_seconds: float
-    """For all the steps, without evaluations. It grows if responses lengthen or more groups have signal."""
+    """Without evaluations. It grows if responses lengthen, or more groups have signal."""
     expected_memory_gb: float
     warnings: list[str]
     samples: list[dict[str, Any]]
 
     def __str__(self) -> str:
         shown = [
-            f"Prompt: {shorten(each['prompt'], 300)}\nResponse, reward {each['reward']} ({each['finish_reason']}):\n"
-            + indent(each["response"].strip(), "  | ", lambda _: True)
+            f"Prompt: {shorten(each['prompt'], 300)}\nResponse, reward {each['reward']} "
+            f"({each['finish_reason']}):\n" + indent(each["response"].strip(), "  | ", lambda _: True)
             for each in self.samples
         ]
         lines = [
             f"Pass rate on {self.prompts} problems: {with_interval(self.pass_rate, self.interval)}",
             f"Groups with any signal: {self.groups_with_signal:.0%}",
             f"Responses cut off: {self.cut_off:.0%}; with no answer: {self.no_answer:.0%}",
-            f"Expected time: {timedelta(seconds=round(self.expected_seconds))}, at {self.seconds_per_step:.1f} s a step",
+            f"Expected time: {timedelta(seconds=round(self.expected_seconds))}, at "
+            f"{self.seconds_per_step:.1f} s a step",
             f"Expected memory: at most about {self.expected_memory_gb:.1f} GB",
         ]
         return "\n\n".join([*shown, "\n".join(lines), *self.warnings])

@@ -112,5 +112,6 @@ def _status(metrics: Metrics) -> str:
     reward = "none" if metrics["reward"] is None else f"{metrics['reward']:.3f}"
     return (
         f"reward {reward}  accuracy {metrics['accuracy']:.0%}  "
-        f"{metrics['completion_tokens'] / metrics['rollout_seconds']:,.0f} tokens/s  mismatch {metrics['mismatch_max']:.2g}"
+        f"{metrics['completion_tokens'] / metrics['rollout_seconds']:,.0f} tokens/s  mismatch "
+        f"{metrics['mismatch_max']:.2g}"
     )

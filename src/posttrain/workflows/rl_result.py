@@ -68,9 +68,12 @@ class RLResult:
         if held := self.held_out:
             low, high = held.interval
             lines += [
-                f"Held-out accuracy: {held.before:.1%} before, {held.after:.1%} after, on {held.rows:,} problems.",
-                f"Change: {100 * held.change:+.1f} points ({CONFIDENCE:.0%} paired interval {100 * low:+.1f} to {100 * high:+.1f}).",
-                f"After training, {held.cut_off:,} held-out responses were cut off and {held.no_answer:,} had no answer.",
+                f"Held-out accuracy: {held.before:.1%} before, {held.after:.1%} after, on "
+                f"{held.rows:,} problems.",
+                f"Change: {100 * held.change:+.1f} points ({CONFIDENCE:.0%} paired interval "
+                f"{100 * low:+.1f} to {100 * high:+.1f}).",
+                f"After training, {held.cut_off:,} held-out responses were cut off and "
+                f"{held.no_answer:,} had no answer.",
             ]
         if self.first_reward is not None and self.last_reward is not None:
             lines.append(
@@ -78,8 +81,10 @@ class RLResult:
             )
         failures = f" {self.reward_failures:,} got no reward." if self.reward_failures else ""
         lines += [
-            f"Of {self.responses:,} training responses, {self.cut_off:,} were cut off and {self.no_answer:,} had no answer.{failures}",
-            f"Steps: {self.steps:,} in {timedelta(seconds=round(self.seconds))}. Largest mismatch between sampler and learner: {self.mismatch_max:.2g}.",
+            f"Of {self.responses:,} training responses, {self.cut_off:,} were cut off and "
+            f"{self.no_answer:,} had no answer.{failures}",
+            f"Steps: {self.steps:,} in {timedelta(seconds=round(self.seconds))}. Largest mismatch "
+            f"between sampler and learner: {self.mismatch_max:.2g}.",
             f"The model is in {self.model}",
         ]
         if not self.held_out:
