@@ -1,8 +1,9 @@
 """Results as Markdown: a table for each task of each variant."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from statistics import median
 
+from benchmarks import markdown
 from benchmarks.speed.machine import Machine
 from benchmarks.speed.results import Result
 from benchmarks.speed.runner import Outcome
@@ -69,7 +70,7 @@ def _task(outcomes: list[Outcome], standard: dict[str, list[Result]] | None) -> 
         others = max(result.cores_used_by_others for result in results)
         if others > BUSY_CORES:
             notes.append(f"- {name} ran while other programs kept {others:.1f} cores busy. Use --fresh.")
-    return ([_table(rows)] if rows else []) + (["\n".join(notes)] if notes else [])
+    return ([markdown.table(rows)] if rows else []) + (["\n".join(notes)] if notes else [])
 
 
 def _row(
@@ -139,12 +140,3 @@ def _ratio(above: list[Result], below: list[Result], measure: Measure) -> str:
         return "n/a"
     top, bottom = (median(measure(r) for r in side if r.repeat in shared) for side in (above, below))
     return f"{top / bottom:.2f}×"
-
-
-def _table(rows: list[dict[str, str]]) -> str:
-    def line(cells: Sequence[str]) -> str:
-        return f"| {' | '.join(cells)} |"
-
-    columns = [column for column in rows[0] if any(row[column] for row in rows)]
-    body = [line([row[column] for column in columns]) for row in rows]
-    return "\n".join([line(columns), line(["---"] * len(columns)), *body])

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
@@ -107,4 +108,6 @@ class Policy:
         Path(folder).mkdir(parents=True, exist_ok=True)
         with quiet_transformers():
             self.network.save(Path(folder))
-            self.tokens.tokenizer.save_pretrained(folder)
+            written = self.tokens.tokenizer.save_pretrained(folder)
+        for weights in Path(folder).glob("*.safetensors"):  # safetensors ignores the umask
+            shutil.copymode(written[0], weights)

@@ -155,8 +155,8 @@ class OptimiserSettings(Settings):
 
 
 class SpeedSettings(Settings):
-    keep_activations: bool = True
-    """Keep the sampler's activations, as far as memory allows, so the learner can skip its forward pass."""
+    keep_activations: bool | None = None
+    """Keep the sampler's activations, to skip a forward pass. Default: on, except with LoRA."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
     """Tokens in one backward pass. Default: 1,024, or fewer if memory is short."""
     backward: Literal["integer", "fp32"] = "integer"

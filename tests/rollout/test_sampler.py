@@ -60,9 +60,11 @@ def test_the_learner_normalises_over_the_samplers_support(tiny_model, top_k, top
 
 def test_each_stop_id_stops_and_the_checkpoints_own_sampling_is_ignored(policy, tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model(), tmp_path / "model")
-    own = {"eos_token_id": list(range(40)), "do_sample": True, "top_k": 1, "repetition_penalty": 5.0}
+    own = {"eos_token_id": list(range(40)), "top_k": 1, "repetition_penalty": 5.0}
     (folder / "generation_config.json").write_text(json.dumps(own))
     endless = policy.sample(["x"], n=30, max_new_tokens=8, ignore_eos=True)
+    Policy.load(folder).save(tmp_path / "saved")
+    assert own.items() <= json.loads((tmp_path / "saved/generation_config.json").read_text()).items()
     stopped = Policy.load(folder, "none").sample(["x"], n=30, max_new_tokens=8)
     for whole, rollout in zip(endless, stopped, strict=True):
         end = next(

@@ -44,7 +44,13 @@ def timeless(metrics):
 def test_it_learns_with_no_mismatch(train, tiny_model, changes):
     changes = dict(changes)
     metrics = train(
-        **{"steps": 20, "prompts_per_step": 8, "lr": 3e-3, "model": tiny_model(changes.pop("family", "llama"))} | changes
+        **{
+            "steps": 20,
+            "prompts_per_step": 8,
+            "lr": 3e-3,
+            "model": tiny_model(changes.pop("family", "llama")),
+        }
+        | changes
     )
     assert all(line["mismatch_max"] == 0 and line["mismatch_tokens"] > 0 for line in metrics)
     assert (
@@ -101,6 +107,7 @@ def test_the_run_folder(job, problems, tiny_model):
     assert metrics[1]["reward"] == pytest.approx(fmean(each["reward"] for each in drawn[:12]))
     assert metrics[1]["params"] == tiny.plain(result.model).num_parameters()
     assert "paired interval" in str(result)
+    assert len({each.stat().st_mode for each in (job["out"] / "model").iterdir()}) == 1
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from posttrain import kernels
 from posttrain.models import ops, recognise, support
@@ -140,8 +141,14 @@ class Network:
         """The master weights in the format of `transformers`, or the adapters in that of `peft`."""
         if self.adapters:
             self.adapters.save(folder)
-        else:
+            return
+        # transformers refuses to save some generation settings that it loads, such as top-k without sampling.
+        generation, self.model.generation_config = self.model.generation_config, GenerationConfig()
+        try:
             self.model.save_pretrained(folder)
+        finally:
+            self.model.generation_config = generation
+        generation.to_json_file(folder / "generation_config.json")
 
     def _hidden(self, tokens: Tensor, now: Pass) -> Tensor:
         assert now.places is not None

@@ -59,6 +59,7 @@ def _defaults(settings: RLSettings, for_data: Mapping[str, Any]) -> dict[str, ob
         **for_data,
         "lr": for_data.get("lr", LEARNING_RATE) * (LORA_LEARNING_RATE_FACTOR if settings.lora_rank else 1),
         "lora_alpha": 2.0 * settings.lora_rank if settings.lora_rank else None,
+        "keep_activations": not settings.lora_rank,  # LoRA is chosen to save memory
         "redraws": 3 if dapo else 0,
         "length_penalty": 0.2 if dapo else 0.0,
         # The budget decides the order in which gradients are added, so a resumed run keeps its own.

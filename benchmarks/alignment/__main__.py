@@ -1,0 +1,88 @@
+"""Pilot each arm's learning rate, train every arm on several seeds, and write a table and a plot.
+
+Finished runs are saved, so the same command resumes, and a larger --seeds adds to the study.
+"""
+
+import argparse
+import logging
+import sys
+from pathlib import Path
+
+from benchmarks.alignment import report
+from benchmarks.alignment.trials import ARMS, Ledger, Trial, log
+from posttrain import UserError
+
+PILOT_SEED = 1000
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
+    log.setLevel(logging.INFO)
+    args.out.mkdir(parents=True, exist_ok=True)
+    try:
+        print(_study(args), end="")
+    except UserError as error:
+        print(error, file=sys.stderr)
+        return 2
+    return 0
+
+
+def _study(args: argparse.Namespace) -> str:
+    ledger = Ledger(args.out / "trials.json")
+    shared = {
+        "model": args.model,
+        "data": args.data,
+        "eval_data": args.eval_data,
+        "quant": args.quant,
+        "updates_per_rollout": args.updates,
+    }
+
+    def pilot(arm: str, lr: float) -> float:
+        flags = shared | ARMS[arm] | {"lr": lr, "seed": PILOT_SEED}
+        return (
+            sum(ledger.outcome(Trial(flags, args.pilot_steps, args.pilot_rows, pilot=True))["policy"])
+            / args.pilot_rows
+        )
+
+    pilots = {arm: {lr: pilot(arm, lr) for lr in sorted(args.lrs)} for arm in ARMS}
+    lrs = {
+        arm: max(scores, key=scores.__getitem__) for arm, scores in pilots.items()
+    }  # a tie goes to the lowest
+    untrained = ledger.outcome(Trial(shared, steps=0, rows=args.rows))
+    runs: dict[str, list[report.Outcome]] = {arm: [] for arm in ARMS}
+    for seed in range(args.seeds):
+        for arm, flags in ARMS.items():
+            runs[arm].append(
+                ledger.outcome(Trial(shared | flags | {"lr": lrs[arm], "seed": seed}, args.steps, args.rows))
+            )
+    text = report.tables(untrained, runs, lrs, pilots)
+    (args.out / "report.md").write_text(text, encoding="utf-8")
+    report.plot(untrained, runs, args.out / "alignment.png")
+    return text
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.alignment",
+        description=__doc__,
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("runs/alignment"), help="holds the trials, the report and the plot")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a Hub id or a folder")
+    add("--data", default="builtin:arithmetic", help="training problems")
+    add("--eval-data", default="builtin:arithmetic:test", help="held-out problems")
+    add("--quant", default="w4a16", help="of every arm but full precision")
+    add("--updates", type=int, default=4, help="optimiser steps for each rollout")
+    add("--seeds", type=int, default=3, choices=range(2, 100), metavar="N", help="for each arm; 2 or more")
+    add("--steps", type=int, default=16, help="of each run")
+    add("--rows", type=int, default=200, help="held-out problems to evaluate on")
+    add("--lrs", type=float, nargs="+", default=[3e-6, 1e-5, 3e-5], help="to pilot")
+    add("--pilot-steps", type=int, default=8, help="of each pilot")
+    add("--pilot-rows", type=int, default=100, help="unseen training problems that judge a pilot")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,103 @@
+"""The study's tables and plot. The seed is the independent unit, so intervals are Student's over seeds."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from scipy import stats
+
+from benchmarks import markdown
+from posttrain.core.statistics import CONFIDENCE
+
+Outcome = dict[str, Any]
+Runs = dict[str, list[Outcome]]
+
+CONTRASTS = (
+    ("Aligned, GRPO", "Unaligned, GRPO"),
+    ("Aligned, GRPO", "Unaligned, truncated IS"),
+    ("Aligned, TBPO", "Unaligned, GRPO"),
+    ("Aligned, TBPO", "Aligned, GRPO"),
+    ("Aligned, TBPO", "Full precision, GRPO"),
+)
+
+
+def tables(
+    untrained: Outcome, runs: Runs, lrs: dict[str, float], pilots: dict[str, dict[float, float]]
+) -> str:
+    start = {
+        "Policy": f"{100 * fmean(untrained['policy']):.1f}",
+        "Master weights": f"{100 * fmean(untrained['master']):.1f}",
+    }
+    arms = [
+        {
+            "Arm": arm,
+            "lr": f"{lrs[arm]:g}",
+            "Policy": _with_interval(_accuracies(each, "policy")),
+            "Master weights": _with_interval(_accuracies(each, "master")),
+            "`mismatch_max`": f"{max(_pooled(each, 'mismatch_max')):.2g}",
+            "`mismatch_kl`": f"{fmean(_pooled(each, 'mismatch_kl')):.2g}",
+            "Masked low, high": ", ".join(
+                f"{fmean(_pooled(each, f'masked_{side}') or [0]):.0%}" for side in ("low", "high")
+            ),
+            "Seconds": f"{sum(_pooled(each, 'seconds')) / len(each):.0f}",
+        }
+        for arm, each in runs.items()
+    ]
+    arms.insert(0, dict.fromkeys(arms[0], "") | {"Arm": "Before training"} | start)
+    contrasts = [
+        {"Difference, paired by seed": f"{one} − {other}"}
+        | {
+            label: _with_interval(_accuracies(runs[one], key) - _accuracies(runs[other], key), "+")
+            for label, key in (("Policy", "policy"), ("Master weights", "master"))
+        }
+        for one, other in CONTRASTS
+    ]
+    tried = [
+        {"Pilot": arm} | {f"lr {lr:g}": f"{score:.0%}" for lr, score in each.items()}
+        for arm, each in pilots.items()
+    ]
+    return "\n\n".join(map(markdown.table, (arms, contrasts, tried))) + "\n"
+
+
+def plot(untrained: Outcome, runs: Runs, path: Path) -> None:
+    figure = Figure(figsize=(11, 3.6), layout="constrained")
+    curves, policy, master = figure.subplots(1, 3, width_ratios=[3, 2, 2])
+    for place, (arm, each) in enumerate(runs.items()):
+        rewards = np.mean([run["reward"] for run in each], axis=0)
+        curves.plot(range(1, len(rewards) + 1), rewards, label=arm, color=f"C{place}")
+        for axes, key in ((policy, "policy"), (master, "master")):
+            accuracies = _accuracies(each, key)
+            axes.barh(place, accuracies.mean(), color=f"C{place}", alpha=0.45)
+            axes.plot(accuracies, [place] * len(each), "o", color=f"C{place}", markersize=4)
+    curves.set(xlabel="Step", ylabel="Training reward, mean of seeds")
+    curves.locator_params(axis="x", integer=True)
+    curves.legend(frameon=False, fontsize=8)
+    for axes, key, title in (
+        (policy, "policy", "The policy as sampled"),
+        (master, "master", "Master weights"),
+    ):
+        axes.axvline(100 * fmean(untrained[key]), color="grey", linestyle=":")
+        axes.set(
+            title=title,
+            xlabel="Held-out accuracy, % (dotted: before)",
+            yticks=[],
+            ylim=(len(runs) - 0.4, -0.6),
+        )
+    policy.set_yticks(range(len(runs)), list(runs), fontsize=8)
+    master.sharex(policy)
+    figure.savefig(path, dpi=110)
+
+
+def _accuracies(runs: list[Outcome], key: str) -> np.ndarray:
+    return 100 * np.mean([run[key] for run in runs], axis=1)
+
+
+def _pooled(runs: list[Outcome], name: str) -> list[float]:
+    return [value for run in runs for value in run[name] if value is not None]
+
+
+def _with_interval(values: np.ndarray, sign: str = "") -> str:
+    radius = stats.t.ppf((1 + CONFIDENCE) / 2, len(values) - 1) * stats.sem(values)
+    return f"{values.mean():{sign}.1f} ± {radius:.1f}"

@@ -1,0 +1,85 @@
+"""The arms of the study, and one training run of one arm."""
+
+import gc
+import json
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from posttrain.core import strict_json
+from posttrain.quant import FULL_PRECISION, Scheme
+from posttrain.reinforce import samples, task
+from posttrain.reinforce.job import Job
+from posttrain.reinforce.order import Order
+from posttrain.reinforce.trainer import Trainer
+from posttrain.runs import durable
+from posttrain.settings import RLSettings
+
+log = logging.getLogger("benchmarks.alignment")
+
+FORMAT = 1
+# Each is a set of flags for `posttrain rl`.
+ARMS: dict[str, dict[str, str]] = {
+    "Full precision, GRPO": {"quant": "none", "objective": "grpo"},
+    "Unaligned, GRPO": {"align": "off", "objective": "grpo", "correction": "none"},
+    "Unaligned, truncated IS": {"align": "off", "objective": "grpo", "correction": "truncated"},
+    "Aligned, GRPO": {"objective": "grpo"},
+    "Aligned, TBPO": {"objective": "tbpo"},
+}
+_LOGGED = ("reward", "seconds", "mismatch_max", "mismatch_kl", "masked_low", "masked_high", "band_noise")
+
+
+@dataclass(frozen=True)
+class Trial:
+    flags: dict[str, Any]
+    steps: int
+    rows: int
+    pilot: bool = False
+    """A pilot is judged on training problems that it never drew, so the test split chooses nothing."""
+
+
+class Ledger:
+    """Finished trials, saved after each, so that the study resumes."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._saved = json.loads(path.read_text())["trials"] if path.exists() else []
+
+    def outcome(self, trial: Trial) -> dict[str, Any]:
+        for entry in self._saved:
+            if entry["trial"] == vars(trial):
+                return entry["outcome"]
+        outcome = _run(trial)
+        gc.collect()
+        log.info(
+            "%s, %d steps: %.1f%%",
+            trial.flags,
+            trial.steps,
+            100 * sum(outcome["policy"]) / len(outcome["policy"]),
+        )
+        self._saved.append({"trial": vars(trial), "outcome": outcome})
+        durable.write_text(self._path, strict_json.dumps({"format": FORMAT, "trials": self._saved}))
+        return outcome
+
+
+def _run(trial: Trial) -> dict[str, Any]:
+    job = Job.of(RLSettings(**trial.flags, dry_run=True))
+    trainer, settings = Trainer(job), job.settings
+    history = [trainer.step()[0] for _ in range(trial.steps)]
+    assert job.held_out
+    unseen = Order(job.train.items, settings.seed, settings.shuffle).take(
+        trainer.counters.prompts_seen, trial.rows
+    )
+    items = unseen if trial.pilot else job.held_out.items[: trial.rows]
+
+    def correct(scheme: Scheme) -> list[int]:
+        greedy = replace(task.sampling(settings, trainer.policy.tokens, n=1), temperature=0)
+        return [
+            int(each.correct)
+            for each in samples.draw(replace(trainer.policy.sampler, scheme=scheme), items, greedy)
+        ]
+
+    policy = correct(trainer.policy.scheme)
+    master = None if trial.pilot else policy if settings.quant == "none" else correct(FULL_PRECISION)
+    return {"policy": policy, "master": master} | {name: [line[name] for line in history] for name in _LOGGED}

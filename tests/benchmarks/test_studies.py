@@ -1,0 +1,52 @@
+import numpy as np
+
+from benchmarks import error_tokens
+from benchmarks.alignment import report, trials
+from benchmarks.alignment.__main__ import main
+
+
+def test_the_alignment_study_reports_every_arm_and_resumes(tiny_model, tmp_path, capsys, monkeypatch):
+    sizes = [
+        "--seeds",
+        "2",
+        "--steps",
+        "1",
+        "--rows",
+        "2",
+        "--lrs",
+        "1e-3",
+        "--pilot-steps",
+        "1",
+        "--pilot-rows",
+        "2",
+    ]
+    command = ["--model", tiny_model(), "--out", str(tmp_path), *sizes]
+    assert main(command) == 0
+    table = capsys.readouterr().out
+    mismatch = {
+        cells[1].strip(): cells[5].strip() for line in table.splitlines()[3:8] for cells in [line.split("|")]
+    }
+    assert {arm for arm, largest in mismatch.items() if largest != "0"} == {
+        "Unaligned, GRPO",
+        "Unaligned, truncated IS",
+    }
+    assert (tmp_path / "alignment.png").stat().st_size > 0
+
+    monkeypatch.setattr(trials, "_run", None)
+    assert main(command) == 0
+    assert capsys.readouterr().out == table
+
+
+def test_intervals_are_students():
+    assert report._with_interval(np.array([1.0, 2.0, 3.0])) == f"2.0 ± {2.920 / 3**0.5:.1f}"
+
+
+def test_the_error_token_study_finds_noise(tiny_model, tmp_path, capsys):
+    sizes = ["--limit", "2", "--max-new-tokens", "12", "--temperature", "50"]
+    assert (
+        error_tokens.main(
+            ["--model", tiny_model(), "--data", "builtin:arithmetic", "--out", str(tmp_path), *sizes]
+        )
+        == 0
+    )
+    assert capsys.readouterr().out.count("4 of 4 | 100.0% |") == 5
