@@ -1,6 +1,6 @@
 """Each kernel's speed at SmolLM2-360M's shapes, as a share of this machine's measured peak.
 
-A kernel is held to whichever ceiling would make it slower: its arithmetic, or the bytes that it must move.
+A kernel is held to whichever ceiling would make it slower: its arithmetic, or the bytes that it must read.
 Products cycle through more weights than any cache holds, as they do in a model.
 """
 
@@ -14,10 +14,11 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from time import perf_counter
+from time import perf_counter, sleep
 
 import torch
 
+from benchmarks import markdown
 from posttrain import kernels
 from posttrain.kernels import AdamWStep, Attention, Backend, Norm, Packed, memory
 from posttrain.models import PackedBatch
@@ -27,67 +28,79 @@ from posttrain.rollout import Rollout
 WIDTH, INNER, KEYS, HEAD, VOCABULARY = 960, 2560, 320, 64, 49152
 COLD_BYTES = 300_000_000
 PROMPT, RESPONSE = 70, 128
+CEILINGS = {
+    "floats": "fp32 operations",
+    "pairs": "16-bit operations",
+    "quads": "8-bit operations",
+    "bytes": "bytes read",
+}
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
     calls: list[Callable[[], object]]
-    bytes: float
+    bytes_read: float
     operations: float = 0
     arithmetic: str = "floats"
 
 
+class Peaks:
+    """Measured afresh beside each timing, since a shared machine's speed drifts."""
+
+    def __init__(self, isa: str) -> None:
+        with TemporaryDirectory() as folder:
+            source, built = Path(__file__).with_name("peak.cpp"), Path(folder, "peak.so")
+            flags = ["-std=c++20", "-O3", "-march=native", "-shared", "-fPIC", f"-DPOSTTRAIN_ISA={isa}"]
+            subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", built], check=True)
+            self._library = ctypes.CDLL(str(built))
+        self._parts = memory.zeros(torch.get_num_threads(), COLD_BYTES // 64 * 16).fill_(1)
+
+    def rate(self, name: str) -> float:
+        function = getattr(self._library, name)
+        function.restype = ctypes.c_double
+        reads = [(ctypes.c_void_p(part.data_ptr()), ctypes.c_long(len(part))) for part in self._parts]
+        arguments = reads if name == "bytes" else [(ctypes.c_long(10_000_000),)] * len(reads)
+
+        def on_one_thread(given: tuple[object, ...]) -> float:
+            start = perf_counter()
+            return function(*given) / (perf_counter() - start)
+
+        sleep(0.02)  # torch's threads spin for a while after their work
+        with ThreadPoolExecutor(len(arguments)) as pool:
+            return sum(pool.map(on_one_thread, arguments))
+
+
 def main() -> None:
     backend = kernels.backend()
-    peaks = _peaks(backend.name.removeprefix("cpu-"))
-    print(
-        f"Peaks of {backend.name} on {torch.get_num_threads()} threads, in billions a second: "
-        f"{peaks['floats']:.0f} fp32 operations, {peaks['pairs']:.0f} on 16-bit integers, "
-        f"{peaks['quads']:.0f} on 8-bit integers, {peaks['bytes']:.1f} bytes read.\n"
-    )
-    print("| Kernel | Gop/s | GB/s | Ceiling | Share of peak |\n| --- | --- | --- | --- | --- |")
-    for case in (case for cases in (_products, _attention, _rowwise) for case in cases(backend)):
-        seconds = _seconds(case.calls)
-        rates = {case.arithmetic: case.operations / seconds / 1e9, "bytes": case.bytes / seconds / 1e9}
-        ceiling = max(rates, key=lambda name: rates[name] / peaks[name])
-        label = {"floats": "fp32", "pairs": "16-bit", "quads": "8-bit", "bytes": "memory"}[ceiling]
-        speed = f"{rates[case.arithmetic]:.0f}" if case.operations else ""
-        print(
-            f"| {case.name} | {speed} | {rates['bytes']:.1f} | {label} | "
-            f"{rates[ceiling] / peaks[ceiling]:.0%} |"
-        )
+    peaks = Peaks(backend.name.removeprefix("cpu-"))
+    rows = [_row(case, peaks) for cases in (_products, _attention, _rowwise) for case in cases(backend)]
+    print(f"{backend.name} on {torch.get_num_threads()} threads. Rates are in billions a second.\n")
+    print(markdown.table(rows))
 
 
-def _peaks(isa: str) -> dict[str, float]:
-    with TemporaryDirectory() as folder:
-        source, built = Path(__file__).with_name("peak.cpp"), Path(folder, "peak.so")
-        flags = ["-std=c++20", "-O3", "-march=native", "-shared", "-fPIC", f"-DPOSTTRAIN_ISA={isa}"]
-        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", built], check=True)
-        library = ctypes.CDLL(str(built))
-    threads, peaks = torch.get_num_threads(), {}
-    parts = memory.zeros(threads, COLD_BYTES // 64 * 16).fill_(1)
-    for name in ("floats", "pairs", "quads", "bytes"):
-        function = getattr(library, name)
-        function.restype = ctypes.c_double
-        reads = [(ctypes.c_void_p(part.data_ptr()), ctypes.c_long(len(part))) for part in parts]
-        arguments = reads if name == "bytes" else [(ctypes.c_long(20_000_000),)] * threads
-        with ThreadPoolExecutor(threads) as pool:
-            for _ in range(7):
-                start = perf_counter()
-                work = sum(future.result() for future in [pool.submit(function, *each) for each in arguments])
-                peaks[name] = max(peaks.get(name, 0), work / (perf_counter() - start) / 1e9)
-    return peaks
-
-
-def _seconds(calls: list[Callable[[], object]]) -> float:
-    times = []
+def _row(case: Case, peaks: Peaks) -> dict[str, str]:
+    work = {case.arithmetic: case.operations, "bytes": case.bytes_read}
+    trials: dict[str, list[tuple[float, float]]] = {name: [] for name in work}
     for _ in range(6):
         start = perf_counter()
-        for call in calls:
+        for call in case.calls:
             call()
-        times.append((perf_counter() - start) / len(calls))
-    return median(times[1:])
+        seconds = (perf_counter() - start) / len(case.calls)
+        for name, amount in work.items():
+            trials[name].append((amount / seconds, peaks.rate(name)))
+    medians = {
+        name: [median(column) / 1e9 for column in zip(*each[1:], strict=True)]
+        for name, each in trials.items()
+    }
+    ceiling, (rate, peak) = max(medians.items(), key=lambda item: item[1][0] / item[1][1])
+    return {
+        "Kernel": case.name,
+        "Bound by": CEILINGS[ceiling],
+        "Rate": f"{rate:.0f}",
+        "Peak": f"{peak:.0f}",
+        "Share": f"{rate / peak:.0%}",
+    }
 
 
 def _cold_weights(backend: Backend, bits: int) -> list[Packed]:
@@ -112,7 +125,7 @@ def _products(backend: Backend) -> Iterator[Case]:
                 partial(backend.linear, x, each, scheme.activation_bits) for each in copies[: 4096 // rows]
             ]
             stored = size * (4 if bits == 32 else (bits + 0.5) / 8)
-            yield Case(f"linear {name}, {rows} rows", calls, stored, 2 * rows * size, arithmetic)
+            yield Case(f"linear {name}, batch {rows}", calls, stored, 2 * rows * size, arithmetic)
 
     x, gradient, copies = (
         torch.randn(1024, WIDTH),
@@ -123,7 +136,7 @@ def _products(backend: Backend) -> Iterator[Case]:
     calls = [partial(backend.input_gradient, gradient, each, 0) for each in copies]
     yield Case("input gradient, 1,024 rows", calls, size, 2048 * size, "pairs")
     calls = [partial(backend.add_weight_gradient, gradient, x, total) for total in totals]
-    yield Case("weight gradient, 1,024 rows", calls, 8 * size, 2048 * size, "pairs")
+    yield Case("weight gradient, 1,024 rows", calls, 4 * size, 2048 * size, "pairs")
 
 
 def _attention(backend: Backend) -> Iterator[Case]:
@@ -160,9 +173,9 @@ def _rowwise(backend: Backend) -> Iterator[Case]:
     )
     yield Case("gated SiLU", [partial(backend.activate, "silu", x, True) for x in gated], size / len(gated))
     yield Case("log-softmax", [partial(backend.score, logits, ones, ones.long())], size)
-    yield Case("requantize", [partial(backend.pack, [values], packed, 0)], 1.25 * size)
+    yield Case("requantize", [partial(backend.pack, [values], packed, 0)], size)
     step = AdamWStep(1, 1e-6, 0.9, 0.999, 1e-8, 0, 1, 0)
-    yield Case("clip, AdamW and clear", [partial(backend.adamw, values, gradient, moments, step)], 6 * size)
+    yield Case("clip, AdamW and clear", [partial(backend.adamw, values, gradient, moments, step)], 3 * size)
 
 
 if __name__ == "__main__":

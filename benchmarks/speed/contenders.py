@@ -69,7 +69,8 @@ def _trl(precision: str) -> Contender:
 
 
 _SAMPLERS = ("sample/generate-fp32", "sample/generate-bf16", "sample/none")
-_TRAINERS = ("step/trl-fp32", "step/trl-bf16", "step/none")
+_TRAINERS = ("step/trl-fp32", "step/trl-bf16")
+_ON_EQUAL_WORK = (*_TRAINERS, "step/none-every-group")
 
 CONTENDERS = (
     _generate("fp32"),
@@ -83,7 +84,11 @@ CONTENDERS = (
     _trl("bf16"),
     *(_ours(f"step/{q}", _TRAINERS, quant=q) for q in ("none", "w8a16", "w4a8")),
     _ours("step/lean", _TRAINERS, quant="w8a16", keep_activations=False, micro_batch_tokens=512),
-    _ours("step/worst-case", _TRAINERS, quant="w8a16", train_every_group=True),
+    # Which groups have signal is luck, so schemes are compared with each other on equal work.
+    *(
+        _ours(f"step/{q}-every-group", _ON_EQUAL_WORK, quant=q, train_every_group=True)
+        for q in ("none", "w8a16", "w4a8")
+    ),
 )
 
 

@@ -81,13 +81,15 @@ def command(tiny_llama, sums, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sample/generate-fp32", "decode/w8a16", "step/lean", "step/worst-case"])
+@pytest.mark.parametrize(
+    "name", ["sample/generate-fp32", "decode/w8a16", "step/lean", "step/w8a16-every-group"]
+)
 def test_the_command(command, name, tmp_path, capsys):
     assert main([*command, "--contenders", name]) == 0
     assert f"| {name.partition('/')[2]} | 2 |" in capsys.readouterr().out
     saved = results.read(tmp_path / "out" / "results.jsonl")
     assert [(result.repeat, result.prompt_tokens) for result in saved] == [(0, 14), (1, 14)]
-    if name == "step/worst-case":
+    if name == "step/w8a16-every-group":
         assert all(result.details["trained_tokens"] == result.completion_tokens for result in saved)
 
 
