@@ -234,7 +234,7 @@ def test_bad_requests_say_what_to_do(tiny_model, prompts, options, message):
             lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}),
             "already quantized",
         ),
-        (shutil.rmtree, "there is no folder"),
+        (lambda folder: folder.rename(f"{folder}s"), "there is no folder .*did you mean .*models"),
     ],
 )
 def test_a_damaged_model_is_named(tiny_model, tmp_path, damage, message):

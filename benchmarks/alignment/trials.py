@@ -10,6 +10,7 @@ from typing import Any
 from posttrain.core import strict_json
 from posttrain.quant import FULL_PRECISION, Scheme
 from posttrain.reinforce import samples, task
+from posttrain.reinforce.inputs import Inputs
 from posttrain.reinforce.job import Job
 from posttrain.reinforce.order import Order
 from posttrain.reinforce.trainer import Trainer
@@ -64,7 +65,8 @@ class Ledger:
 
 
 def _run(trial: Trial) -> dict[str, Any]:
-    job = Job.of(RLSettings(**trial.flags, dry_run=True))
+    given = RLSettings(**trial.flags, dry_run=True)  # no run folder
+    job = Job.of(given, Inputs.read(given, "train", given.eval_data))
     trainer, settings = Trainer(job), job.settings
     history = [trainer.step()[0] for _ in range(trial.steps)]
     assert job.held_out

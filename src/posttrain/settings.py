@@ -137,7 +137,7 @@ class ObjectiveSettings(Settings):
 
 class OptimiserSettings(Settings):
     lr: float | None = Field(default=None, gt=0, le=1)
-    """The learning rate. Default: 3e-6, and ten times that with LoRA."""
+    """The learning rate. Default: 3e-6, or 1e-5 for builtin:arithmetic; ten times that with LoRA."""
     warmup_steps: int = Field(default=0, ge=0)
     """Steps over which the learning rate rises to its full value."""
     optimizer: Literal["adamw", "muon"] = "adamw"
@@ -149,9 +149,14 @@ class OptimiserSettings(Settings):
     max_grad_norm: float = Field(default=1.0, ge=0)
     """Clip the gradient to this norm; 0 never clips."""
     lora_rank: int | None = Field(default=None, ge=0)
-    """Train adapters of this rank instead of every weight."""
+    """Train adapters of this rank instead of every weight. 0 is off."""
     lora_alpha: float | None = Field(default=None, gt=0)
     """Adapters are scaled by this over their rank. Default: twice the rank."""
+
+    @field_validator("lora_rank")
+    @classmethod
+    def _zero_is_off(cls, rank: int | None) -> int | None:
+        return rank or None
 
 
 class SpeedSettings(Settings):
@@ -178,7 +183,9 @@ class RLSettings(SpeedSettings, OptimiserSettings, ObjectiveSettings, RunSetting
         elif self.updates_per_rollout > samples:
             faults.append(f"--updates-per-rollout cannot exceed a step's {samples} samples.")
         if self.temperature == 0 or self.top_k == 1:
-            faults.append("At --temperature 0 or --top-k 1, all of a group's responses would be the same.")
+            faults.append(
+                "Raise --temperature above 0 and --top-k above 1, or a group's responses are all one."
+            )
         if (self.eval_every or self.eval_limit) and not self.eval_data:
             faults.append("--eval-every and --eval-limit need --eval-data.")
         if self.lora_alpha and not self.lora_rank:

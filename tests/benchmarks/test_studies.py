@@ -1,10 +1,12 @@
 import numpy as np
+import pytest
 
 from benchmarks import error_tokens
 from benchmarks.alignment import report, trials
 from benchmarks.alignment.__main__ import main
 
 
+@pytest.mark.slow
 def test_the_alignment_study_reports_every_arm_and_resumes(tiny_model, tmp_path, capsys, monkeypatch):
     sizes = [
         "--seeds",

@@ -1,6 +1,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 import tomllib
 from statistics import fmean
 
@@ -222,6 +224,25 @@ def test_failed_rewards_are_counted_and_leave_the_weights_finite(train, job, rew
 def test_a_reward_that_never_works_stops_the_run(train, reward):
     with pytest.raises(UserError, match=r"gave no number for any .*KeyError"):
         train(reward=reward("broken"))
+
+
+def test_a_dry_run_with_no_signal_still_times_the_backward_pass(job, reward):
+    result = posttrain.rl(**job | {"dry_run": True, "reward": reward("constant")})
+    assert result.groups_with_signal == 0 and result.longest_seconds > result.expected_seconds
+
+
+def test_a_run_that_learned_nothing_says_so(job, reward):
+    assert "weights are unchanged" in str(
+        posttrain.rl(**job | {"reward": reward("constant"), "lora_rank": 0})
+    )
+    assert posttrain.rl(**job | {"reward": reward("constant")}).updates == 0  # rank 0 was no LoRA
+
+
+@pytest.mark.parametrize("command", ["rl", "eval"])
+def test_a_fault_in_the_data_does_not_wait_for_torch(command):
+    arguments = [command, "--model", "m", "--data", "absent.csv", *["--dry-run"] * (command == "rl")]
+    script = f"import sys, posttrain.cli; print(posttrain.cli.main({arguments}), 'torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "2 False\n"
 
 
 def test_warm_up_never_starts_at_zero(train):

@@ -150,7 +150,7 @@ def _explain(error: ValidationError, settings_class: type[Settings], sources: Ma
     """One line for each setting at fault."""
     lines: dict[str, str] = {}
     for fault in error.errors():
-        reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable to")[0]
         name = str(fault["loc"][0]) if fault["loc"] else ""
         if not name:  # a rule between several settings, whose own message names them
             line = reason

@@ -1,5 +1,6 @@
 """Finds a model. Its config and tokenizer are read at once, and its weights only when asked for."""
 
+import difflib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -116,8 +117,21 @@ class ModelSource:
             StrictDataclassError,
         ) as error:
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            advice = "Name a Hub id, or a folder with config.json, a tokenizer and safetensors weights."
+            if not Path(self.location).exists():
+                cause = (
+                    f"there is no folder {self.location}{_nearest_folder(self.location)}, and no such model "
+                    f"could be fetched from the Hub ({cause.rstrip('.')})"
+                )
+            advice = "Check its spelling. Name a Hub id, a run folder, or a folder with safetensors weights."
             raise UserError(f"Cannot load --model {self.name}: {cause.rstrip('.')}.\n{advice}") from error
+
+
+def _nearest_folder(location: str) -> str:
+    path = Path(location)
+    siblings = [str(each) for each in path.parent.glob("*/")] if path.parent.is_dir() else []
+    return "".join(
+        f" (did you mean {name}?)" for name in difflib.get_close_matches(str(path), siblings, n=1, cutoff=0.8)
+    )
 
 
 def _require_model_folder(location: str) -> None:
@@ -127,7 +141,7 @@ def _require_model_folder(location: str) -> None:
     if path.is_file():
         raise ValueError(f"{location} is a file")
     if not path.exists() and (location.startswith((".", "/", "~")) or location.count("/") > 1):
-        raise ValueError(f"there is no folder {location}")
+        raise ValueError("that is no Hub id")
 
 
 @contextmanager

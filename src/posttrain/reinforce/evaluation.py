@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from posttrain.core.statistics import CONFIDENCE, Interval, mean_interval, pass_at_k
-from posttrain.reinforce.samples import Sample
+
+if TYPE_CHECKING:
+    from posttrain.reinforce.samples import Sample
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Evaluation:
     """How many responses to each row are correct."""
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], per_row: int) -> Self:
+    def of(cls, samples: Sequence["Sample"], per_row: int) -> Self:
         correct = [
             sum(s.correct for s in samples[at : at + per_row]) for at in range(0, len(samples), per_row)
         ]

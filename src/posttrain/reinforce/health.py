@@ -20,7 +20,7 @@ def warnings(history: Sequence[Mapping[str, Any]], window: int = WINDOW) -> dict
         always = f" (always {rewards.pop():g})" if len(rewards) == 1 else ""
         found["equal"] = (
             f"In every group so far all rewards were equal{always}, so there is nothing to learn from. Read "
-            "some responses, and check the reward and the answer column. If the model is always wrong, "
+            "some responses, and check --reward and the answer column. If the model is always wrong, "
             "use easier problems or raise --group-size or --max-new-tokens; if always right, use harder ones."
         )
     if len(history) < window:

@@ -7,8 +7,9 @@ from typing import Any, Self
 
 from posttrain.models import ModelSize, ModelSource
 from posttrain.reinforce import budget, task
+from posttrain.reinforce.inputs import Inputs
 from posttrain.reinforce.task import Task
-from posttrain.rewards import Reward, load_reward
+from posttrain.rewards import Reward
 from posttrain.runs import RunFolder
 from posttrain.settings import RLSettings
 
@@ -30,10 +31,8 @@ class Job:
     plan: budget.Plan
 
     @classmethod
-    def of(cls, settings: RLSettings) -> Self:
-        data = task.read(settings.data, "train", settings)
-        eval_data = task.read(settings.eval_data, "test", settings) if settings.eval_data else None
-        reward = load_reward(settings.reward) if settings.reward else None
+    def of(cls, settings: RLSettings, inputs: Inputs) -> Self:
+        data, eval_data = inputs.data, inputs.eval_data
         settings = task.with_defaults(settings, _defaults(settings, data.defaults))
         source = ModelSource(settings.model)
         train = Task.of(data, source.tokens, settings)
@@ -44,7 +43,7 @@ class Job:
         size = ModelSize.of(source.skeleton())
         plan = budget.for_training(size, settings, longest)
         settings = task.with_defaults(settings, {"micro_batch_tokens": plan.micro_batch_tokens})
-        return cls(settings, source, size, train, held_out, reward, plan)
+        return cls(settings, source, size, train, held_out, inputs.reward, plan)
 
     @property
     def fingerprints(self) -> dict[str, str]:

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, Self, TypeVar
+from typing import Self, TypeVar
 
 from posttrain import rewards
 from posttrain.core.errors import UserError, located
-from posttrain.data import Problem, ProblemSet, load_problems
+from posttrain.data import Problem, ProblemSet
 from posttrain.models import Prompt, Tokens
 from posttrain.rollout import Sampling
 from posttrain.settings import TaskSettings
@@ -60,16 +60,6 @@ class Task:
 
 
 _LEAVE_OUT = " --max-prompt-tokens leaves such rows out."
-
-
-def read(source: str, split: Literal["train", "test"], settings: TaskSettings) -> ProblemSet:
-    return load_problems(
-        source,
-        split=split,
-        columns=settings.column,
-        prompt_format=settings.prompt_format,
-        need_answers=settings.reward is None,
-    )
 
 
 def with_defaults(settings: S, defaults: Mapping[str, object]) -> S:

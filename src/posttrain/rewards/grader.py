@@ -74,7 +74,11 @@ def _matches(given: str, gold: str) -> bool:
     if given == gold:
         return True
     if max(len(given), len(gold)) > MAX_ANSWER_CHARACTERS:
-        logger.warning("An answer of over %d characters counts only if it is exact.", MAX_ANSWER_CHARACTERS)
+        logger.warning(
+            "The answer %.40r... is over %d characters, so it counts as wrong.",
+            max(given, gold, key=len),
+            MAX_ANSWER_CHARACTERS,
+        )
         return False
     if number := _gold_number(gold):
         return _matches_number(given, gold, number)

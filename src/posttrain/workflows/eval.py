@@ -6,12 +6,8 @@ from pathlib import Path
 from posttrain.core import progress, strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.settings import command
-from posttrain.models import ModelSize, ModelSource
-from posttrain.policy import Policy
-from posttrain.reinforce import budget, samples, task
 from posttrain.reinforce.evaluation import Evaluation
-from posttrain.rewards import load_reward
-from posttrain.runs import trained_settings
+from posttrain.reinforce.inputs import Inputs
 from posttrain.settings import EvalSettings, SamplingSettings
 
 
@@ -31,10 +27,15 @@ def eval(settings: EvalSettings) -> EvalResult:
     responses = Path(settings.responses).expanduser() if settings.responses else None
     if responses and (responses.exists() or not responses.parent.is_dir()):
         raise UserError(f"--responses {responses} must be a new file in a folder that exists.")
-    data = task.read(settings.data, "test", settings)
-    judge = samples.Judge(load_reward(settings.reward) if settings.reward else None)
+    inputs = Inputs.read(settings, "test")
+
+    from posttrain.models import ModelSize, ModelSource  # these take seconds, for torch
+    from posttrain.policy import Policy
+    from posttrain.reinforce import budget, samples, task
+    from posttrain.runs import trained_settings
+
     source = ModelSource(settings.model)
-    defaults = dict(data.defaults)
+    defaults = dict(inputs.data.defaults)
     if settings.samples > 1:
         defaults["temperature"] = SamplingSettings.model_fields["temperature"].default
     if quant := trained_settings(settings.model).get(
@@ -42,14 +43,14 @@ def eval(settings: EvalSettings) -> EvalResult:
     ):  # a run is judged as the policy that it trained
         defaults["quant"] = quant
     settings = task.with_defaults(settings, defaults)
-    problems = task.Task.of(data, source.tokens, settings, settings.limit)
+    problems = task.Task.of(inputs.data, source.tokens, settings, settings.limit)
     plan = budget.for_sampling(ModelSize.of(source.skeleton()), settings, problems.longest_prompt)
 
     with progress.task(f"Loading {settings.model}"):
         policy = Policy(source, settings.quant)
     sampler = replace(policy.sampler, cache_slots=plan.cache_slots)
     answers = samples.draw(sampler, problems.items, task.sampling(settings, policy.tokens, settings.samples))
-    judge.reward(answers, steps_done=0)
+    samples.Judge(inputs.reward).reward(answers, steps_done=0)
     if responses:
         with explaining_storage_errors(f"write {responses}"):
             responses.write_text(

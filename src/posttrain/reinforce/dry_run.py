@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from textwrap import indent, shorten
+from time import perf_counter
 from typing import Any
 
 from posttrain.core import progress
@@ -10,7 +11,8 @@ from posttrain.core.statistics import Interval
 from posttrain.reinforce import budget, health
 from posttrain.reinforce.evaluation import Evaluation, with_interval
 from posttrain.reinforce.job import Job
-from posttrain.reinforce.trainer import Trainer
+from posttrain.reinforce.samples import Sample
+from posttrain.reinforce.trainer import Metrics, Trainer
 
 TRIAL_PROMPTS = 8
 
@@ -27,26 +29,24 @@ class DryRunResult:
     mismatch_max: float
     seconds_per_step: float
     expected_seconds: float
-    """Without evaluations. It grows if responses lengthen, or more groups have signal."""
+    """If every step is like the trial's. Evaluations are not counted."""
+    longest_seconds: float
+    """If every group has signal, and responses stay as long as they are."""
     expected_memory_gb: float
     warnings: list[str]
     samples: list[dict[str, Any]]
 
     def __str__(self) -> str:
-        shown = [
-            f"Prompt: {shorten(each['prompt'], 300)}\nResponse, reward {each['reward']} "
-            f"({each['finish_reason']}):\n" + indent(each["response"].strip(), "  | ", lambda _: True)
-            for each in self.samples
-        ]
         lines = [
             f"Pass rate on {self.prompts} problems: {with_interval(self.pass_rate, self.interval)}",
             f"Groups with any signal: {self.groups_with_signal:.0%}",
             f"Responses cut off: {self.cut_off:.0%}; with no answer: {self.no_answer:.0%}",
             f"Expected time: {timedelta(seconds=round(self.expected_seconds))}, at "
             f"{self.seconds_per_step:.1f} s a step",
+            f"If every group comes to have signal: {timedelta(seconds=round(self.longest_seconds))}",
             f"Expected memory: at most about {self.expected_memory_gb:.1f} GB",
         ]
-        return "\n\n".join([*shown, "\n".join(lines), *self.warnings])
+        return "\n\n".join([*map(_shown, self.samples), "\n".join(lines), *self.warnings])
 
 
 def dry_run(job: Job) -> DryRunResult:
@@ -56,7 +56,11 @@ def dry_run(job: Job) -> DryRunResult:
         trainer = Trainer(replace(job, settings=settings.model_copy(update={"prompts_per_step": prompts})))
         metrics, samples = trainer.step()
     passes = Evaluation.of(samples, settings.group_size)
-    seconds = metrics["seconds"] * settings.prompts_per_step / prompts
+    scale = settings.prompts_per_step / prompts
+    seconds, untrained = scale * metrics["seconds"], metrics["completion_tokens"] - metrics["trained_tokens"]
+    longest = seconds + scale * untrained * _seconds_to_train_a_token(
+        trainer, metrics, samples[: settings.group_size]
+    )
     ranked = sorted(samples, key=lambda sample: sample.reward or 0)
     return DryRunResult(
         prompts=passes.rows,
@@ -69,9 +73,30 @@ def dry_run(job: Job) -> DryRunResult:
         mismatch_max=metrics["mismatch_max"],
         seconds_per_step=seconds,
         expected_seconds=seconds * settings.steps,
+        longest_seconds=longest * settings.steps,
         expected_memory_gb=job.plan.peak_bytes / budget.GB,
         warnings=list(health.warnings([metrics], window=1).values()),
         samples=[
             sample.record() for sample in dict.fromkeys([ranked[-1], ranked[len(ranked) // 2], ranked[0]])
         ],
+    )
+
+
+def _seconds_to_train_a_token(trainer: Trainer, metrics: Metrics, group: list[Sample]) -> float:
+    if metrics["trained_tokens"]:
+        return metrics["update_seconds"] / metrics["trained_tokens"]
+    start = perf_counter()
+    trainer.learner.backward([sample.rollout for sample in group], lambda _, logprobs: logprobs.sum())
+    return (perf_counter() - start) / sum(len(sample.rollout.token_ids) for sample in group)
+
+
+def _shown(sample: dict[str, Any]) -> str:
+    ending = "cut off" if sample["finish_reason"] == "length" else "finished"
+    return "\n".join(
+        [
+            f"Prompt: {shorten(sample['prompt'], 300)}",
+            indent(sample["response"].strip(), "  | ", lambda _: True),
+            f"Reward {sample['reward']}; {ending}; its answer {sample['extracted']!r}, the gold "
+            f"{sample['answer']!r}",
+        ]
     )

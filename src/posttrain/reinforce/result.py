@@ -30,12 +30,14 @@ class RLResult:
     model: str
     steps: int
     backend: str
+    updates: int
     seconds: float
     """In steps; loading, evaluating and saving are not counted."""
     first_reward: float | None
     last_reward: float | None
     """Means over the first and the last few steps."""
     mismatch_max: float
+    mismatch_tokens: int
     responses: int
     cut_off: int
     no_answer: int
@@ -52,6 +54,8 @@ class RLResult:
             model=str(run.model_path),
             steps=trainer.counters.step,
             backend=trainer.policy.backend,
+            updates=sum(line["updates"] for line in lines),
+            mismatch_tokens=sum(line["mismatch_tokens"] for line in lines),
             seconds=sum(line["seconds"] for line in lines),
             first_reward=fmean(rewards[:few]) if rewards else None,
             last_reward=fmean(rewards[-few:]) if rewards else None,
@@ -84,10 +88,13 @@ class RLResult:
             f"Of {self.responses:,} training responses, {self.cut_off:,} were cut off and "
             f"{self.no_answer:,} had no answer.{failures}",
             f"Steps: {self.steps:,} in {timedelta(seconds=round(self.seconds))}. Largest mismatch "
-            f"between sampler and learner: {self.mismatch_max:.2g}.",
+            f"between sampler and learner: {self.mismatch_max:.2g}, over {self.mismatch_tokens:,} "
+            "recomputed tokens.",
             f"The model is in {self.model}",
         ]
-        if not self.held_out:
+        if not self.updates:
+            lines.append("No step had anything to learn from, so its weights are unchanged.")
+        elif not self.held_out:
             lines.append("To see held-out accuracy before and after, run with --eval-data.")
         return "\n".join(lines)
 

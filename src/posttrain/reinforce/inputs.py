@@ -1,0 +1,33 @@
+"""A user's data and reward, read before torch is imported, so that a fault in them is reported at once."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from posttrain.data import ProblemSet, load_problems
+from posttrain.rewards import Reward, load_reward
+from posttrain.settings import TaskSettings
+from posttrain.tables import Split
+
+
+@dataclass(frozen=True)
+class Inputs:
+    data: ProblemSet
+    eval_data: ProblemSet | None
+    reward: Reward | None
+
+    @classmethod
+    def read(cls, settings: TaskSettings, split: Split, eval_source: str | None = None) -> Self:
+        def problems(source: str, split: Split) -> ProblemSet:
+            return load_problems(
+                source,
+                split=split,
+                columns=settings.column,
+                prompt_format=settings.prompt_format,
+                need_answers=settings.reward is None,
+            )
+
+        return cls(
+            problems(settings.data, split),
+            problems(eval_source, "test") if eval_source else None,
+            load_reward(settings.reward) if settings.reward else None,
+        )
