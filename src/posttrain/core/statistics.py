@@ -55,5 +55,9 @@ def paired_interval(
     return (max(-1.0, mean - radius), min(1.0, mean + radius))
 
 
+def with_interval(rate: float, interval: Interval) -> str:
+    return f"{rate:.1%} ({CONFIDENCE:.0%} interval {interval[0]:.1%} to {interval[1]:.1%})"
+
+
 def _critical_value(confidence: float) -> float:
     return NormalDist().inv_cdf((1 + confidence) / 2)

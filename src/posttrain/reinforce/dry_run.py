@@ -7,9 +7,9 @@ from time import perf_counter
 from typing import Any
 
 from posttrain.core import progress
-from posttrain.core.statistics import Interval
+from posttrain.core.statistics import Interval, with_interval
 from posttrain.reinforce import budget, health
-from posttrain.reinforce.evaluation import Evaluation, with_interval
+from posttrain.reinforce.evaluation import Evaluation
 from posttrain.reinforce.job import Job
 from posttrain.reinforce.samples import Sample
 from posttrain.reinforce.trainer import Metrics, Trainer

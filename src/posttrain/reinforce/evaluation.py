@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING, Self
 
-from posttrain.core.statistics import CONFIDENCE, Interval, mean_interval, pass_at_k
+from posttrain.core.statistics import Interval, mean_interval, pass_at_k, with_interval
 
 if TYPE_CHECKING:
     from posttrain.reinforce.samples import Sample
@@ -61,7 +61,3 @@ class Evaluation:
             f"{self.no_answer:,} had no answer."
         )
         return "\n".join(lines)
-
-
-def with_interval(rate: float, interval: Interval) -> str:
-    return f"{rate:.1%} ({CONFIDENCE:.0%} interval {interval[0]:.1%} to {interval[1]:.1%})"

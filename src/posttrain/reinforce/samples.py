@@ -10,7 +10,7 @@ from typing import Any
 from posttrain import rewards
 from posttrain.core import progress
 from posttrain.core.errors import UserError
-from posttrain.reinforce.task import Item
+from posttrain.reinforce.task import Item, as_plain_text
 from posttrain.rewards import Attempt, Grade, Reward
 from posttrain.rollout import Keeper, Rollout, Sampler, Sampling, error_tokens
 
@@ -24,8 +24,6 @@ class Sample:
     grade: Grade | None
     """None if the row has no gold answer."""
     reward: float | None = None
-    failure: str | None = None
-    """Why there is no reward."""
     advantage: float = 0.0
     tape_rows: list[int] | None = None
 
@@ -50,11 +48,8 @@ class Sample:
         return error_tokens.flags(self.error_spans, len(self.rollout.token_ids))
 
     def record(self) -> dict[str, Any]:
-        prompt = self.item.prompt
         return {
-            "prompt": prompt
-            if isinstance(prompt, str)
-            else "\n".join(str(each["content"]) for each in prompt),
+            "prompt": as_plain_text(self.item.prompt),
             "response": self.rollout.text,
             "reward": self.reward,
             "finish_reason": self.rollout.finish_reason,
@@ -105,9 +100,8 @@ class Judge:
             for s in samples
         ]
         scores = self.function(attempts, steps_done, self.last_step)
-        failures = iter(scores.failures)
         for sample, value in zip(samples, scores.values, strict=True):
-            sample.reward, sample.failure = value, next(failures) if value is None else None
+            sample.reward = value
         if steps_done == 0 and len(scores.failures) == len(samples):
             raise UserError(
                 f"--reward gave no number for any of {len(samples)} responses: {scores.failures[0]}"

@@ -40,7 +40,7 @@ class Task:
         items, left_out = [], dict[str, list[str]]()
         for problem in data.problems[:limit]:
             with located(problem.where):
-                prompt = _as_chat(problem) if chat else _as_text(problem)
+                prompt = _as_chat(problem) if chat else as_plain_text(problem.prompt)
                 item = Item(problem, prompt, tokens.encode(prompt), rewards.final_answer(problem.answer))
                 if reason := _reason_to_leave_out(item, settings):
                     left_out.setdefault(reason, []).append(problem.where)
@@ -93,7 +93,5 @@ def _as_chat(problem: Problem) -> Prompt:
     )
 
 
-def _as_text(problem: Problem) -> str:
-    if isinstance(problem.prompt, str):
-        return problem.prompt
-    return "\n".join(str(message["content"]) for message in problem.prompt)
+def as_plain_text(prompt: Prompt) -> str:
+    return prompt if isinstance(prompt, str) else "\n".join(str(message["content"]) for message in prompt)

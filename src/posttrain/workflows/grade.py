@@ -9,7 +9,7 @@ from posttrain import rewards
 from posttrain.core import progress
 from posttrain.core.errors import UserError
 from posttrain.core.settings import Settings, command
-from posttrain.core.statistics import CONFIDENCE, Interval, wilson_interval
+from posttrain.core.statistics import Interval, wilson_interval, with_interval
 from posttrain.data import load_responses
 from posttrain.rewards import Grade
 
@@ -35,11 +35,8 @@ class GradeResult:
     """One for each row, in the file's order."""
 
     def __str__(self) -> str:
-        low, high = self.interval
-        headline = (
-            f"{self.correct:,} of {self.rows - self.no_gold:,} correct: "
-            f"{self.accuracy:.1%} ({CONFIDENCE:.0%} interval {low:.1%} to {high:.1%})"
-        )
+        graded = self.rows - self.no_gold
+        headline = f"{self.correct:,} of {graded:,} correct: {with_interval(self.accuracy, self.interval)}"
         notes = {
             "Gave no answer, so wrong": self.no_answer,
             "Passed the time limit, so wrong": self.timed_out,
