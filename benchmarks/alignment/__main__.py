@@ -7,6 +7,7 @@ import argparse
 import logging
 import sys
 from pathlib import Path
+from statistics import fmean
 
 from benchmarks.alignment import report
 from benchmarks.alignment.trials import ARMS, Ledger, Trial, log
@@ -29,7 +30,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _study(args: argparse.Namespace) -> str:
-    ledger = Ledger(args.out / "trials.json")
+    ledger = Ledger(args.out / "trials.json", args.workers)
     shared = {
         "model": args.model,
         "data": args.data,
@@ -38,24 +39,22 @@ def _study(args: argparse.Namespace) -> str:
         "updates_per_rollout": args.updates,
     }
 
-    def pilot(arm: str, lr: float) -> float:
+    def pilot(arm: str, lr: float) -> Trial:
         flags = shared | ARMS[arm] | {"lr": lr, "seed": PILOT_SEED}
-        return (
-            sum(ledger.outcome(Trial(flags, args.pilot_steps, args.pilot_rows, pilot=True))["policy"])
-            / args.pilot_rows
-        )
+        return Trial(flags, args.pilot_steps, args.pilot_rows, pilot=True)
 
-    pilots = {arm: {lr: pilot(arm, lr) for lr in sorted(args.lrs)} for arm in ARMS}
-    lrs = {
-        arm: max(scores, key=scores.__getitem__) for arm, scores in pilots.items()
-    }  # a tie goes to the lowest
-    untrained = ledger.outcome(Trial(shared, steps=0, rows=args.rows))
-    runs: dict[str, list[report.Outcome]] = {arm: [] for arm in ARMS}
-    for seed in range(args.seeds):
-        for arm, flags in ARMS.items():
-            runs[arm].append(
-                ledger.outcome(Trial(shared | flags | {"lr": lrs[arm], "seed": seed}, args.steps, args.rows))
-            )
+    def full(arm: str, seed: int) -> Trial:
+        return Trial(shared | ARMS[arm] | {"lr": lrs[arm], "seed": seed}, args.steps, args.rows)
+
+    start, seeds = Trial(shared, steps=0, rows=args.rows), range(args.seeds)
+    ledger.complete([*(pilot(arm, lr) for arm in ARMS for lr in args.lrs), start])
+    pilots = {
+        arm: {lr: fmean(ledger.outcome(pilot(arm, lr))["policy"]) for lr in sorted(args.lrs)} for arm in ARMS
+    }
+    lrs = {arm: max(scores, key=scores.get) for arm, scores in pilots.items()}  # a tie goes to the lowest
+    ledger.complete([full(arm, seed) for seed in seeds for arm in ARMS])
+    untrained = ledger.outcome(start)
+    runs = {arm: [ledger.outcome(full(arm, seed)) for seed in seeds] for arm in ARMS}
     text = report.tables(untrained, runs, lrs, pilots)
     (args.out / "report.md").write_text(text, encoding="utf-8")
     report.plot(untrained, runs, args.out / "alignment.png")
@@ -76,11 +75,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--quant", default="w4a16", help="of every arm but full precision")
     add("--updates", type=int, default=4, help="optimiser steps for each rollout")
     add("--seeds", type=int, default=3, choices=range(2, 100), metavar="N", help="for each arm; 2 or more")
-    add("--steps", type=int, default=16, help="of each run")
+    add("--steps", type=int, default=24, help="of each run")
     add("--rows", type=int, default=200, help="held-out problems to evaluate on")
     add("--lrs", type=float, nargs="+", default=[3e-6, 1e-5, 3e-5], help="to pilot")
-    add("--pilot-steps", type=int, default=8, help="of each pilot")
+    add("--pilot-steps", type=int, default=10, help="of each pilot")
     add("--pilot-rows", type=int, default=100, help="unseen training problems that judge a pilot")
+    add("--workers", type=int, default=2, help="runs at once, each on one thread and about 4 GB")
     return parser
 
 

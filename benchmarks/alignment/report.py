@@ -1,7 +1,7 @@
 """The study's tables and plot. The seed is the independent unit, so intervals are Student's over seeds."""
 
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ def tables(
             "Masked low, high": ", ".join(
                 f"{fmean(_pooled(each, f'masked_{side}') or [0]):.0%}" for side in ("low", "high")
             ),
-            "Seconds": f"{sum(_pooled(each, 'seconds')) / len(each):.0f}",
+            "Seconds a step": f"{median(_pooled(each, 'seconds')):.1f}",
         }
         for arm, each in runs.items()
     ]

@@ -1,11 +1,16 @@
 """The arms of the study, and one training run of one arm."""
 
-import gc
 import json
 import logging
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
+from multiprocessing import get_context
 from pathlib import Path
+from statistics import fmean
 from typing import Any
+
+import torch
 
 from posttrain.core import strict_json
 from posttrain.quant import FULL_PRECISION, Scheme
@@ -43,25 +48,22 @@ class Trial:
 class Ledger:
     """Finished trials, saved after each, so that the study resumes."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, workers: int) -> None:
+        self._path, self._workers = path, workers
         self._saved = json.loads(path.read_text())["trials"] if path.exists() else []
 
-    def outcome(self, trial: Trial) -> dict[str, Any]:
-        for entry in self._saved:
-            if entry["trial"] == vars(trial):
-                return entry["outcome"]
-        outcome = _run(trial)
-        gc.collect()
-        log.info(
-            "%s, %d steps: %.1f%%",
-            trial.flags,
-            trial.steps,
-            100 * sum(outcome["policy"]) / len(outcome["policy"]),
-        )
-        self._saved.append({"trial": vars(trial), "outcome": outcome})
-        durable.write_text(self._path, strict_json.dumps({"format": FORMAT, "trials": self._saved}))
-        return outcome
+    def outcome(self, trial: Trial) -> dict[str, Any] | None:
+        return next((entry["outcome"] for entry in self._saved if entry["trial"] == vars(trial)), None)
+
+    def complete(self, trials: Sequence[Trial]) -> None:
+        """Run those that are not saved yet, each on one thread: small products do not split well."""
+        with ProcessPoolExecutor(self._workers, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+            running = {pool.submit(_run, each): each for each in trials if self.outcome(each) is None}
+            for finished in as_completed(running):
+                trial, outcome = running[finished], finished.result()
+                log.info("%s, %d steps: %.1f%%", trial.flags, trial.steps, 100 * fmean(outcome["policy"]))
+                self._saved.append({"trial": vars(trial), "outcome": outcome})
+                durable.write_text(self._path, strict_json.dumps({"format": FORMAT, "trials": self._saved}))
 
 
 def _run(trial: Trial) -> dict[str, Any]:
