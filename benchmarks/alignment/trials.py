@@ -19,7 +19,7 @@ from posttrain.reinforce.inputs import Inputs
 from posttrain.reinforce.job import Job
 from posttrain.reinforce.order import Order
 from posttrain.reinforce.trainer import Trainer
-from posttrain.runs import durable
+from posttrain.core import durable
 from posttrain.settings import RLSettings
 
 log = logging.getLogger("benchmarks.alignment")

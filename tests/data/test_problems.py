@@ -119,7 +119,7 @@ def test_rejected_rows_share_one_warning(load, caplog):
         ("q", "\frac{1}{2}", "backslash"),
         ("cut \ud83d", 1, "not valid Unicode"),
         (CHAT[:1], 1, "no user turn"),
-        ([{"role": "user", "content": [{"type": "image"}]}], 1, "other than text"),
+        ([{"role": "user", "content": [{"type": "audio"}]}], 1, "other than text"),
         (["a", "b"], 1, "role and content"),
     ],
 )

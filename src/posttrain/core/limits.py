@@ -5,3 +5,6 @@ MAX_ROW_CHARACTERS = 16_000_000
 
 MAX_NESTING = 32
 """How deep lists and objects may lie inside one another in a row."""
+
+MAX_IMAGE_BYTES = 64_000_000
+MAX_IMAGE_PIXELS = 50_000_000

@@ -7,15 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from posttrain.core.errors import UserError
 from posttrain.data.answers import warn_of_decimal_commas
-from posttrain.data.builtin import find_builtin
-from posttrain.data.prompt_format import PromptFormat
-from posttrain.data.prompts import PromptReader
-from posttrain.data.rejected import Rejected, UnusableRow, summarise
-from posttrain.data.roles import ANSWER, PROMPT, Columns, expected_names
-from posttrain.data.values import Message, as_answer
-from posttrain.tables import Row, Split, fold, lookup, parse_roles, read_rows
+from posttrain.data.choices import letter_of
+from posttrain.data.layout import Exchange, Layout, Reading
+from posttrain.data.messages import Message, text_of
+from posttrain.data.rejected import Rejected, UnusableRow, report
+from posttrain.data.roles import ANSWER
+from posttrain.data.values import as_answer
+from posttrain.tables import Row, Split, lookup
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +29,8 @@ class Problem:
     columns: Mapping[str, Any]
     """The whole row, untouched, for users' reward functions."""
     where: str
+    choices: tuple[str, ...] = ()
+    """Of a multiple-choice question, whose answer is then a letter."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class ProblemSet:
     digest: str
     """Of the prompts and answers as read, in order: two spellings of one data set share it."""
     layout: str
-    """The columns in use, such as `question/answer`, or `verl`."""
+    """Its name, such as `verl`, or else the columns in use, such as `question/answer`."""
     defaults: Mapping[str, object]
     """Settings that suit a builtin data set; empty for any other."""
 
@@ -51,64 +52,48 @@ def load_problems(
     columns: Sequence[str] = (),
     prompt_format: str | None = None,
     need_answers: bool = True,
+    image_folder: str | None = None,
 ) -> ProblemSet:
     """Read a file, folder, Hub data set or builtin.
 
     `split` picks the part of a source that has several and names none. `columns` holds `ROLE=NAME`
     strings. Without `need_answers`, a row with no usable answer is kept, with None as its answer.
     """
-    chosen = parse_roles(columns, (PROMPT.name, ANSWER.name))
-    template = None if prompt_format is None else PromptFormat(prompt_format)
-    defaults: Mapping[str, object] = {}
-    rows: Iterable[Row]
-    if found := find_builtin(source, split):
-        builtin, split = found
-        rows = (Row(values, f"{source} row {n}") for n, values in enumerate(builtin.generate(split), 1))
-        template, defaults = template or PromptFormat(builtin.prompt_format), dict(builtin.defaults)
-    else:
-        expected = [*expected_names((PROMPT, ANSWER), chosen), *(template.fields if template else ())]
-        rows = read_rows(source, split=split, expected=expected)
+    layout = Layout(source, split, Reading(columns, prompt_format, image_folder), ANSWER)
+    if need_answers and not (layout.reply_column or layout.is_chat):
+        layout.table.require(ANSWER)
 
-    table = Columns(source, rows, chosen)
-    prompts = PromptReader(table, template)
-    answer_column = table.require(ANSWER) if need_answers else table.find(ANSWER)
-    if answer_column and fold(answer_column) in map(fold, prompts.fields.values()):
-        logger.warning("%s: the prompts include the answer column, %r.", source, answer_column)
-
-    problems, rejected = [], []
-    for number, row in enumerate(table.rows):
+    problems, rejected, answered = [], [], []
+    for number, row in enumerate(layout.table.rows):
         try:
-            prompt, answer = prompts.read(row), _answer(row, answer_column, need_answers)
-            problems.append(Problem(prompt, answer, row.values, row.where))
+            exchange = layout.read(row)
+            answer = _answer(row, layout.reply_column, exchange, need_answers)
+            problems.append(Problem(exchange.prompt, answer, row.values, row.where, exchange.choices))
+            answered += [row.where] if exchange.later and layout.reply_column else []
         except UnusableRow as reason:
             rejected.append(Rejected(number, row.where, str(reason)))
-    if not problems:
-        raise UserError(
-            f"{source} has no usable rows: {summarise(rejected)}. "
-            "Fix them, or choose other columns with --column prompt=NAME and --column answer=NAME."
+    report(source, len(problems), rejected)
+    if answered:
+        logger.warning(
+            "%s: the turns after the last user message are left out of the prompt, here and in later rows, "
+            "since they would give the answer away.",
+            answered[0],
         )
-    if rejected:
-        total = len(problems) + len(rejected)
-        logger.warning(f"Left out {len(rejected):,} of {total:,} rows: {summarise(rejected)}.")
     warn_of_decimal_commas((problem.answer, problem.where) for problem in problems)
-
-    layout = _layout(prompts.fields.values(), answer_column)
-    return ProblemSet(tuple(problems), tuple(rejected), _digest(problems), layout, defaults)
+    return ProblemSet(tuple(problems), tuple(rejected), _digest(problems), layout.name, layout.defaults)
 
 
-def _answer(row: Row, column: str | None, needed: bool) -> str | None:
+def _answer(row: Row, column: str | None, exchange: Exchange, needed: bool) -> str | None:
+    value = lookup(row, column) if column else text_of(exchange.later[-1]) if exchange.later else None
+    if isinstance(value, list) and value and isinstance(value[-1], dict) and "content" in value[-1]:
+        value = text_of(value[-1])  # a completion that is written as messages
     try:
-        return as_answer(lookup(row, column)) if column else None
+        answer = as_answer(value)
+        return letter_of(answer, exchange.choices, isinstance(value, int)) if exchange.choices else answer
     except UnusableRow:
         if needed:
             raise
         return None
-
-
-def _layout(prompt_columns: Iterable[str], answer_column: str | None) -> str:
-    if answer_column == "reward_model.ground_truth":
-        return "verl"
-    return "+".join(prompt_columns) + (f"/{answer_column}" if answer_column else "")
 
 
 def _digest(problems: Iterable[Problem]) -> str:

@@ -1,35 +1,40 @@
-"""Building a row's prompt: one column as it is, or several through `--prompt-format`."""
+"""Building a row's prompt: one column as it is, Alpaca's two, or several through `--prompt-format`."""
 
 import logging
 
 from posttrain.core.errors import UserError
+from posttrain.data.choices import with_choices
+from posttrain.data.messages import Message, as_text_or_messages, parts_of
 from posttrain.data.prompt_format import PromptFormat
 from posttrain.data.rejected import UnusableRow
-from posttrain.data.roles import PROMPT, Columns
-from posttrain.data.values import Message, as_text, as_text_or_messages
+from posttrain.data.roles import INPUT, PROMPT, Columns
+from posttrain.data.values import as_text
 from posttrain.tables import Row, fold, lookup
 
 logger = logging.getLogger(__name__)
 
 _ROLE_FIELDS = ("question", "prompt")
 # A question is seldom complete without these, in a table that has them.
-_COMPANIONS = ("input", "body", "context", "passage", "choices", "options", "system", "system_prompt")
+_COMPANIONS = ("instruction", "input", "body", "context", "passage")
 
 
 class PromptReader:
     """`column` is the prompt role's column, or None if the format is built from others alone."""
 
-    def __init__(self, columns: Columns, prompt_format: PromptFormat | None) -> None:
+    def __init__(self, columns: Columns, prompt_format: PromptFormat | None, chat_column: str | None) -> None:
         self._format = prompt_format or PromptFormat("{prompt}")
-        self._dropped_reply = False
         self.column: str | None
+        self.input_column = None
         if prompt_format is None:
-            self.column = columns.require(PROMPT)
+            self.column = chat_column or columns.require(PROMPT)
             self.fields = {"prompt": self.column}
-            _warn_of_companions(columns, self.column)
+            if fold(self.column) == "instruction" or INPUT.name in columns.chosen:
+                self.input_column = columns.find(INPUT)
+            if not chat_column:
+                _warn_of_companions(columns, self.column, self.input_column)
             return
 
-        role_column = columns.find(PROMPT)
+        role_column = chat_column or columns.find(PROMPT)
         self.fields = {field: _column_for(field, role_column, columns) for field in prompt_format.fields}
         used = {fold(name) for name in self.fields.values()}
         self.column = role_column if role_column and fold(role_column) in used else None
@@ -39,29 +44,28 @@ class PromptReader:
                 f"Write {{{role_column}}} in the format, or leave out one of the flags."
             )
 
-    def read(self, row: Row) -> str | list[Message]:
-        if self.column is None:
-            return self._fill(row, "")
-        prompt = as_text_or_messages(lookup(row, self.column))
+    def read(self, row: Row, choices: tuple[str, ...]) -> tuple[str | list[Message], list[Message]]:
+        """The prompt, which ends with the last user turn, and the turns that follow it."""
+        prompt = as_text_or_messages(lookup(row, self.column)) if self.column else ""
         if isinstance(prompt, str):
-            return self._fill(row, prompt)
+            more = as_text(lookup(row, self.input_column)) if self.input_column else ""
+            return self._fill(row, f"{prompt}\n{more}" if prompt and more else prompt or more, choices), []
 
         asked = [index for index, message in enumerate(prompt) if message["role"] == "user"]
         if not asked:
             raise UnusableRow("the messages have no user turn" if prompt else "empty prompt")
         *history, question = prompt[: asked[-1] + 1]
-        if question is not prompt[-1] and not self._dropped_reply:
-            self._dropped_reply = True
-            logger.warning(
-                "%s: the turns after the last user message are left out of the prompt, here and in "
-                "later rows, since they would give the answer away.",
-                row.where,
-            )
-        return [*history, question | {"content": self._fill(row, question["content"])}]
+        parts = parts_of(question)
+        if texts := [at for at, part in enumerate(parts) if "text" in part]:
+            parts[texts[-1]] = {"type": "text", "text": self._fill(row, parts[texts[-1]]["text"], choices)}
+        content = parts[0]["text"] if isinstance(question["content"], str) else parts
+        return [*history, question | {"content": content}], prompt[asked[-1] + 1 :]
 
-    def _fill(self, row: Row, question: str) -> str:
+    def _fill(self, row: Row, question: str, choices: tuple[str, ...]) -> str:
         values = {
-            field: question if self.column and fold(name) == fold(self.column) else as_text(lookup(row, name))
+            field: with_choices(question, choices)
+            if self.column and fold(name) == fold(self.column)
+            else as_text(lookup(row, name))
             for field, name in self.fields.items()
         }
         if not (question if self.column else "".join(values.values())).strip():
@@ -77,11 +81,11 @@ def _column_for(field: str, role_column: str | None, columns: Columns) -> str:
     raise columns.missing(field, f"Change --prompt-format; for braces as text, write {{{{{field}}}}}.")
 
 
-def _warn_of_companions(columns: Columns, column: str) -> None:
+def _warn_of_companions(columns: Columns, column: str, input_column: str | None) -> None:
     if PROMPT.name in columns.chosen:
         return
     for name in _COMPANIONS:
-        if name != column and columns.has_values(name):
+        if name not in (column, input_column) and columns.has_values(name):
             logger.warning(
                 f"The prompt is the column {column!r} alone, without {name!r}. "
                 f"To include it, add --prompt-format '{{{name}}}\\n{{{column}}}'."

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from posttrain.core.errors import UserError
 from posttrain.data.answers import warn_of_decimal_commas
+from posttrain.data.messages import as_text_or_messages, text_of
 from posttrain.data.rejected import Rejected, UnusableRow, summarise
-from posttrain.data.roles import ANSWER, RESPONSE, Columns, expected_names
-from posttrain.data.values import as_answer, as_text_or_messages
+from posttrain.data.roles import GOLD, RESPONSE, Columns, expected_names
+from posttrain.data.values import as_answer
 from posttrain.tables import Row, lookup, parse_roles, read_rows
 
 logger = logging.getLogger(__name__)
@@ -26,9 +27,9 @@ class Response:
 
 def load_responses(source: str, columns: Sequence[str] = ()) -> list[Response]:
     """Read a file, folder or Hub data set. `columns` holds `ROLE=NAME` strings."""
-    chosen = parse_roles(columns, (RESPONSE.name, ANSWER.name))
-    table = Columns(source, read_rows(source, expected=expected_names((RESPONSE, ANSWER), chosen)), chosen)
-    response_column, answer_column = table.require(RESPONSE), table.require(ANSWER)
+    chosen = parse_roles(columns, (RESPONSE.name, GOLD.name))
+    table = Columns(source, read_rows(source, expected=expected_names((RESPONSE, GOLD), chosen)), chosen)
+    response_column, answer_column = table.require(RESPONSE), table.require(GOLD)
 
     responses, without_gold = [], []
     for number, row in enumerate(table.rows):
@@ -55,4 +56,4 @@ def _response(row: Row, column: str) -> str:
         ) from None
     if isinstance(response, str):
         return response
-    return next((str(turn["content"]) for turn in reversed(response) if turn["role"] == "assistant"), "")
+    return next((text_of(turn) for turn in reversed(response) if turn["role"] == "assistant"), "")

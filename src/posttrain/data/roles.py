@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
+from typing import Any
 
 from posttrain.core.errors import UserError
 from posttrain.tables import MISSING, Row, column_names, lookup
@@ -19,12 +20,19 @@ class Role:
     name: str
     usual: tuple[str, ...]
     """Column names that mean this role, best first."""
-    fallbacks: tuple[str, ...]
+    fallbacks: tuple[str, ...] = ()
     """Names that mean it only in a table that has none of the usual ones."""
 
 
-PROMPT = Role("prompt", ("prompt", "question", "problem", "query"), ("instruction", "input", "messages"))
-ANSWER = Role(
+MESSAGES = Role("messages", ("messages", "conversations", "conversation"))
+PROMPT = Role("prompt", ("prompt", "question", "problem", "query"), ("instruction", "input", *MESSAGES.usual))
+INPUT = Role("input", ("input", "instances.0.input"), ("context",))
+SYSTEM = Role("system", ("system", "system_prompt"))
+HISTORY = Role("history", ("history",))
+TOOLS = Role("tools", ("tools",))
+IMAGE = Role("image", ("images", "image"), ("image_path", "img"))
+CHOICES = Role("choices", ("choices", "options"))
+GOLD = Role(
     "answer",
     (
         "reward_model.ground_truth",
@@ -44,6 +52,12 @@ RESPONSE = Role(
     ("response", "completion", "model_response", "model_output", "generation", "generated_text"),
     ("prediction", "output", "responses", "completions"),
 )
+"""What a model said, for `grade`."""
+_WRITTEN = ("output", "completion", "response", "instances.0.output")
+ANSWER = Role("answer", GOLD.usual, GOLD.fallbacks + _WRITTEN)
+REPLY = Role("response", _WRITTEN, ("chosen", "solution", *GOLD.usual, "answers", "reference", "label"))
+"""The text to train on: a worked solution, where a table has both that and the bare answer."""
+OF_EXAMPLES = (PROMPT, INPUT, REPLY, ANSWER, MESSAGES, SYSTEM, HISTORY, TOOLS, IMAGE, CHOICES)
 
 
 def expected_names(roles: Sequence[Role], chosen: Mapping[str, str]) -> list[str]:
@@ -64,10 +78,15 @@ class Columns:
         return any(lookup(row, name) is not MISSING for row in self._sample)
 
     def has_values(self, name: str) -> bool:
-        return any(lookup(row, name) not in (MISSING, None, "", []) for row in self._sample)
+        return self.first_value(name) is not None
 
-    def find(self, role: Role) -> str | None:
-        if name := self.chosen.get(role.name):
+    def first_value(self, name: str) -> Any:
+        values = (lookup(row, name) for row in self._sample)
+        return next((value for value in values if value not in (MISSING, None, "", [])), None)
+
+    def find(self, role: Role, stand_in: Role | None = None) -> str | None:
+        """A column that the user named for `stand_in` serves, if they named none for `role`."""
+        if name := self.chosen.get(role.name) or (stand_in and self.chosen.get(stand_in.name)):
             if not self.has(name):
                 raise self.missing(name, f"Name one with --column {role.name}=NAME.")
             return name

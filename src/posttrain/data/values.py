@@ -1,4 +1,4 @@
-"""Cells read as text, answers and chat messages, alike from every file format."""
+"""Cells read as text, answers and lists, alike from every file format."""
 
 import ast
 import json
@@ -13,8 +13,6 @@ from typing import Any
 from posttrain.data.rejected import UnusableRow
 from posttrain.tables import MISSING
 
-Message = dict[str, Any]
-
 # Spreadsheets and word processors set numbers with a true minus sign and no-break spaces.
 _TYPESET_NUMBER = re.compile(r"[-−]?(\d+|\d{1,3}([\xa0\u202f]\d{3})+)(\.\d+)?")
 _WHOLE_WITH_POINT = re.compile(r"-?(0|[1-9]\d*)\.0+", re.ASCII)
@@ -23,7 +21,6 @@ _PLACEHOLDER = re.compile(r"nan|null|#?n/a|#(div/0|value|ref|num|null)!|#name\?"
 # In JSON, the undoubled backslash of \frac, \boxed, \times or \text makes a control character.
 _EATEN_BACKSLASH = re.compile(r"[\x08\x0c][a-z]|\t(imes|ext|heta)")
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
-_PRINTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _PRINTED_LIST_OF_ONE = re.compile(r"""\s*\[\s*("[^"]*"|'[^']*')\s*\]\s*""")
 
 
@@ -51,7 +48,7 @@ def as_text(value: Any) -> str:
 def as_answer(value: Any) -> str:
     """The gold answer as written, but with one spelling for 18, 18.0, "18.0" and ["18"]."""
     if isinstance(value, str) and _PRINTED_LIST_OF_ONE.fullmatch(value):
-        value = _parse_printed(value)
+        value = parse_printed(value)
     while isinstance(value, list) and len(value) <= 1:
         value = value[0] if value else None
     if isinstance(value, dict | list):
@@ -70,33 +67,20 @@ def as_answer(value: Any) -> str:
     return text
 
 
-def as_text_or_messages(value: Any) -> str | list[Message]:
-    if isinstance(value, str) and _PRINTED_MESSAGES.match(value):
-        value = _parse_printed(value)
-        if isinstance(value, str):
-            raise UnusableRow("chat messages stored as text that is not valid JSON")
-    if not isinstance(value, dict | list):
-        return as_text(value)
-    items = value if isinstance(value, list) else [value]
-    if len(items) == 1 and isinstance(items[0], str):
-        return as_text(items[0])
-    return [_as_message(item) for item in items]
+def as_reply(text: str) -> str:
+    """A response is kept as written, unless it is only a number, which spreadsheets respell."""
+    is_number = any(form.fullmatch(text) for form in (_TYPESET_NUMBER, _WITH_EXPONENT))
+    return as_answer(text) if is_number else text
 
 
-def _as_message(item: Any) -> Message:
-    if not isinstance(item, dict) or not isinstance(item.get("role"), str):
-        raise UnusableRow("a list or object where text, or messages with role and content, should be")
-    content = item.get("content")
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise UnusableRow("a message holds something other than text")
-        content = "".join(part["text"] for part in content)
-    # Parquet gives every message all the fields that any has, as nulls.
-    given = {key: value for key, value in item.items() if value is not None}
-    return given | {"role": item["role"].strip().lower(), "content": as_text(content)}
+def as_list(value: Any) -> list[Any]:
+    """A list, one that was flattened into a cell, or a lone value."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = parse_printed(value)
+    return value if isinstance(value, list) else [] if is_absent(value) or value == "" else [value]
 
 
-def _parse_printed(text: str) -> Any:
+def parse_printed(text: str) -> Any:
     """A list that was flattened into a cell, as JSON or as Python prints it; failing that, the text."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)

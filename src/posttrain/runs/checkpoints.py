@@ -15,7 +15,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from posttrain.core.errors import UserError
-from posttrain.runs import durable
+from posttrain.core import durable
 
 logger = logging.getLogger(__name__)
 

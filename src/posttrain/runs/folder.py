@@ -13,7 +13,7 @@ from torch import Tensor
 
 from posttrain.core import strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
-from posttrain.runs import durable
+from posttrain.core import durable
 from posttrain.runs.checkpoints import Checkpoint, CheckpointStore
 from posttrain.runs.logs import StepLog
 from posttrain.runs.manifest import CONFIG, MANIFEST, Manifest

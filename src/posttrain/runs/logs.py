@@ -8,7 +8,7 @@ from typing import Any
 
 from posttrain.core import strict_json
 from posttrain.core.errors import UserError
-from posttrain.runs import durable
+from posttrain.core import durable
 
 
 @dataclass(frozen=True)

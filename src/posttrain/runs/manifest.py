@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from posttrain.core import strict_json
 from posttrain.core.errors import UserError
 from posttrain.core.settings import flag
-from posttrain.runs import durable
+from posttrain.core import durable
 
 FORMAT = 1
 MANIFEST = "posttrain.json"

@@ -1,5 +1,6 @@
 """Finding columns by name, whatever their case and spacing, and reading `--column ROLE=NAME`."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ MISSING: Final = object()
 """What `lookup` gives for an absent column, as opposed to one that holds null."""
 
 
+@functools.lru_cache(maxsize=4096)
 def fold(name: str) -> str:
     """One spelling for "Final Answer", "final-answer" and "final_answer"."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip()).casefold()
@@ -63,7 +65,7 @@ def parse_roles(columns: Sequence[str], roles: Sequence[str]) -> dict[str, str]:
         role, _, name = (part.strip() for part in column.partition("="))
         role = fold(role)
         if role not in roles or not name:
-            raise UserError(f"--column {column!r}: write ROLE=NAME, where ROLE is {' or '.join(roles)}.")
+            raise UserError(f"--column {column!r}: write ROLE=NAME, where ROLE is {', '.join(roles[:-1])} or {roles[-1]}.")
         if chosen.setdefault(role, name) != name:
             raise UserError(f"--column names both {chosen[role]!r} and {name!r} as the {role}. Keep one.")
     return chosen

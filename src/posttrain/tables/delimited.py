@@ -42,9 +42,9 @@ def read_delimited(path: Path, expected: Collection[str]) -> Iterator[Row]:
 
     body = chain(sample[header.lines_above :], lines)
     names: list[str] = []
-    for where, cells in _records(body, header, path):
+    for where, cells, text in _records(body, header, path):
         if not names:
-            names = _names(cells, where)
+            names, header_text = _names(cells, where), text
         elif any(cell.strip() for cell in cells[len(names) :]):
             raise UserError(
                 f"{where}: the row has {len(cells)} cells, but the header has {len(names)} "
@@ -52,7 +52,7 @@ def read_delimited(path: Path, expected: Collection[str]) -> Iterator[Row]:
                 "and give every column a name."
             )
         elif [cell.strip() for cell in cells] != names:  # files joined with `cat` repeat the header
-            yield Row(dict(zip(names, cells + [""] * len(names), strict=False)), where)
+            yield Row(dict(zip(names, cells + [""] * len(names), strict=False)), where, path, text, header_text)
 
 
 def _find_header(sample: list[str], separator: str, known: set[str]) -> _Header:
@@ -81,9 +81,18 @@ def _find_header(sample: list[str], separator: str, known: set[str]) -> _Header:
     return _Header((likelihood((start, names))[0], len(names) > 1, as_wide), separator, start)
 
 
-def _records(lines: Iterable[str], header: _Header, path: Path) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
+def _records(lines: Iterable[str], header: _Header, path: Path) -> Iterator[tuple[str, list[str], str]]:
+    """Each record's place, cells and text."""
+    consumed: list[str] = []
+
+    def noted() -> Iterator[str]:
+        for line in lines:
+            consumed.append(line)
+            yield line
+
+    reader = csv.reader(noted(), delimiter=header.separator, skipinitialspace=True, strict=True)
     while True:
+        consumed.clear()
         where = f"{path} line {header.lines_above + reader.line_num + 1}"
         try:
             cells = next(reader, None)
@@ -97,7 +106,7 @@ def _records(lines: Iterable[str], header: _Header, path: Path) -> Iterator[tupl
         if cells is None:
             return
         if _filled(cells):
-            yield where, cells
+            yield where, cells, "".join(consumed).removesuffix("\n")
 
 
 def _names(cells: list[str], where: str) -> list[str]:

@@ -35,7 +35,7 @@ def _line_rows(path: Path) -> Iterator[Row]:
                 value = json.loads(line)
             except (ValueError, RecursionError) as error:
                 raise _broken(error, where) from None
-            yield _row(value, where)
+            yield _row(value, where, path, line)
 
 
 class _Document:
@@ -48,11 +48,12 @@ class _Document:
         self._at = 0
         self._lines_dropped = 0
         self._rows = 0
+        self._last_value = ""
 
     def rows(self) -> Iterator[Row]:
         while first := self._peek():
             if first == "[":
-                yield from (self._next_row(self._value()) for _ in self._items("]"))
+                yield from (self._next_row(self._value(), self._last_value) for _ in self._items("]"))
             elif first == "{":
                 yield from self._object_rows()
             else:
@@ -82,18 +83,18 @@ class _Document:
                         "Save the one you want as a file of its own."
                     )
                 rows_key = key
-                yield self._next_row(item)
+                yield self._next_row(item, self._last_value)
         if rows_key is None:
             if all(isinstance(value, dict | list) for value in fields.values()):
                 raise UserError(
                     f"{self._path} holds no list of rows. Save one object for each row "
                     "(from pandas, with orient='records')."
                 )
-            yield self._next_row(fields)
+            yield self._next_row(fields, None)
 
-    def _next_row(self, value: Any) -> Row:
+    def _next_row(self, value: Any, text: str | None) -> Row:
         self._rows += 1
-        return _row(value, f"{self._path} row {self._rows}")
+        return _row(value, f"{self._path} row {self._rows}", self._path, text)
 
     def _items(self, closer: str) -> Iterator[None]:
         """Step through an array or object, pausing at each item for the caller to consume it."""
@@ -117,7 +118,7 @@ class _Document:
                 raise _broken(error, self._where(self._at)) from None
             else:
                 if not (self._near_end(end) and self._read_more()):  # a number may go on
-                    self._at = end
+                    self._last_value, self._at = self._text[self._at : end], end
                     return value
 
     def _near_end(self, position: int) -> bool:
@@ -159,13 +160,13 @@ class _Document:
         return _broken(json.JSONDecodeError(f"Expecting {what}", self._text, self._at), self._where(self._at))
 
 
-def _row(value: Any, where: str) -> Row:
+def _row(value: Any, where: str, path: Path, text: str | None) -> Row:
     if not isinstance(value, dict):
         raise UserError(
             f'{where}: a row must be an object such as {{"question": ..., "answer": ...}}, '
             f"but this is {json.dumps(value)[:40]}."
         )
-    return Row(value, where)
+    return Row(value, where, path, text)
 
 
 def _broken(error: ValueError | RecursionError, where: str) -> UserError:

@@ -23,7 +23,7 @@ def read_parquet(path: Path) -> Iterator[Row]:
                         batch = batch.set_column(index, field.name, widened)
                 for values in batch.to_pylist():
                     number += 1
-                    yield Row(values, f"{path} row {number}")
+                    yield Row(values, f"{path} row {number}", path)
     except pa.ArrowException as error:
         raise UserError(
             f"{path} cannot be read as Parquet: {error} Download or export the file again."

@@ -1,6 +1,7 @@
 """A table's row, and the limits that every row is held to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from posttrain.core.errors import UserError
@@ -13,6 +14,11 @@ class Row:
     """By column name. Cells of CSV and TSV are text; other formats keep their own types."""
     where: str
     """Such as "train.jsonl line 12" or "train.parquet row 3", counted from 1."""
+    file: Path | None = field(default=None, compare=False)
+    text: str | None = field(default=None, compare=False)
+    """As it stands in a text file, so that it can be written out unchanged."""
+    header: str | None = field(default=None, compare=False)
+    """The line that names its columns, in CSV and TSV."""
 
     def __post_init__(self) -> None:
         size = 0

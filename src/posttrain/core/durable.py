@@ -39,9 +39,23 @@ def publish(source: Path, target: Path) -> None:
     sync(target.parent)
 
 
+@contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """Yield where to write. It becomes `path` if the block succeeds."""
+    try:
+        yield partial(path)
+        publish(partial(path), path)
+    finally:
+        partial(path).unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, contents: bytes) -> None:
+    with replacing_file(path) as unfinished:
+        unfinished.write_bytes(contents)
+
+
 def write_text(path: Path, text: str) -> None:
-    partial(path).write_text(text, encoding="utf-8")
-    publish(partial(path), path)
+    write_bytes(path, text.encode())
 
 
 @contextmanager

@@ -1,0 +1,93 @@
+"""Whole conversations, to score and to fine-tune on. They stream, so a source may be of any size."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from posttrain.data import roles
+from posttrain.data.choices import letter_of
+from posttrain.data.layout import Exchange, Layout, Reading
+from posttrain.data.messages import Message, as_messages, as_text_or_messages, text_of
+from posttrain.data.rejected import Rejected, UnusableRow
+from posttrain.data.values import as_reply
+from posttrain.tables import Row, Split, lookup
+
+logger = logging.getLogger(__name__)
+
+_DIGEST_VERSION = b"posttrain conversations 1\n"
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Any]
+    row: int
+    """Its place among all the source's rows, from 0."""
+    where: str
+
+    @property
+    def instruction(self) -> str:
+        """All that the user said."""
+        return "\n".join(text_of(message) for message in self.messages if message["role"] == "user")
+
+    @property
+    def response(self) -> str:
+        return "\n".join(text_of(message) for message in self.messages if message["role"] == "assistant")
+
+    @property
+    def digest(self) -> bytes:
+        text = json.dumps([self.messages, self.tools], sort_keys=True, default=str)
+        return hashlib.sha256(text.encode()).digest()
+
+
+class Conversations:
+    """One pass over a source, which gives each of its rows as a conversation or as the reason that it is none."""
+
+    def __init__(
+        self, source: str, split: Split = "train", reading: Reading | None = None, *, need_replies: bool = True
+    ) -> None:
+        """Without `need_replies`, a table that holds only prompts is read as it is."""
+        self.layout = Layout(source, split, reading or Reading(), roles.REPLY)
+        self.has_replies = bool(self.layout.reply_column) or self.layout.is_chat
+        if need_replies and not self.has_replies:
+            self.layout.table.require(roles.REPLY)
+        self._digest = hashlib.sha256(_DIGEST_VERSION)
+
+    @property
+    def digest(self) -> str:
+        """Of the conversations so far, as read: two spellings of one data set share it."""
+        return self._digest.hexdigest()
+
+    def __iter__(self) -> Iterator[Conversation | Rejected]:
+        for number, row in enumerate(self.layout.table.rows):
+            try:
+                exchange = self.layout.read(row)
+                messages = as_messages(exchange.prompt) + self._replies(row, exchange)
+                conversation = Conversation(self._answered(messages), exchange.tools, number, row.where)
+            except UnusableRow as reason:
+                yield Rejected(number, row.where, str(reason))
+                continue
+            self._digest.update(conversation.digest)
+            yield conversation
+
+    def _replies(self, row: Row, exchange: Exchange) -> list[Message]:
+        if exchange.later or not self.layout.reply_column:
+            return exchange.later
+        value = lookup(row, self.layout.reply_column)
+        if not isinstance(reply := as_text_or_messages(value), str):
+            return [turn for turn in reply if turn not in as_messages(exchange.prompt)]  # `chosen` repeats it
+        reply = as_reply(reply)
+        if exchange.choices and "\n" not in reply and self.layout.reply_column not in roles.REPLY.usual:
+            reply = letter_of(reply, exchange.choices, is_index=isinstance(value, int))
+        return [{"role": "assistant", "content": reply}]
+
+    def _answered(self, messages: list[Message]) -> list[Message]:
+        replies = [each for each in messages if each["role"] == "assistant"]
+        if not all(text_of(each).strip() or each.get("tool_calls") for each in replies):
+            raise UnusableRow("empty response")
+        if self.has_replies and not replies:
+            raise UnusableRow("the messages have no assistant turn")
+        return messages
