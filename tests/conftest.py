@@ -1,4 +1,5 @@
 import functools
+import json
 import os
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests import tiny
+from tests import tiny, tiny_vision
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("repeatable")
@@ -36,3 +37,24 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def tiny_tower(tmp_path_factory):
+    return tiny_vision.save_tower(tmp_path_factory.mktemp("tower"))
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(tmp_path_factory, tiny_model):
+    return tiny_vision.save_vlm(tmp_path_factory.mktemp("vlm"), tiny_model())
+
+
+@pytest.fixture
+def jsonl(tmp_path):
+    """Writes rows to a file, and returns its path."""
+
+    def write(rows, name="rows.jsonl"):
+        (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return tmp_path / name
+
+    return write

@@ -1,5 +1,8 @@
 """Tiny random models of each family, and what plain `transformers` computes with them."""
 
+import json
+from pathlib import Path
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -95,3 +98,13 @@ def flat_gradient(parameters):
 
 def relative_error(actual, expected):
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
+
+
+def plain_loss(model, prompt_ids, response_ids):
+    """The mean over the response."""
+    labels = [-100] * len(prompt_ids) + response_ids
+    return model(torch.tensor([prompt_ids + response_ids]), labels=torch.tensor([labels])).loss
+
+
+def lines_of(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]

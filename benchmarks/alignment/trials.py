@@ -8,18 +8,18 @@ from dataclasses import dataclass, replace
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
+from time import process_time
 from typing import Any
 
 import torch
 
-from posttrain.core import strict_json
+from posttrain.core import durable, strict_json
 from posttrain.quant import FULL_PRECISION, Scheme
 from posttrain.reinforce import samples, task
 from posttrain.reinforce.inputs import Inputs
 from posttrain.reinforce.job import Job
 from posttrain.reinforce.order import Order
 from posttrain.reinforce.trainer import Trainer
-from posttrain.core import durable
 from posttrain.settings import RLSettings
 
 log = logging.getLogger("benchmarks.alignment")
@@ -68,9 +68,12 @@ class Ledger:
 
 def _run(trial: Trial) -> dict[str, Any]:
     given = RLSettings(**trial.flags, dry_run=True)  # no run folder
-    job = Job.of(given, Inputs.read(given, "train", given.eval_data))
+    job = Job.of(given, Inputs.read(given, given.data, "train", given.eval_data))
     trainer, settings = Trainer(job), job.settings
-    history = [trainer.step()[0] for _ in range(trial.steps)]
+    history = []
+    for _ in range(trial.steps):
+        start = process_time()  # on one thread, this is the wall time of an idle machine
+        history.append(trainer.step()[0] | {"seconds": process_time() - start})
     assert job.held_out
     unseen = Order(job.train.items, settings.seed, settings.shuffle).take(
         trainer.counters.prompts_seen, trial.rows

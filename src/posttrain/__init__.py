@@ -6,28 +6,42 @@ from typing import TYPE_CHECKING
 from posttrain.core.errors import UserError
 
 __version__ = "0.1.0"
-__all__ = ["Policy", "Rollout", "UserError", "__version__", "eval", "grade", "rl"]
+__all__ = [
+    "Policy",
+    "Rollout",
+    "UserError",
+    "__version__",
+    "check",
+    "compare",
+    "eval",
+    "grade",
+    "rl",
+    "score",
+    "select",
+    "sft",
+    "trial",
+]
 
 if TYPE_CHECKING:
     from posttrain.policy import Policy
     from posttrain.rollout import Rollout
+    from posttrain.workflows.check import check
+    from posttrain.workflows.compare import compare
     from posttrain.workflows.eval import eval
     from posttrain.workflows.grade import grade
     from posttrain.workflows.rl import rl
+    from posttrain.workflows.score import score
+    from posttrain.workflows.select import select
+    from posttrain.workflows.sft import sft
+    from posttrain.workflows.trial import trial
 else:
     # Imported on first use, so that `import posttrain` and `--help` do not wait for torch.
-    _MODULES = {
-        "Policy": "posttrain.policy",
-        "Rollout": "posttrain.rollout",
-        "eval": "posttrain.workflows.eval",
-        "grade": "posttrain.workflows.grade",
-        "rl": "posttrain.workflows.rl",
-    }
+    _MODULES = {"Policy": "posttrain.policy", "Rollout": "posttrain.rollout"}
 
     def __getattr__(name: str) -> object:
-        if name not in _MODULES:
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_MODULES[name]), name)
+        return getattr(importlib.import_module(_MODULES.get(name, f"posttrain.workflows.{name}")), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

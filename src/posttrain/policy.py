@@ -3,7 +3,8 @@
 import logging
 import re
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -14,8 +15,8 @@ from torch import Tensor
 from posttrain import self_check
 from posttrain.core.errors import UserError, located
 from posttrain.models import Lora, ModelSize, ModelSource, Prompt
-from posttrain.models.source import quiet_transformers
-from posttrain.quant import SCHEMES
+from posttrain.models.loading import quiet_transformers
+from posttrain.quant import SCHEMES, UNPACKED
 from posttrain.rollout import Rollout, Sampler, Sampling
 
 logger = logging.getLogger(__name__)
@@ -24,16 +25,19 @@ _SCORED_AT_ONCE = 1024
 
 
 class Policy:
-    def __init__(self, source: ModelSource, quant: str = "w8a16", lora: Lora | None = None) -> None:
-        """Use `Policy.load`."""
+    def __init__(
+        self, source: ModelSource, quant: str = "w8a16", lora: Lora | None = None, *, exact: bool = True
+    ) -> None:
+        """Use `Policy.load`. One that need not be `exact` is not checked, and at `none` packs no copy."""
         if quant not in SCHEMES:
             raise UserError(f"Unknown quantization {quant!r}. Choose one of {', '.join(SCHEMES)}.")
-        self.quant, self.scheme, self.tokens = quant, SCHEMES[quant], source.tokens
+        self.quant, self.tokens = quant, source.tokens
+        self.scheme = UNPACKED if quant == "none" and not exact else SCHEMES[quant]
         self.network = self_check.faithful_network(source, self.scheme, lora)
         token_bytes = ModelSize.of(self.network.model).cached_per_token * self.scheme.cache_dtype.itemsize
         cache_slots = psutil.virtual_memory().available // 4 // token_bytes
         self.sampler = Sampler(self.network, self.tokens, self.scheme, cache_slots)
-        self.exact = self_check.is_exact(self.sampler)
+        self.exact = exact and self_check.is_exact(self.sampler)
         """Whether sampler and learner gave the same bits on this model, when it was loaded."""
         if quant != "none" and (names := self.network.unquantized()):
             listed = ", ".join(sorted({re.sub(r"\.\d+\.", ".*.", name) for name in names}))
@@ -61,6 +65,11 @@ class Policy:
     def parameters(self) -> list[Tensor]:
         """The fp32 tensors to train. Change them in place, and the next pass quantizes them again."""
         return list(self.network.parameters().values())
+
+    def stop_also_at(self, ids: Collection[int]) -> None:
+        """Make these end a response, here and in the saved model."""
+        self.tokens = self.sampler.tokens = replace(self.tokens, stop_ids=self.tokens.stop_ids | {*ids})
+        self.network.model.generation_config.eos_token_id = sorted(self.tokens.stop_ids) or None
 
     def sample(
         self,
@@ -97,7 +106,7 @@ class Policy:
         for index, rollout in enumerate(rollouts):
             ids = [*rollout.prompt_ids, *rollout.token_ids]
             with located(f"rollouts[{index}]"):
-                if not rollout.prompt_ids or not 0 <= min(ids) <= max(ids) < self.tokens.vocabulary:
+                if not rollout.prompt_ids or not all(map(self.tokens.knows, {*ids})):
                     raise UserError("It needs a prompt, and token ids from this model's vocabulary.")
                 self.tokens.require_room(len(rollout.prompt_ids), len(rollout.token_ids))
         with torch.set_grad_enabled(grad):
@@ -108,6 +117,6 @@ class Policy:
         Path(folder).mkdir(parents=True, exist_ok=True)
         with quiet_transformers():
             self.network.save(Path(folder))
-            written = self.tokens.tokenizer.save_pretrained(folder)
+            written = self.tokens.save(Path(folder))
         for weights in Path(folder).glob("*.safetensors"):  # safetensors ignores the umask
             shutil.copymode(written[0], weights)

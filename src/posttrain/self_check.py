@@ -1,6 +1,8 @@
 """Start-up checks on the loaded model: that our ops compute it, and that sampler and learner agree."""
 
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -29,13 +31,19 @@ TESTED_FAMILIES = frozenset(
 )
 """The test suite holds these to plain `transformers`. Any other family is compared with it when it loads."""
 
+TESTED_VISION_FAMILIES = frozenset(["aya_vision", "idefics3", "llava"])
+
 _TOLERANCE = 2e-3
 
 
-def faithful_network(source: ModelSource, scheme: Scheme, lora: Lora | None) -> Network:
-    if source.config.model_type not in TESTED_FAMILIES:
+def faithful_network(
+    source: ModelSource, scheme: Scheme, lora: Lora | None = None, *, frozen: bool = False
+) -> Network:
+    text_is_tested = source.config.get_text_config().model_type in TESTED_FAMILIES
+    if not text_is_tested or (source.sees and source.config.model_type not in TESTED_VISION_FAMILIES):
         _compare_with_transformers(source)
-    network = Network(source.load(as_saved=lora is not None, merge_adapter=lora is None), lora)
+    model = source.load(as_saved=lora is not None, merge_adapter=lora is None)
+    network = Network(model, lora, frozen=frozen, gallery=source.tokens.gallery)
     if network.adapters and source.adapter:
         network.adapters.load(source.adapter, source.adapter_config)
     network.survey(scheme)
@@ -64,12 +72,13 @@ def is_exact(sampler: Sampler) -> bool:
 @torch.no_grad()
 def _compare_with_transformers(source: ModelSource) -> None:
     model, ids = source.load(), _arbitrary_ids(source.tokens.vocabulary, 12)
-    # Two responses to one prompt: a layer that mixes tokens outside attention would leak one into the other.
-    examples = [Rollout(ids[:4], part, [], "", "length", 1.0, 0.0) for part in (ids[4:8], ids[8:])]
+    gallery = source.tokens.gallery
     try:
-        inputs = torch.tensor([each.prompt_ids + each.token_ids for each in examples])
-        expected = model(inputs).logits[:, 3:-1].log_softmax(2).gather(2, inputs[:, 4:, None]).flatten()
-        network = Network(model)
+        prompt, inputs = gallery.specimen() if gallery else (ids[:4], {"input_ids": torch.tensor([ids[:4]])})
+        # Two responses to one prompt: a layer that mixes tokens outside attention would leak between them.
+        examples = [Rollout(prompt, part, [], "", "length", 1.0, 0.0) for part in (ids[4:8], ids[8:])]
+        expected = torch.cat([_plain_logprobs(model, inputs, each.token_ids) for each in examples])
+        network = Network(model, gallery=gallery)
         if network.survey(FULL_PRECISION).repeated:
             raise ValueError("it runs a layer more than once")
         gap = float((network.logprobs(PackedBatch(examples), FULL_PRECISION) - expected).abs().max())
@@ -78,8 +87,15 @@ def _compare_with_transformers(source: ModelSource) -> None:
     except Exception as error:  # an architecture that we have never seen can fail in any way
         raise UserError(
             f"posttrain cannot run --model {source.name}, a {source.config.model_type} model ({error}). "
-            f"These families are known to work: {', '.join(sorted(TESTED_FAMILIES))}."
+            "These families are known to work: "
+            f"{', '.join(sorted(TESTED_FAMILIES | TESTED_VISION_FAMILIES))}."
         ) from error
+
+
+def _plain_logprobs(model: Any, prompt: Mapping[str, Any], response: list[int]) -> torch.Tensor:
+    targets = torch.tensor([response])
+    logits = model(**{**prompt, "input_ids": torch.cat([prompt["input_ids"], targets], dim=1)}).logits
+    return logits[0, -len(response) - 1 : -1].log_softmax(1).gather(1, targets.T)[:, 0]
 
 
 def _arbitrary_ids(vocabulary: int, count: int) -> list[int]:

@@ -15,6 +15,7 @@ from posttrain.cli.commands import COMMANDS, Command
 from posttrain.cli.display import printable, reporting_to, say
 from posttrain.core import strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
+from posttrain.core.interrupts import die_with_parent
 
 DONE, USER_FAULT, INTERRUPTED = 0, 2, 130
 
@@ -32,6 +33,7 @@ def main(arguments: Sequence[str] | None = None, commands: Sequence[Command] = C
     """Run one command line, and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
     console = Console(stderr=True)
+    die_with_parent()
     app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["--help", "-h"]})
     app.callback()(_root)
     for command in commands:

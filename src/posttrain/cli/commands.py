@@ -23,6 +23,12 @@ COMMANDS = (
         function="posttrain.workflows.rl:rl",
     ),
     Command(
+        "sft",
+        "Fine-tune a text or vision-language model on conversations.",
+        settings="posttrain.settings:SFTSettings",
+        function="posttrain.workflows.sft:sft",
+    ),
+    Command(
         "eval",
         "Measure a model's accuracy on problems with known answers.",
         settings="posttrain.settings:EvalSettings",
@@ -34,5 +40,39 @@ COMMANDS = (
         settings="posttrain.workflows.grade:GradeSettings",
         function="posttrain.workflows.grade:grade_file",
         positional="file",
+    ),
+    Command(
+        "check",
+        "Report a data set's layout, lengths, duplicates and unusable rows.",
+        settings="posttrain.workflows.check:CheckSettings",
+        function="posttrain.workflows.check:check",
+        positional="file",
+    ),
+    Command(
+        "score",
+        "Score rows by gradient spectra, IFD, InsTag, Difficulty or Reward.",
+        settings="posttrain.settings:ScoreSettings",
+        function="posttrain.workflows.score:score",
+    ),
+    Command(
+        "select",
+        "Write the rows that a score ranks best, within a budget.",
+        settings="posttrain.workflows.select:SelectSettings",
+        function="posttrain.workflows.select:select",
+        positional="folder",
+    ),
+    Command(
+        "compare",
+        "Set the scores of data sets or models side by side.",
+        settings="posttrain.workflows.compare:CompareSettings",
+        function="posttrain.workflows.compare:compare",
+        positional="folders",
+    ),
+    Command(
+        "trial",
+        "Fine-tune on what each score would select, to see which of them helps.",
+        settings="posttrain.workflows.trial:TrialSettings",
+        function="posttrain.workflows.trial:trial",
+        positional="folder",
     ),
 )

@@ -51,13 +51,16 @@ class _ConsoleHandler(logging.Handler):
     def __init__(self, console: Console) -> None:
         super().__init__()
         self._console = console
+        self._warned: set[str] = set()  # a source that is read twice gives each of its warnings twice
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            if record.levelno >= logging.WARNING:
-                say(self._console, f"warning: {record.getMessage()}", "yellow")
-            else:
-                say(self._console, record.getMessage())
+            message = record.getMessage()
+            if record.levelno < logging.WARNING:
+                say(self._console, message)
+            elif message not in self._warned:
+                self._warned.add(message)
+                say(self._console, f"warning: {message}", "yellow")
         except Exception:
             self.handleError(record)
 

@@ -1,14 +1,30 @@
 """Lets a loop finish its step and save before it obeys Ctrl-C or a scheduler's SIGTERM."""
 
 import logging
+import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
 logger = logging.getLogger(__name__)
+
+PARENT_VARIABLE = "POSTTRAIN_PARENT_PID"
+
+
+def die_with_parent() -> None:
+    """A job that a sweep started must not outlive it, or it would hold its folder against the next."""
+
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    if (parent := os.environ.pop(PARENT_VARIABLE, "")).isdigit():
+        threading.Thread(target=watch, args=(int(parent),), daemon=True).start()
 
 
 @dataclass

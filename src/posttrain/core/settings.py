@@ -56,15 +56,21 @@ S = TypeVar("S", bound=Settings)
 R = TypeVar("R")
 
 
-def command(settings_class: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]:
-    """Turn `def rl(settings: RLSettings)` into the public `rl(**settings)`."""
+def command(
+    settings_class: Callable[P, S], positional: str | None = None
+) -> Callable[[Callable[[S], R]], Callable[P, R]]:
+    """Turn `def rl(settings: RLSettings)` into the public `rl(**settings)`.
+
+    The `positional` setting may also be given without its name, as it is on the command line.
+    """
 
     def decorate(run: Callable[[S], R]) -> Callable[P, R]:
         @functools.wraps(run)
         def public(*args: P.args, **kwargs: P.kwargs) -> R:
-            if args:
+            if args and (not positional or positional in kwargs):
                 raise TypeError(f"{run.__name__}() takes its settings as keyword arguments")
-            return run(settings_class(*args, **kwargs))
+            unnamed = {positional: args[0] if len(args) == 1 else args} if args and positional else {}
+            return run(cast(Callable[..., S], settings_class)(**unnamed, **kwargs))
 
         parameters = [
             inspect.Parameter(
@@ -82,6 +88,17 @@ def command(settings_class: Callable[P, S]) -> Callable[[Callable[[S], R]], Call
         return public
 
     return decorate
+
+
+def with_defaults(settings: S, defaults: Mapping[str, object]) -> S:
+    """Fill in the settings that the user left alone."""
+    unset = {
+        name: value
+        for name, value in defaults.items()
+        if name in type(settings).model_fields
+        and (name not in settings.model_fields_set or getattr(settings, name) is None)
+    }
+    return settings.model_copy(update=unset)
 
 
 def flag(name: str) -> str:

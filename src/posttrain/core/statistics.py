@@ -1,12 +1,35 @@
 """Accuracy estimates and their intervals. The problem, not the sample, is the independent unit."""
 
 import math
-from collections.abc import Sequence
-from statistics import NormalDist, fmean
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import NormalDist, fmean, stdev
 
 CONFIDENCE = 0.9
 
 Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    interval: Interval | None
+
+    def __format__(self, style: str) -> str:
+        ends = f" ({self.interval[0]:{style}} to {self.interval[1]:{style}})" if self.interval else ""
+        return f"{self.value:{style}}{ends}"
+
+
+def mean_estimate(values: Iterable[float]) -> Estimate:
+    """With Student's interval, if there is more than one value."""
+    from scipy.special import stdtrit  # slow to import
+
+    sample = [float(each) for each in values]
+    mean = fmean(sample)
+    if len(sample) < 2:
+        return Estimate(mean, None)
+    radius = float(stdtrit(len(sample) - 1, (1 + CONFIDENCE) / 2)) * stdev(sample) / math.sqrt(len(sample))
+    return Estimate(mean, (mean - radius, mean + radius))
 
 
 def wilson_interval(successes: float, trials: float, *, confidence: float = CONFIDENCE) -> Interval:

@@ -28,7 +28,9 @@ class ChoiceReader:
             options = list(takewhile(bool, (as_text(lookup(row, letter)) for letter in self._lettered)))
         if len(options) > len(LETTERS):
             raise UnusableRow(f"more than {len(LETTERS)} choices")
-        lettered = [re.fullmatch(rf"\(?{at}[.):] *(.+)", text) for at, text in zip(LETTERS, options, strict=False)]
+        lettered = [
+            re.fullmatch(rf"\(?{at}[.):] *(.+)", text) for at, text in zip(LETTERS, options, strict=False)
+        ]
         if all(lettered):
             options = [match[1] for match in lettered if match]
         return tuple(options) if len(options) > 1 else ()

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from posttrain.data import roles
@@ -27,6 +27,7 @@ class Conversation:
     row: int
     """Its place among all the source's rows, from 0."""
     where: str
+    source: Row | None = field(default=None, compare=False, repr=False)
 
     @property
     def instruction(self) -> str:
@@ -44,10 +45,15 @@ class Conversation:
 
 
 class Conversations:
-    """One pass over a source, which gives each of its rows as a conversation or as the reason that it is none."""
+    """One pass over a source. Each row is a conversation, or the reason that it is none."""
 
     def __init__(
-        self, source: str, split: Split = "train", reading: Reading | None = None, *, need_replies: bool = True
+        self,
+        source: str,
+        split: Split = "train",
+        reading: Reading | None = None,
+        *,
+        need_replies: bool = True,
     ) -> None:
         """Without `need_replies`, a table that holds only prompts is read as it is."""
         self.layout = Layout(source, split, reading or Reading(), roles.REPLY)
@@ -66,7 +72,7 @@ class Conversations:
             try:
                 exchange = self.layout.read(row)
                 messages = as_messages(exchange.prompt) + self._replies(row, exchange)
-                conversation = Conversation(self._answered(messages), exchange.tools, number, row.where)
+                conversation = Conversation(self._answered(messages), exchange.tools, number, row.where, row)
             except UnusableRow as reason:
                 yield Rejected(number, row.where, str(reason))
                 continue

@@ -26,8 +26,10 @@ def illustrate(messages: list[Message], images: Sequence[Any] | None, folder: Pa
     waiting = iter(images or ())
 
     def filled(message: Message) -> Message:
-        parts = [
-            part | {"image": find_picture(part["image"] or next(waiting), folder)} if "image" in part else part
+        parts: list[dict[str, Any]] = [
+            part | {"image": find_picture(part["image"] or next(waiting), folder)}
+            if "image" in part
+            else part
             for part in parts_of(message)
         ]
         plain = all("text" in part for part in parts)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from posttrain.data import roles
 from posttrain.data.builtin import find_builtin
@@ -29,6 +29,10 @@ class Reading:
     """`ROLE=NAME` strings."""
     prompt_format: str | None = None
     image_folder: str | None = None
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Self:
+        return cls(settings.get("column", ()), settings.get("prompt_format"), settings.get("image_folder"))
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,9 @@ class Layout:
 
         self.table = table = Columns(source, rows, chosen)
         self.formatted = template is not None
-        self.reply_column = table.find(reply, stand_in=roles.RESPONSE if reply is roles.ANSWER else roles.ANSWER)
+        self.reply_column = table.find(
+            reply, stand_in=roles.RESPONSE if reply is roles.ANSWER else roles.ANSWER
+        )
         self._prompts = PromptReader(table, template, self._chat_column())
         self._choices = ChoiceReader(table)
         self._system, self._history, self._tools, self._image = map(

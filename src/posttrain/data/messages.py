@@ -58,7 +58,9 @@ def _as_message(item: Any) -> Message:
         raise UnusableRow("a list or object where text, or messages with role and content, should be")
     role, content = role.strip().lower(), item.get("content", item.get("value"))
     # Parquet gives every message all the fields that any has, as nulls.
-    rest = {key: value for key, value in item.items() if value not in (None, []) and key not in ("from", "value")}
+    rest = {
+        key: value for key, value in item.items() if value not in (None, []) and key not in ("from", "value")
+    }
     if role == "function_call":
         role, content, rest["tool_calls"] = "assistant", "", content
     if "tool_calls" in rest:

@@ -31,6 +31,7 @@ class Problem:
     where: str
     choices: tuple[str, ...] = ()
     """Of a multiple-choice question, whose answer is then a letter."""
+    row: int = 0
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def load_problems(
         try:
             exchange = layout.read(row)
             answer = _answer(row, layout.reply_column, exchange, need_answers)
-            problems.append(Problem(exchange.prompt, answer, row.values, row.where, exchange.choices))
+            problems.append(Problem(exchange.prompt, answer, row.values, row.where, exchange.choices, number))
             answered += [row.where] if exchange.later and layout.reply_column else []
         except UnusableRow as reason:
             rejected.append(Rejected(number, row.where, str(reason)))

@@ -43,4 +43,6 @@ def report(source: str, usable: int, rejected: Sequence[Rejected]) -> None:
             "Fix them, or choose other columns with --column prompt=NAME and --column answer=NAME."
         )
     if rejected:
-        logger.warning(f"Left out {len(rejected):,} of {usable + len(rejected):,} rows: {summarise(rejected)}.")
+        logger.warning(
+            f"Left out {len(rejected):,} of {usable + len(rejected):,} rows: {summarise(rejected)}."
+        )

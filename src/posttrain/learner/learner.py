@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from posttrain.learner.optimizer import Optimizer
-from posttrain.models import Example, Network, PackedBatch, Tape, split_by_budget
+from posttrain.models import Example, Network, PackedBatch, Tape, Transcript, split_by_budget
+from posttrain.models.template import packed
 from posttrain.quant import Scheme
 
 
@@ -39,6 +40,17 @@ class Learner:
             batch = PackedBatch(examples[span], kept[1][span] if kept else None)
             tape = kept[0] if kept else self._own_tape(len(batch.tokens))
             loss(span, self.network.logprobs(batch, self.scheme, tape)).backward()
+
+    def imitate(self, transcripts: Sequence[Transcript], tokens: int, *, recompute: bool = False) -> float:
+        """Add the gradient of the trained tokens' summed loss over `tokens`, and return that loss.
+
+        With `recompute`, only each layer's input is kept for the backward pass.
+        """
+        total = 0.0
+        for batch in packed(transcripts, self.micro_batch_tokens):
+            tape = None if recompute else self._own_tape(len(batch.tokens))
+            total -= float(self.network.backward(batch, self.scheme, -1 / tokens, tape).double().sum())
+        return total / tokens
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that a checkpoint holds."""

@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ class Optimizer:
     """AdamW's two moments in bf16, rounded stochastically: 4 bytes a parameter rather than 8."""
     muon: Collection[str] = ()
     steps: int = 0
+    lr_factors: Mapping[str, float] = field(default_factory=dict)
+    """For the parameters that have a learning rate of their own."""
 
     def __post_init__(self) -> None:
         # As int32, because a pair of bf16 values need not be a float that survives being copied.
@@ -52,11 +54,12 @@ class Optimizer:
                 self.state[name].view(torch.float32),
                 self.weight_decay if parameter.dim() > 1 else 0.0,
             )
+            rate = lr * self.lr_factors.get(name, 1.0)
             if name in self.muon:
-                _muon(parameter, gradients[name].mul_(scale), state[0], lr, decay)
+                _muon(parameter, gradients[name].mul_(scale), state[0], rate, decay)
             else:
                 seed = zlib.crc32(f"{name} {self.steps}".encode())
-                step = AdamWStep(scale, lr, *_BETAS, _EPSILON, decay, self.steps, seed)
+                step = AdamWStep(scale, rate, *_BETAS, _EPSILON, decay, self.steps, seed)
                 self.backend.adamw(parameter, gradients[name], state, step)
         return norm
 

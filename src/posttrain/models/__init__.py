@@ -7,6 +7,7 @@ from posttrain.models.network import Network
 from posttrain.models.size import ModelSize
 from posttrain.models.source import ModelSource
 from posttrain.models.tape import Tape
+from posttrain.models.template import Template, Transcript
 from posttrain.models.tokens import Prompt, Tokens
 
 __all__ = [
@@ -19,6 +20,8 @@ __all__ = [
     "PackedBatch",
     "Prompt",
     "Tape",
+    "Template",
     "Tokens",
+    "Transcript",
     "split_by_budget",
 ]

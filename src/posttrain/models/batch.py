@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Protocol, Self
 
 import torch
+from torch import Tensor
 
 from posttrain.kernels import round_up
 
@@ -63,6 +64,13 @@ class PackedBatch:
         self.supports = [
             support for each in examples for support in each.supports or [b""] * len(each.token_ids)
         ]
+
+    def only(self, scored: Tensor) -> Self:
+        """Feed every token as before, but score only those that the mask keeps. `lengths` no longer holds."""
+        self.sources, self.targets = self.sources[scored], self.targets[scored]
+        self.temperatures = self.temperatures[scored]
+        self.supports = list(itertools.compress(self.supports, scored.tolist()))
+        return self
 
 
 def split_by_budget(examples: Sequence[Example], budget: int) -> Iterator[slice]:

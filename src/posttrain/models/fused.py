@@ -46,7 +46,7 @@ class Layer:
         now, (cos, sin) = current(), position_embeddings
         inputs = states.squeeze(0), cos[0], sin[0]
         only_computes = not (torch.is_grad_enabled() or isinstance(now.deck, Replaying))
-        fused = self._fuse(now) if only_computes else None
+        fused = self._fuse(now) if only_computes and not now.scheme.on_masters else None
         return (self._in_one_call(fused, now, *inputs) if fused else self._op_by_op(*inputs)).unsqueeze(0)
 
     def _op_by_op(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

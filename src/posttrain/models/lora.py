@@ -29,6 +29,7 @@ class Adapters:
         """Freeze `model`, and give an adapter to each of its weights but the head and the routers."""
         model.requires_grad_(False)
         self.lora, self._base = lora, model.name_or_path
+        self._has_tower = hasattr(model.config, "vision_config")
         self._weights = {
             name: weight
             for name, weight in weights.items()
@@ -49,6 +50,7 @@ class Adapters:
         from peft import LoraConfig  # slow to import
 
         stacked = sorted(name for name in self._weights if not name.endswith(".weight"))
+        modules = [name.removesuffix(".weight") for name in self._weights if name not in stacked]
         LoraConfig(
             task_type="CAUSAL_LM",
             base_model_name_or_path=str(Path(self._base).resolve())
@@ -56,7 +58,8 @@ class Adapters:
             else self._base,
             r=self.lora.rank,
             lora_alpha=self.lora.alpha,  # type: ignore[arg-type]
-            target_modules=sorted({name.split(".")[-2] for name in self._weights if name not in stacked}),
+            # A vision tower's modules have the same last names as the decoder's.
+            target_modules=modules if self._has_tower else sorted({name.split(".")[-1] for name in modules}),
             target_parameters=sorted({".".join(name.split(".")[-2:]) for name in stacked}) or None,
             fan_in_fan_out=any(weight.transposed for weight in self._weights.values()),
         ).save_pretrained(str(folder))

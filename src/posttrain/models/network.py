@@ -14,29 +14,37 @@ from posttrain import kernels
 from posttrain.models import ops, recognise, support
 from posttrain.models.batch import Example, PackedBatch, split_by_budget
 from posttrain.models.cache import Cache
+from posttrain.models.gallery import Gallery
 from posttrain.models.lora import Adapters, Lora
 from posttrain.models.passes import Pass
 from posttrain.models.size import logit_rows
 from posttrain.models.swap import swap_ops
 from posttrain.models.tape import Recording, Replaying, Surveying, Tape, Track
+from posttrain.models.vision import Vision
 from posttrain.quant import Matrix, Scheme, gradient_of
 
 
 class Network:
-    def __init__(self, model: Any, lora: Lora | None = None, *, frozen: bool = False) -> None:
+    def __init__(
+        self, model: Any, lora: Lora | None = None, *, frozen: bool = False, gallery: Gallery | None = None
+    ) -> None:
         """Takes over `model`, which from here on runs only through this class."""
         self.model = model.eval()  # no dropout
         self.backend = kernels.backend()
+        self._decoder, output = recognise.decoder_of(model), model.get_output_embeddings()
+        prefix, head = recognise.name_of(model, self._decoder), recognise.name_of(model, output)
+        self.vision = Vision(model, gallery) if gallery else None
         self.weights = {
             f"{module_name}.{name}": weight
-            for module_name, module in model.named_modules()
+            for module_name, module in (*self._decoder.named_modules(prefix=prefix), (head, output))
             for name, weight in recognise.weights_of(module).items()
         }
-        head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
+        if frozen:
+            model.requires_grad_(False)
         self._upcast_all_but_frozen_matrices(frozen or lora is not None)
         self.adapters = None if lora is None else Adapters(model, self.weights, head, lora)
         self.head = Matrix(self.backend, [self.weights[f"{head}.weight"]], role="head")
-        self.matrices = [*swap_ops(model, self.weights, self.backend), self.head]
+        self.matrices = [*swap_ops(self._decoder, self.weights, self.backend, prefix), self.head]
         self._tracks: dict[Hashable, Track] = {}
 
     @property
@@ -45,7 +53,9 @@ class Network:
 
     def parameters(self) -> dict[str, Tensor]:
         """The tensors that training changes."""
-        return self.adapters.parameters if self.adapters else dict(self.model.named_parameters())
+        if self.adapters:
+            return self.adapters.parameters
+        return {name: each for name, each in self.model.named_parameters() if each.requires_grad}
 
     def hidden_matrices(self) -> set[str]:
         """The names of the trained matrices that lie between the embedding and the head."""
@@ -55,12 +65,11 @@ class Network:
         return {name for name, parameter in self.parameters().items() if id(parameter) in inner}
 
     def unquantized(self) -> list[str]:
-        """The matrices that no scheme quantizes. Tables that are only looked up are not among them."""
+        """The decoder's matrices that no scheme quantizes, but for tables that are only looked up."""
         covered = {id(weight.parameter) for m in self.matrices if m.role != "router" for weight in m.weights}
         covered |= {id(each.weight) for each in self.model.modules() if isinstance(each, torch.nn.Embedding)}
-        return [
-            name for name, each in self.model.named_parameters() if each.dim() > 1 and id(each) not in covered
-        ]
+        named = self._decoder.named_parameters(recognise.name_of(self.model, self._decoder))
+        return [name for name, each in named if each.dim() > 1 and id(each) not in covered]
 
     def survey(self, scheme: Scheme) -> Surveying:
         """Run one token, and note each costly operation. This comes before any tape is made."""
@@ -97,24 +106,30 @@ class Network:
         A batch that has `tape_rows` is replayed from `tape`. Its values are known already, so zeros stand in
         for them and carry the gradient. Any other is computed, and written over `tape` if there is one.
         """
-        replaying = batch.tape_rows is not None
-        rows = torch.arange(len(batch.tokens)) if batch.tape_rows is None else batch.tape_rows
         if torch.is_grad_enabled():
-            tape = tape or self.tape(len(rows), scheme)
-            for parameter in self.parameters().values():
-                gradient_of(parameter)  # or an embedding's would start out sparse
-        replay = None if tape is None else Replaying(tape, rows)
-        deck = replay if tape is None or replaying else Recording(tape, rows)
-        now = Pass(self.backend, scheme, deck, replay, batch.places, Cache(batch.slots, lasting=False))
-        hidden = self._hidden(batch.tokens, now).index_select(0, batch.sources)
-
-        # Logits are too large to keep, so each chunk's are computed again on the way back.
-        step, chunks = logit_rows(self.head.widths[0]), []
+            tape = tape or self.tape(len(batch.tokens), scheme)
+        chunks = []
         with Pass(self.backend, scheme).running():
-            for start, states in zip(range(0, len(hidden), step), hidden.split(step), strict=False):
-                score = partial(self._score, batch, slice(start, start + step))
-                chunks.append(ops.replayed(score, states, torch.zeros(len(states)) if replaying else None))
+            # Logits are too large to keep, so each chunk's are computed again on the way back.
+            for span, states in self._chunks(self._states(batch, scheme, tape)):
+                known = None if batch.tape_rows is None else torch.zeros(len(states))
+                chunks.append(ops.replayed(partial(self._score, batch, span), states, known))
         return torch.cat(chunks) if chunks else torch.empty(0)
+
+    @torch.enable_grad()
+    def backward(self, batch: PackedBatch, scheme: Scheme, weight: float, tape: Tape | None) -> Tensor:
+        """Add the gradient of `weight` times the sum of the log-probabilities, and return them.
+
+        The weight being known, logits are computed only once. With no tape, each layer is computed twice.
+        """
+        hidden, chunks, gradients = self._states(batch, scheme, tape), [], list[Tensor]()
+        with Pass(self.backend, scheme).running():
+            for span, states in self._chunks(hidden.detach()):
+                values = self._score(batch, span, states.requires_grad_())
+                gradients += torch.autograd.grad(values, states, torch.full_like(values, weight))
+                chunks.append(values.detach())
+        hidden.backward(torch.cat(gradients))
+        return torch.cat(chunks)
 
     def score(self, examples: Sequence[Example], scheme: Scheme, budget: int) -> list[Tensor]:
         """The log-probabilities of each example, computed at most `budget` tokens at a time."""
@@ -139,26 +154,40 @@ class Network:
 
     def save(self, folder: Path) -> None:
         """The master weights in the format of `transformers`, or the adapters in that of `peft`."""
-        if self.adapters:
-            self.adapters.save(folder)
-            return
         # transformers refuses to save some generation settings that it loads, such as top-k without sampling.
         generation, self.model.generation_config = self.model.generation_config, GenerationConfig()
         try:
-            self.model.save_pretrained(folder)
+            (self.adapters.save if self.adapters else self.model.save_pretrained)(folder)
         finally:
             self.model.generation_config = generation
         generation.to_json_file(folder / "generation_config.json")
+
+    def _states(self, batch: PackedBatch, scheme: Scheme, tape: Tape | None) -> Tensor:
+        """What the head reads, for each scored token."""
+        if torch.is_grad_enabled():
+            for parameter in self.parameters().values():
+                gradient_of(parameter)  # or an embedding's would start out sparse
+        rows = torch.arange(len(batch.tokens)) if batch.tape_rows is None else batch.tape_rows
+        replay = None if tape is None else Replaying(tape, rows)
+        deck = Recording(tape, rows) if tape and batch.tape_rows is None else replay
+        now = Pass(self.backend, scheme, deck, replay, batch.places, Cache(batch.slots, lasting=False))
+        return self._hidden(batch.tokens, now).index_select(0, batch.sources)
+
+    def _chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        step = logit_rows(self.head.widths[0])
+        spans = (slice(start, start + step) for start in range(0, len(hidden), step))
+        return zip(spans, hidden.split(step), strict=False)
 
     def _hidden(self, tokens: Tensor, now: Pass) -> Tensor:
         assert now.places is not None
         for matrix in self.matrices:
             matrix.refresh(now.scheme)
         positions = (now.places[:, 1] + now.places[:, 3]).long()
+        inputs = (
+            {"inputs_embeds": self.vision.embed(tokens)[None]} if self.vision else {"input_ids": tokens[None]}
+        )
         with now.running():
-            output = self.model.base_model(
-                input_ids=tokens[None], position_ids=positions[None], use_cache=False
-            )
+            output = self._decoder(**inputs, position_ids=positions[None], use_cache=False)
         hidden: Tensor = output.last_hidden_state.squeeze(0)
         return hidden
 
@@ -166,7 +195,7 @@ class Network:
         logits, config = ops.linear(self.head, hidden), self.model.config
         if divisor := getattr(config, "logits_scaling", None):
             logits = logits / divisor
-        if factor := getattr(config, "logit_scale", None):
+        if factor := getattr(config.get_text_config(), "logit_scale", None):
             logits = logits * factor
         if cap := getattr(config, "final_logit_softcapping", None):
             logits = ops.activate("tanh", logits / cap) * cap

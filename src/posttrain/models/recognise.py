@@ -20,6 +20,15 @@ class NormKind(NamedTuple):
     """Added to the weight. Gemma stores its own as a difference from 1."""
 
 
+def decoder_of(model: Any) -> Any:
+    """The language model's layers: without the head, and without a vision tower or projector."""
+    return model.get_decoder() if hasattr(model.config, "vision_config") else model.base_model
+
+
+def name_of(model: Any, part: Any) -> str:
+    return next(name for name, module in model.named_modules() if module is part)
+
+
 def weights_of(module: Any) -> dict[str, Weight]:
     """The matrices that a module multiplies by, by parameter name."""
     if type(module) in (nn.Linear, Conv1D):

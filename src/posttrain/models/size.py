@@ -37,8 +37,7 @@ class ModelSize:
         config, head = skeleton.config.get_text_config(), skeleton.get_output_embeddings()
         shapes = [
             weight.shape
-            for module in skeleton.modules()
-            if module is not head
+            for module in recognise.decoder_of(skeleton).modules()
             for weight in recognise.weights_of(module).values()
         ]
         chosen = getattr(config, "num_experts_per_tok", None) or 1

@@ -17,8 +17,8 @@ from posttrain.quant import Matrix, Weight
 _ATTENTION = "posttrain"
 
 
-def swap_ops(model: Any, weights: Mapping[str, Weight], backend: Backend) -> list[Matrix]:
-    """Swap every module of the decoder that has a kernel. `weights` is keyed by parameter name."""
+def swap_ops(decoder: Any, weights: Mapping[str, Weight], backend: Backend, prefix: str) -> list[Matrix]:
+    """Swap every module that has a kernel. `weights` is keyed by parameter name, starting with `prefix`."""
     matrices: list[Matrix] = []
 
     def matrix_in(module_name: str) -> Callable[..., Matrix]:
@@ -39,8 +39,8 @@ def swap_ops(model: Any, weights: Mapping[str, Weight], backend: Backend) -> lis
         if forward:
             module.forward = forward
 
-    swap(model.base_model_prefix, model.base_model)
-    model.config._attn_implementation = _ATTENTION  # an unknown name also stops masks from being built
+    swap(prefix, decoder)
+    decoder.config._attn_implementation = _ATTENTION  # an unknown name also stops masks from being built
     return matrices
 
 

@@ -18,6 +18,11 @@ def _add_float_product(left: Tensor, right: Tensor, total: Tensor) -> None:
     total.addmm_(left.T, right)
 
 
+def _rows_by_expert(rows: int, expert_ends: Tensor | None) -> list[tuple[int, slice]]:
+    spans = itertools.pairwise([0, rows] if expert_ends is None else [0, *expert_ends.tolist()])
+    return [(expert, slice(start, end)) for expert, (start, end) in enumerate(spans) if start < end]
+
+
 class Matrix:
     """Several weights that read one input, such as q, k and v, run as one product."""
 
@@ -37,7 +42,7 @@ class Matrix:
 
     def refresh(self, scheme: Scheme) -> None:
         """Quantize again if a master has changed. The packed copy and the bias keep their addresses."""
-        if self._versions.get(self.bits(scheme)) != self._version():
+        if not scheme.on_masters and self._versions.get(self.bits(scheme)) != self._version():
             self.repack(scheme)
 
     def repack(self, scheme: Scheme, disturb: Callable[[Tensor], Tensor] | None = None) -> None:
@@ -55,26 +60,37 @@ class Matrix:
     def forward(
         self, input: Tensor, scheme: Scheme, expert_ends: Tensor | None, residual: Tensor | None
     ) -> Tensor:
-        packed = self.packed(scheme)
-        return self.backend.linear(input, packed, scheme.activation_bits, expert_ends, self.bias, residual)
+        if not scheme.on_masters:
+            packed, bits = self.packed(scheme), scheme.activation_bits
+            return self.backend.linear(input, packed, bits, expert_ends, self.bias, residual)
+        output = input.new_empty(len(input), sum(self.widths))
+        for expert, rows in _rows_by_expert(len(input), expert_ends):
+            for weight, part in zip(self.weights, output[rows].split(self.widths, dim=1), strict=True):
+                torch.mm(input[rows], weight.values(expert).T, out=part)
+                if weight.bias is not None:
+                    part += weight.bias
+        return output if residual is None else output.add_(residual)
 
     def backward(self, gradient: Tensor, input: Tensor, scheme: Scheme, expert_ends: Tensor | None) -> Tensor:
         """Straight through: add to the masters' gradients, and give the input's by the packed weights."""
-        packed, integer = self.packed(scheme), scheme.integer_backward
-        add_product = self.backend.add_weight_gradient if integer else _add_float_product
+        add_product = self.backend.add_weight_gradient if scheme.integer_backward else _add_float_product
         results = []
-        ends = [len(input)] if expert_ends is None else expert_ends.tolist()
-        for expert, (start, end) in enumerate(itertools.pairwise([0, *ends])):
-            if start == end:
-                continue
-            rows = gradient[start:end]
-            for weight, part in zip(self.weights, rows.split(self.widths, dim=1), strict=True):
-                weight.add_gradient(expert, part, input[start:end], add_product)
-            if integer:
-                results.append(self.backend.input_gradient(rows, packed, expert))
-            else:
-                results.append(rows @ self.backend.unpack(packed, expert))
+        for expert, rows in _rows_by_expert(len(input), expert_ends):
+            for weight, part in zip(self.weights, gradient[rows].split(self.widths, dim=1), strict=True):
+                weight.add_gradient(expert, part, input[rows], add_product)
+            results.append(self._input_gradient(gradient[rows], scheme, expert))
         return results[0] if len(results) == 1 else torch.cat(results)
+
+    def _input_gradient(self, gradient: Tensor, scheme: Scheme, expert: int) -> Tensor:
+        if scheme.integer_backward:
+            return self.backend.input_gradient(gradient, self.packed(scheme), expert)
+        if not scheme.on_masters:
+            return gradient @ self.backend.unpack(self.packed(scheme), expert)
+        parts = gradient.split(self.widths, dim=1)
+        total = parts[0] @ self.weights[0].values(expert)
+        for weight, part in zip(self.weights[1:], parts[1:], strict=True):
+            total.addmm_(part, weight.values(expert))
+        return total
 
     def _version(self) -> int:
         return sum(weight.version for weight in self.weights)

@@ -11,6 +11,8 @@ class Scheme:
     activation_bits: int
     integer_backward: bool
     """Whether the backward pass runs on integer products and 16-bit kept activations, or all in fp32."""
+    on_masters: bool = False
+    """Torch multiplies by the masters. No copy is packed, and a result's last bits depend on the batch."""
 
     @property
     def head_bits(self) -> int:
@@ -22,6 +24,7 @@ class Scheme:
 
 
 FULL_PRECISION = Scheme(32, 32, integer_backward=False)
+UNPACKED = Scheme(32, 32, integer_backward=False, on_masters=True)
 SCHEMES = {
     "w8a16": Scheme(8, 16, integer_backward=True),
     "w4a16": Scheme(4, 16, integer_backward=True),

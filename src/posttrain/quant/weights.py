@@ -35,6 +35,8 @@ class Weight:
     bias: Tensor | None = None
     transposed: bool = False
     adapter: LowRank | None = None
+    observer: Callable[[int, Tensor, Tensor], None] | None = None
+    """Is shown the two factors of each gradient: (expert, gradient of the output, input)."""
 
     @property
     def shape(self) -> torch.Size:
@@ -55,6 +57,8 @@ class Weight:
         return torch.addmm(base, b, a, alpha=self.adapter.scale)
 
     def add_gradient(self, expert: int, gradient: Tensor, input: Tensor, add_product: AddProduct) -> None:
+        if self.observer:
+            self.observer(expert, gradient, input)
         if self.adapter:
             a, b, scale = self.adapter.a, self.adapter.b, self.adapter.scale
             gradient_of(a)[expert].addmm_((gradient @ b[expert]).T, input, alpha=scale)

@@ -2,24 +2,17 @@
 
 import logging
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-import psutil
-
-from posttrain.core.errors import UserError
 from posttrain.kernels import round_up
 from posttrain.models import ModelSize
-from posttrain.models.size import logit_rows
 from posttrain.quant import FULL_PRECISION, SCHEMES, Scheme
 from posttrain.rollout.sampler import BATCH
 from posttrain.rollout.scheduler import PREFILL_TOKENS
 from posttrain.settings import RLSettings, TaskSettings
+from posttrain.training import memory
+from posttrain.training.memory import GB, free_bytes
 
 logger = logging.getLogger(__name__)
-
-GB = 1e9
-_PROGRAM = 0.7 * GB  # Python, torch, transformers and the data
-_MICRO_BATCHES = (1024, 512, 256, 128)
 
 
 @dataclass(frozen=True)
@@ -29,19 +22,6 @@ class Plan:
     """If every response runs to the length limit."""
     micro_batch_tokens: int = 0
     kept_rows: int = 0
-
-
-def free_bytes() -> int:
-    """What the machine, or a container's limit, leaves for this process. That includes what it holds now."""
-    free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        if Path(limit).is_file() and (text := Path(limit).read_text().strip()).isdigit():
-            free = min(free, int(text))
-    return int(free)
-
-
-def default_gb() -> float:
-    return round(0.9 * free_bytes() / GB, 1)
 
 
 def learner_scheme(settings: RLSettings) -> Scheme:
@@ -54,11 +34,14 @@ def for_sampling(size: ModelSize, settings: TaskSettings, longest_prompt: int) -
     sequence = round_up(longest_prompt) + round_up(settings.max_new_tokens)
     slot = size.cached_per_token * scheme.cache_dtype.itemsize
     least = (
-        _PROGRAM + 4 * size.parameters + _packed(size, scheme) + _pass(size, PREFILL_TOKENS + longest_prompt)
+        memory.PROGRAM
+        + 4 * size.parameters
+        + memory.packed(size, scheme)
+        + memory.one_pass(size, PREFILL_TOKENS + longest_prompt)
     )
     least += sequence * slot
-    budget = _require(
-        least, settings, "Use a lower-bit --quant, a lower --max-new-tokens, or a smaller model."
+    budget = memory.require(
+        least, settings.memory_gb, "Use a lower-bit --quant, a lower --max-new-tokens, or a smaller model."
     )
     more = int(min((BATCH - 1) * sequence, (budget - least) / slot))
     return Plan(sequence + more, least + more * slot)
@@ -67,21 +50,21 @@ def for_sampling(size: ModelSize, settings: TaskSettings, longest_prompt: int) -
 def for_training(size: ModelSize, settings: RLSettings, longest_prompt: int) -> Plan:
     sampler, learner = SCHEMES[settings.quant], learner_scheme(settings)
     slot = size.cached_per_token * sampler.cache_dtype.itemsize
-    kept_row = size.kept_per_token * (2.0625 if learner.integer_backward else 4)
+    kept_row = memory.kept_row(size, learner)
     prompt, response = round_up(longest_prompt), round_up(settings.max_new_tokens)
     group_rows = longest_prompt + settings.group_size * (settings.max_new_tokens - 1)
     step_rows = settings.prompts_per_step * group_rows * (1 + (settings.redraws or 0))
-    fixed = _PROGRAM + _weights(size, settings) + (prompt + response) * slot
+    fixed = memory.PROGRAM + _weights(size, settings) + (prompt + response) * slot
 
     def rows_at_once(micro_batch: int) -> int:
         return max(min(micro_batch, step_rows), longest_prompt + settings.max_new_tokens)
 
     def least(micro_batch: int) -> float:
         rows = rows_at_once(micro_batch)
-        return fixed + _pass(size, rows) + rows * (kept_row + 4 * size.layers * size.width)
+        return fixed + memory.one_pass(size, rows) + rows * (kept_row + 4 * size.layers * size.width)
 
-    choices = (settings.micro_batch_tokens,) if settings.micro_batch_tokens else _MICRO_BATCHES
-    budget = _require(least(choices[-1]), settings, _advice(settings))
+    choices = (settings.micro_batch_tokens,) if settings.micro_batch_tokens else memory.MICRO_BATCHES
+    budget = memory.require(least(choices[-1]), settings.memory_gb, _advice(settings))
     micro_batch = next(each for each in choices if least(each) <= budget)
     spare = budget - least(micro_batch)
 
@@ -109,32 +92,9 @@ def for_training(size: ModelSize, settings: RLSettings, longest_prompt: int) -> 
 
 def _weights(size: ModelSize, settings: RLSettings) -> float:
     sampler, learner = SCHEMES[settings.quant], learner_scheme(settings)
-    matrices = size.body * size.saved_bytes
-    frozen = matrices + 4 * (size.parameters - size.body)
-    trained = size.adapters_per_rank * settings.lora_rank if settings.lora_rank else size.parameters
-    total = trained * (4 + 4 + (4 if settings.optimizer_state == "bf16" else 8)) + _packed(size, sampler)
-    total += frozen if settings.lora_rank else 0
-    total += _packed(size, learner) if learner.weight_bits != sampler.weight_bits else 0
-    return total + (frozen + _packed(size, learner) if settings.kl else 0)
-
-
-def _packed(size: ModelSize, scheme: Scheme) -> float:
-    return (size.body * (scheme.weight_bits + 0.5) + size.head * (scheme.head_bits + 0.5)) / 8
-
-
-def _pass(size: ModelSize, rows: int) -> float:
-    """One layer's activations and their gradients, a chunk of logits, and the head's backward operands."""
-    layer = size.kept_per_token / size.layers
-    return 20 * rows * layer + 12 * min(rows, logit_rows(size.vocabulary)) * size.vocabulary + 2 * size.head
-
-
-def _require(needed: float, settings: TaskSettings, advice: str) -> float:
-    budget = (settings.memory_gb or default_gb()) * GB
-    if needed > min(budget, free_bytes()):
-        limit = f"{free_bytes() / GB:.1f} GB is free"
-        limit += f", of which --memory-gb allows {budget / GB:.1f}" if needed > budget else ""
-        raise UserError(f"This needs about {needed / GB:.1f} GB of memory, and {limit}. {advice}")
-    return budget
+    total = memory.trained_weights(size, settings) + memory.packed(size, sampler)
+    total += memory.packed(size, learner) if learner.weight_bits != sampler.weight_bits else 0
+    return total + (memory.frozen_weights(size) + memory.packed(size, learner) if settings.kl else 0)
 
 
 def _advice(settings: RLSettings) -> str:

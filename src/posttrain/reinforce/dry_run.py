@@ -8,11 +8,13 @@ from typing import Any
 
 from posttrain.core import progress
 from posttrain.core.statistics import Interval, with_interval
-from posttrain.reinforce import budget, health
+from posttrain.reinforce import health
 from posttrain.reinforce.evaluation import Evaluation
 from posttrain.reinforce.job import Job
 from posttrain.reinforce.samples import Sample
-from posttrain.reinforce.trainer import Metrics, Trainer
+from posttrain.reinforce.trainer import Trainer
+from posttrain.training.loop import Metrics
+from posttrain.training.memory import GB
 
 TRIAL_PROMPTS = 8
 
@@ -74,7 +76,7 @@ def dry_run(job: Job) -> DryRunResult:
         seconds_per_step=seconds,
         expected_seconds=seconds * settings.steps,
         longest_seconds=longest * settings.steps,
-        expected_memory_gb=job.plan.peak_bytes / budget.GB,
+        expected_memory_gb=job.plan.peak_bytes / GB,
         warnings=list(health.warnings([metrics], window=1).values()),
         samples=[
             sample.record() for sample in dict.fromkeys([ranked[-1], ranked[len(ranked) // 2], ranked[0]])

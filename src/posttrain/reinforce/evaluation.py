@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Self
 
 from posttrain.core.statistics import Interval, mean_interval, pass_at_k, with_interval
+from posttrain.reinforce.benchmarks import mean_of
 
 if TYPE_CHECKING:
     from posttrain.reinforce.samples import Sample
@@ -48,6 +49,31 @@ class Evaluation:
             no_answer=sum(sample.unanswered for sample in samples),
             correct=correct,
         )
+
+    @classmethod
+    def mean_of(cls, parts: Sequence["Evaluation"]) -> Self:
+        """Of several benchmarks: the mean of their scores, and the sum of their counts."""
+        means = {
+            k: mean_of([(each.pass_at_k[k], each.pass_at_k_intervals[k]) for each in parts])
+            for k in parts[0].pass_at_k
+        }
+        rewards = [each.reward for each in parts if each.reward is not None]
+        return cls(
+            accuracy=fmean(each.accuracy for each in parts),
+            interval=means["1"][1],
+            rows=sum(each.rows for each in parts),
+            samples=parts[0].samples,
+            pass_at_k={k: mean for k, (mean, _) in means.items()},
+            pass_at_k_intervals={k: interval for k, (_, interval) in means.items()},
+            reward=fmean(rewards) if rewards else None,
+            cut_off=sum(each.cut_off for each in parts),
+            no_answer=sum(each.no_answer for each in parts),
+            correct=[count for each in parts for count in each.correct],
+        )
+
+    @property
+    def rates(self) -> list[float]:
+        return [count / self.samples for count in self.correct]
 
     def __str__(self) -> str:
         lines = [f"Accuracy on {self.rows:,} problems: {with_interval(self.accuracy, self.interval)}"]

@@ -16,7 +16,7 @@ class Inputs:
     reward: Reward | None
 
     @classmethod
-    def read(cls, settings: TaskSettings, split: Split, eval_source: str | None = None) -> Self:
+    def read(cls, settings: TaskSettings, source: str, split: Split, eval_source: str | None = None) -> Self:
         def problems(source: str, split: Split) -> ProblemSet:
             return load_problems(
                 source,
@@ -24,10 +24,11 @@ class Inputs:
                 columns=settings.column,
                 prompt_format=settings.prompt_format,
                 need_answers=settings.reward is None,
+                image_folder=settings.image_folder,
             )
 
         return cls(
-            problems(settings.data, split),
+            problems(source, split),
             problems(eval_source, "test") if eval_source else None,
             load_reward(settings.reward) if settings.reward else None,
         )

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from posttrain.core.settings import with_defaults
 from posttrain.models import ModelSize, ModelSource
-from posttrain.reinforce import budget, task
+from posttrain.reinforce import budget
 from posttrain.reinforce.inputs import Inputs
 from posttrain.reinforce.task import Task
 from posttrain.rewards import Reward
-from posttrain.runs import RunFolder
+from posttrain.runs import RunFolder, trained_settings
 from posttrain.settings import RLSettings
+from posttrain.training import memory
 
 logger = logging.getLogger(__name__)
 
@@ -33,16 +35,16 @@ class Job:
     @classmethod
     def of(cls, settings: RLSettings, inputs: Inputs) -> Self:
         data, eval_data = inputs.data, inputs.eval_data
-        settings = task.with_defaults(settings, _defaults(settings, data.defaults))
-        source = ModelSource(settings.model)
-        train = Task.of(data, source.tokens, settings)
+        settings = with_defaults(settings, _defaults(settings, data.defaults))
+        source = ModelSource(settings.model, split_images=bool(settings.split_images))
+        train = Task.of(data, source.tokens, settings, settings.limit)
         held_out = Task.of(eval_data, source.tokens, settings, settings.eval_limit) if eval_data else None
         if held_out:
             _warn_of_overlap(train, held_out)
         longest = max(each.longest_prompt for each in (train, held_out) if each)
         size = ModelSize.of(source.skeleton())
         plan = budget.for_training(size, settings, longest)
-        settings = task.with_defaults(settings, {"micro_batch_tokens": plan.micro_batch_tokens})
+        settings = with_defaults(settings, {"micro_batch_tokens": plan.micro_batch_tokens})
         return cls(settings, source, size, train, held_out, inputs.reward, plan)
 
     @property
@@ -57,12 +59,13 @@ def _defaults(settings: RLSettings, for_data: Mapping[str, Any]) -> dict[str, ob
     return {
         **for_data,
         "lr": for_data.get("lr", LEARNING_RATE) * (LORA_LEARNING_RATE_FACTOR if settings.lora_rank else 1),
+        "split_images": trained_settings(settings.model).get("split_images", False),
         "lora_alpha": 2.0 * settings.lora_rank if settings.lora_rank else None,
         "keep_activations": not settings.lora_rank,  # LoRA is chosen to save memory
         "redraws": 3 if dapo else 0,
         "length_penalty": 0.2 if dapo else 0.0,
         # The budget decides the order in which gradients are added, so a resumed run keeps its own.
-        "memory_gb": stored.get("memory_gb") or budget.default_gb(),
+        "memory_gb": stored.get("memory_gb") or memory.default_gb(),
     }
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from posttrain.reinforce.task import Item
+from posttrain.training.order import epoch_order
 
 
 class Order:
@@ -24,6 +25,4 @@ class Order:
         return int(np.searchsorted(self._first_draws, drawn))
 
     def _epoch(self, number: int) -> Sequence[int]:
-        if not self._shuffle:
-            return range(len(self._items))
-        return list(map(int, np.random.default_rng([self._seed, number]).permutation(len(self._items))))
+        return epoch_order(len(self._items), self._seed, number, self._shuffle)

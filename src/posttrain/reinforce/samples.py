@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from posttrain import rewards
 from posttrain.core import progress
 from posttrain.core.errors import UserError
 from posttrain.reinforce.task import Item, as_plain_text
@@ -60,6 +59,9 @@ class Sample:
             "error_spans": [vars(span) for span in self.error_spans],
         }
 
+    def logged(self) -> dict[str, Any]:
+        return self.record() | {"advantage": self.advantage}
+
 
 def draw(
     sampler: Sampler, items: Sequence[Item], sampling: Sampling, keeper: Keeper | None = None
@@ -70,7 +72,7 @@ def draw(
     owners = [item for item in items for _ in range(sampling.n)]
     kept = keeper.rows[-len(rollouts) :] if keeper else [None] * len(rollouts)
     return [
-        Sample(item, rollout, rewards.grade(rollout.text, item.gold) if item.gold else None, tape_rows=rows)
+        Sample(item, rollout, item.grade(rollout.text), tape_rows=rows)
         for item, rollout, rows in zip(owners, rollouts, kept, strict=True)
     ]
 

@@ -1,20 +1,18 @@
 """Problems as token ids, checked against the model before its weights load."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Self
 
 from posttrain import rewards
 from posttrain.core.errors import UserError, located
-from posttrain.data import Problem, ProblemSet
+from posttrain.data import Problem, ProblemSet, Rejected
+from posttrain.data.messages import as_messages, pictures_in, text_of
 from posttrain.models import Prompt, Tokens
 from posttrain.rollout import Sampling
 from posttrain.settings import TaskSettings
 
 logger = logging.getLogger(__name__)
-
-S = TypeVar("S", bound=TaskSettings)
 
 
 @dataclass(frozen=True)
@@ -25,25 +23,39 @@ class Item:
     prompt_ids: list[int]
     gold: str
     """The final answer; empty if the row has none, which only a user's reward allows."""
+    match: str = "math"
+
+    def grade(self, response: str) -> rewards.Grade | None:
+        if not self.gold:
+            return None
+        if self.match == "choice":
+            return rewards.grade_choice(response, self.gold, self.problem.choices)
+        return (rewards.grade_exact if self.match == "exact" else rewards.grade)(response, self.gold)
 
 
 @dataclass(frozen=True)
 class Task:
     items: list[Item]
     digest: str
+    rejected: list[Rejected]
 
     @classmethod
     def of(cls, data: ProblemSet, tokens: Tokens, settings: TaskSettings, limit: int | None = None) -> Self:
         if settings.template == "chat" and not tokens.has_chat_template:
             raise UserError(f"--template chat: {settings.model} has no chat template. Use --template plain.")
         chat = tokens.has_chat_template and settings.template != "plain"
-        items, left_out = [], dict[str, list[str]]()
+        items, left_out, rejected = [], dict[str, list[str]](), list(data.rejected)
         for problem in data.problems[:limit]:
             with located(problem.where):
-                prompt = _as_chat(problem) if chat else as_plain_text(problem.prompt)
-                item = Item(problem, prompt, tokens.encode(prompt), rewards.final_answer(problem.answer))
+                turns = as_messages(problem.prompt)
+                has_images = bool(pictures_in(turns))
+                prompt = turns if chat or has_images else as_plain_text(problem.prompt)
+                match = _match(settings.match, problem, has_images)
+                gold = rewards.final_answer(problem.answer) if match == "math" else problem.answer or ""
+                item = Item(problem, prompt, tokens.encode(prompt), gold, match)
                 if reason := _reason_to_leave_out(item, settings):
                     left_out.setdefault(reason, []).append(problem.where)
+                    rejected.append(Rejected(problem.row, problem.where, f"a problem {reason}"))
                     continue
                 tokens.require_room(len(item.prompt_ids), settings.max_new_tokens, _LEAVE_OUT)
             items.append(item)
@@ -52,7 +64,7 @@ class Task:
             raise UserError(f"No usable problem is left: {reasons}.")
         if left_out:
             logger.warning("Left out %s.", reasons)
-        return cls(items, data.digest)
+        return cls(items, data.digest, rejected)
 
     @property
     def longest_prompt(self) -> int:
@@ -60,17 +72,6 @@ class Task:
 
 
 _LEAVE_OUT = " --max-prompt-tokens leaves such rows out."
-
-
-def with_defaults(settings: S, defaults: Mapping[str, object]) -> S:
-    """Fill in the settings that the user left alone."""
-    unset = {
-        name: value
-        for name, value in defaults.items()
-        if name in type(settings).model_fields
-        and (name not in settings.model_fields_set or getattr(settings, name) is None)
-    }
-    return settings.model_copy(update=unset)
 
 
 def sampling(settings: TaskSettings, tokens: Tokens, n: int, *seed: int) -> Sampling:
@@ -87,11 +88,11 @@ def _reason_to_leave_out(item: Item, settings: TaskSettings) -> str | None:
     return None
 
 
-def _as_chat(problem: Problem) -> Prompt:
-    return (
-        [{"role": "user", "content": problem.prompt}] if isinstance(problem.prompt, str) else problem.prompt
-    )
+def _match(chosen: str, problem: Problem, has_images: bool) -> str:
+    if chosen != "auto":
+        return chosen
+    return "choice" if problem.choices else "exact" if has_images else "math"
 
 
 def as_plain_text(prompt: Prompt) -> str:
-    return prompt if isinstance(prompt, str) else "\n".join(str(message["content"]) for message in prompt)
+    return prompt if isinstance(prompt, str) else "\n".join(map(text_of, prompt))

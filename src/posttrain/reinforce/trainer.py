@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from posttrain.learner import Learner, Optimizer
-from posttrain.models import Lora, Network
+from posttrain.learner import Learner
+from posttrain.models import Network
 from posttrain.objectives.advantages import length_penalty
 from posttrain.policy import Policy
+from posttrain.quant import spread_masters
 from posttrain.reinforce import budget, samples, task
 from posttrain.reinforce.evaluation import Evaluation
 from posttrain.reinforce.job import Job
@@ -21,9 +22,10 @@ from posttrain.reinforce.samples import Judge, Sample
 from posttrain.reinforce.update import Updater, objective_for
 from posttrain.rollout import Keeper, error_tokens
 from posttrain.runs import Checkpoint
+from posttrain.training.learning import lora_for, optimizer_for
+from posttrain.training.loop import Metrics
 
 Group = list[Sample]
-Metrics = dict[str, Any]
 
 
 @dataclass
@@ -37,20 +39,26 @@ class Counters:
 class Trainer:
     def __init__(self, job: Job) -> None:
         self.job, self.settings = job, (settings := job.settings)
-        lora = (
-            Lora(settings.lora_rank, settings.lora_alpha or 0, settings.seed) if settings.lora_rank else None
-        )
-        self.policy = Policy(job.source, settings.quant, lora)
+        self.policy = Policy(job.source, settings.quant, lora_for(settings, settings.seed))
         self.counters = Counters()
         network, scheme = self.policy.network, budget.learner_scheme(settings)
-        self.learner = Learner(network, scheme, self._optimizer(), job.plan.micro_batch_tokens)
+        spread_masters(network.matrices, self.policy.scheme)
+        self.learner = Learner(network, scheme, optimizer_for(network, settings), job.plan.micro_batch_tokens)
         aligned = self.policy.exact and scheme.weight_bits == self.policy.scheme.weight_bits
-        reference = Network(job.source.load(as_saved=True), frozen=True) if settings.kl else None
+        reference = (
+            Network(job.source.load(as_saved=True), frozen=True, gallery=self.policy.tokens.gallery)
+            if settings.kl
+            else None
+        )
         self._updater = Updater(self.learner, settings, reference, aligned)
         self._sampler = replace(self.policy.sampler, cache_slots=job.plan.cache_slots)
         self._tape = network.tape(job.plan.kept_rows, scheme) if job.plan.kept_rows else None
         self._order = Order(job.train.items, settings.seed, settings.shuffle)
         self._judge = Judge(job.reward, settings.steps)
+
+    @property
+    def steps_done(self) -> int:
+        return self.counters.step
 
     def step(self) -> tuple[Metrics, list[Sample]]:
         step, start = self.counters.step + 1, perf_counter()
@@ -83,7 +91,7 @@ class Trainer:
             "flops": 6.0 * self.job.size.active_parameters * counters.tokens_seen,
         }
 
-    def evaluate(self) -> Evaluation:
+    def evaluate(self) -> Metrics:
         """Greedily, with the quantized policy that is being trained."""
         assert self.job.held_out
         greedy = replace(task.sampling(self.settings, self.policy.tokens, n=1), temperature=0)
@@ -91,7 +99,11 @@ class Trainer:
         self._judge.reward(answers, self.counters.step)
         result = Evaluation.of(answers, per_row=1)
         self.counters.evaluations[self.counters.step] = result
-        return result
+        return {
+            "eval_accuracy": result.accuracy,
+            "eval_interval": result.interval,
+            "eval_reward": result.reward,
+        }
 
     def state(self) -> dict[str, Any]:
         """With the learner's tensors, all that resuming needs."""
@@ -143,17 +155,6 @@ class Trainer:
         ]
         for sample, advantage in zip(group, objective_for(self.settings).advantage(shaped), strict=True):
             sample.advantage = advantage
-
-    def _optimizer(self) -> Optimizer:
-        settings, network = self.settings, self.policy.network
-        return Optimizer(
-            network.backend,
-            network.parameters(),
-            settings.max_grad_norm,
-            settings.weight_decay,
-            small_state=settings.optimizer_state == "bf16",
-            muon=network.hidden_matrices() if settings.optimizer == "muon" else (),
-        )
 
 
 def _flat(groups: Sequence[Group]) -> list[Sample]:

@@ -2,6 +2,18 @@
 
 from posttrain.rewards.grader import Grade, final_answer, grade
 from posttrain.rewards.loading import load_reward
+from posttrain.rewards.matching import grade_choice, grade_exact, normalised
 from posttrain.rewards.reward import Attempt, Reward, Scores
 
-__all__ = ["Attempt", "Grade", "Reward", "Scores", "final_answer", "grade", "load_reward"]
+__all__ = [
+    "Attempt",
+    "Grade",
+    "Reward",
+    "Scores",
+    "final_answer",
+    "grade",
+    "grade_choice",
+    "grade_exact",
+    "load_reward",
+    "normalised",
+]

@@ -8,14 +8,15 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 
-from posttrain.core.errors import UserError
 from posttrain.core import durable
+from posttrain.core.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
@@ -29,10 +30,10 @@ class Checkpoint:
     step: int
     state: dict[str, Any]
 
-    def load_into(self, tensors: Mapping[str, torch.Tensor]) -> None:
+    def load_into(self, tensors: Mapping[str, "Tensor"]) -> None:
         """Fill `tensors` in place, holding one extra tensor at a time. They must be those that were saved."""
         # pread, because the pages of a mapped file would all count towards this process's memory.
-        with safe_open(self.path, framework="pt", backend="pread") as file, torch.no_grad():
+        with safe_open(self.path, framework="pt", backend="pread") as file:
             names = file.keys()
             saved = {name: tuple(file.get_slice(name).get_shape()) for name in names}
             wanted = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
@@ -43,7 +44,7 @@ class Checkpoint:
                     f"and {wanted.get(name, 'absent')} here. Use the run's own model, or another --out."
                 )
             for name, tensor in tensors.items():
-                tensor.copy_(file.get_tensor(name))
+                tensor.detach().copy_(file.get_tensor(name))
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,9 @@ class CheckpointStore:
         matches = ((_NAME.fullmatch(path.name), path) for path in self.folder.glob("step-*"))
         return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
 
-    def save(self, step: int, tensors: Mapping[str, torch.Tensor], state: Mapping[str, Any]) -> None:
+    def save(self, step: int, tensors: Mapping[str, "Tensor"], state: Mapping[str, Any]) -> None:
+        from safetensors.torch import save_file  # commands that only read a folder need no torch
+
         header = {"state": json.dumps(dict(state))}
         earlier = [path for other, path in self.files() if other < step]
         for path in earlier[1:]:  # before writing, so that the disk needs room for two and not three

@@ -9,10 +9,9 @@ from typing import Any, Self
 import tomli_w
 from pydantic import TypeAdapter
 
-from posttrain.core import strict_json
+from posttrain.core import durable, strict_json
 from posttrain.core.errors import UserError
 from posttrain.core.settings import flag
-from posttrain.core import durable
 
 FORMAT = 1
 MANIFEST = "posttrain.json"
@@ -25,6 +24,7 @@ class Manifest:
     settings: dict[str, Any]
     fingerprints: dict[str, str]
     saved_model: bool = False
+    command: str = "rl"
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -51,9 +51,11 @@ class Manifest:
 
     def changes_from(self, old: Self, may_change: Collection[str]) -> list[str]:
         """A line for each setting or fingerprint that makes this another run than `old`."""
+        if self.command != old.command:
+            return [f"it was made by `posttrain {old.command}`"]
         pairs = [
             (flag(name), old.settings.get(name), self.settings.get(name))
-            for name in old.settings | self.settings
+            for name in old.settings  # a setting that is newer than the run cannot have changed
             if name not in may_change
         ] + [
             (f"the fingerprint of {name}", old.fingerprints.get(name), self.fingerprints.get(name))

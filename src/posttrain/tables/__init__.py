@@ -4,6 +4,17 @@ from posttrain.tables.columns import MISSING, column_names, fold, lookup, parse_
 from posttrain.tables.row import Row
 from posttrain.tables.source import read_rows
 from posttrain.tables.splits import Split
-from posttrain.tables.writing import write_rows
+from posttrain.tables.writing import own_suffix, write_rows
 
-__all__ = ["MISSING", "Row", "Split", "column_names", "fold", "lookup", "parse_roles", "read_rows", "write_rows"]
+__all__ = [
+    "MISSING",
+    "Row",
+    "Split",
+    "column_names",
+    "fold",
+    "lookup",
+    "own_suffix",
+    "parse_roles",
+    "read_rows",
+    "write_rows",
+]

@@ -65,7 +65,9 @@ def parse_roles(columns: Sequence[str], roles: Sequence[str]) -> dict[str, str]:
         role, _, name = (part.strip() for part in column.partition("="))
         role = fold(role)
         if role not in roles or not name:
-            raise UserError(f"--column {column!r}: write ROLE=NAME, where ROLE is {', '.join(roles[:-1])} or {roles[-1]}.")
+            raise UserError(
+                f"--column {column!r}: write ROLE=NAME, where ROLE is {', '.join(roles[:-1])} or {roles[-1]}."
+            )
         if chosen.setdefault(role, name) != name:
             raise UserError(f"--column names both {chosen[role]!r} and {name!r} as the {role}. Keep one.")
     return chosen

@@ -52,7 +52,9 @@ def read_delimited(path: Path, expected: Collection[str]) -> Iterator[Row]:
                 "and give every column a name."
             )
         elif [cell.strip() for cell in cells] != names:  # files joined with `cat` repeat the header
-            yield Row(dict(zip(names, cells + [""] * len(names), strict=False)), where, path, text, header_text)
+            yield Row(
+                dict(zip(names, cells + [""] * len(names), strict=False)), where, path, text, header_text
+            )
 
 
 def _find_header(sample: list[str], separator: str, known: set[str]) -> _Header:

@@ -19,19 +19,19 @@ _FORMULA = re.compile(r"[=@\t\r]|[-+](?![\d.]+([eE][-+]?\d+)?$)")
 
 def write_rows(rows: Sequence[Row], path: Path) -> None:
     """The format is the one that `path` is named for; if it names none, that of the rows."""
-    suffix = table_suffix(path) or _own_suffix(rows[0])
+    suffix = table_suffix(path) or own_suffix(rows[0])
     try:
         contents = _parquet(rows) if suffix == ".parquet" else _text(rows, suffix)
     except (TypeError, ValueError) as error:
         raise UserError(
-            f"These rows cannot be written as {suffix} ({error}). End --out in {_own_suffix(rows[0])}."
+            f"These rows cannot be written as {suffix} ({error}). End --out in {own_suffix(rows[0])}."
         ) from None
     with explaining_storage_errors(f"write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         durable.write_bytes(path, gzip.compress(contents, mtime=0) if path.suffix == ".gz" else contents)
 
 
-def _own_suffix(row: Row) -> str:
+def own_suffix(row: Row) -> str:
     if row.file is None:
         return ".parquet"
     return table_suffix(row.file) or (".csv" if row.header else ".jsonl")
@@ -43,7 +43,7 @@ def _text(rows: Sequence[Row], suffix: str) -> bytes:
         text = "[\n" + ",\n".join(lines) + "\n]" if suffix == ".json" else "\n".join(lines)
         return f"{text}\n".encode()
     header = rows[0].header
-    if header and _own_suffix(rows[0]) == suffix and all(row.header == header for row in rows):
+    if header and own_suffix(rows[0]) == suffix and all(row.header == header for row in rows):
         text = "\n".join([header, *(row.text or "" for row in rows), ""])
     else:
         text = _delimited(rows, "," if suffix == ".csv" else "\t")
@@ -61,11 +61,13 @@ def _delimited(rows: Sequence[Row], separator: str) -> str:
         if isinstance(value, dict | list | bytes):
             return json.dumps(value, ensure_ascii=False)
         if isinstance(value, str) and _FORMULA.match(value):
-            raise ValueError(f"a spreadsheet would run {value[:20]!r} as a formula, and escaping would change it")
+            raise ValueError(
+                f"a spreadsheet would run {value[:20]!r} as a formula, and escaping would change it"
+            )
         return value
 
     text, names = io.StringIO(), _names(rows)
-    lines = [names, *([row.values.get(name) for name in names] for row in rows)]
+    lines: list[list[Any]] = [names, *([row.values.get(name) for name in names] for row in rows)]
     csv.writer(text, delimiter=separator, lineterminator="\n").writerows(map(cell, line) for line in lines)
     return text.getvalue()
 
@@ -74,7 +76,7 @@ def _parquet(rows: Sequence[Row]) -> bytes:
     import pyarrow as pa  # type: ignore[import-untyped]
     import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
-    own = rows[0].file and _own_suffix(rows[0]) == ".parquet"
+    own = rows[0].file and own_suffix(rows[0]) == ".parquet"
     columns = {name: [row.values.get(name) for row in rows] for name in _names(rows)}
     table = pa.Table.from_pydict(columns, pq.read_schema(rows[0].file) if own else None)
     pq.write_table(table, contents := io.BytesIO())

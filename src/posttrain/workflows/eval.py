@@ -5,20 +5,29 @@ from pathlib import Path
 
 from posttrain.core import progress, strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
-from posttrain.core.settings import command
+from posttrain.core.settings import command, with_defaults
+from posttrain.reinforce.benchmarks import Benchmark
 from posttrain.reinforce.evaluation import Evaluation
 from posttrain.reinforce.inputs import Inputs
+from posttrain.runs import trained_settings
 from posttrain.settings import EvalSettings, SamplingSettings
 
 
 @dataclass(frozen=True)
 class EvalResult(Evaluation):
+    """With several benchmarks, the accuracies are means in which each benchmark counts the same."""
+
     quant: str
     temperature: float
+    benchmarks: tuple[Benchmark, ...] = ()
 
     def __str__(self) -> str:
         how = f"at temperature {self.temperature:g}" if self.temperature else "greedily"
-        return f"{super().__str__()}\nSampled {how}, with --quant {self.quant}."
+        mean = ["That is the mean of these:"] if len(self.benchmarks) > 1 else []
+        headline, *rest = super().__str__().splitlines()
+        return "\n".join(
+            [headline, *mean, *map(str, self.benchmarks), *rest, f"Sampled {how}, with --quant {self.quant}."]
+        )
 
 
 @command(EvalSettings)
@@ -27,34 +36,45 @@ def eval(settings: EvalSettings) -> EvalResult:
     responses = Path(settings.responses).expanduser() if settings.responses else None
     if responses and (responses.exists() or not responses.parent.is_dir()):
         raise UserError(f"--responses {responses} must be a new file in a folder that exists.")
-    inputs = Inputs.read(settings, "test")
+    inputs = {data: Inputs.read(settings, data, "test") for data in settings.data}
 
     from posttrain.models import ModelSize, ModelSource  # these take seconds, for torch
     from posttrain.policy import Policy
     from posttrain.reinforce import budget, samples, task
-    from posttrain.runs import trained_settings
 
-    source = ModelSource(settings.model)
-    defaults = dict(inputs.data.defaults)
-    if settings.samples > 1:
-        defaults["temperature"] = SamplingSettings.model_fields["temperature"].default
-    if quant := trained_settings(settings.model).get(
-        "quant"
-    ):  # a run is judged as the policy that it trained
-        defaults["quant"] = quant
-    settings = task.with_defaults(settings, defaults)
-    problems = task.Task.of(inputs.data, source.tokens, settings, settings.limit)
-    plan = budget.for_sampling(ModelSize.of(source.skeleton()), settings, problems.longest_prompt)
+    settings = with_defaults(settings, _defaults(settings))
+    source = ModelSource(settings.model, split_images=bool(settings.split_images))
+    size = ModelSize.of(source.skeleton())
+    planned = []
+    for data, read in inputs.items():
+        own = with_defaults(settings, read.data.defaults)
+        problems = task.Task.of(read.data, source.tokens, own, settings.limit)
+        planned.append((data, own, problems.items, budget.for_sampling(size, own, problems.longest_prompt)))
 
     with progress.task(f"Loading {settings.model}"):
         policy = Policy(source, settings.quant)
-    sampler = replace(policy.sampler, cache_slots=plan.cache_slots)
-    answers = samples.draw(sampler, problems.items, task.sampling(settings, policy.tokens, settings.samples))
-    samples.Judge(inputs.reward).reward(answers, steps_done=0)
+    evaluations, benchmarks, records = [], [], list[object]()
+    for data, own, items, plan in planned:
+        sampler = replace(policy.sampler, cache_slots=plan.cache_slots)
+        answers = samples.draw(sampler, items, task.sampling(own, policy.tokens, settings.samples))
+        samples.Judge(inputs[data].reward).reward(answers, steps_done=0)
+        evaluations.append(Evaluation.of(answers, settings.samples))
+        benchmarks.append(Benchmark.measured(data, items, evaluations[-1].rates))
+        records += [each.record() | {"data": data} for each in answers] if responses else []
     if responses:
         with explaining_storage_errors(f"write {responses}"):
-            responses.write_text(
-                "".join(f"{strict_json.dumps(each.record())}\n" for each in answers), "utf-8"
-            )
-    evaluation = Evaluation.of(answers, settings.samples)
-    return EvalResult(**vars(evaluation), quant=settings.quant, temperature=settings.temperature)
+            responses.write_text("".join(f"{strict_json.dumps(each)}\n" for each in records), "utf-8")
+    overall = vars(Evaluation.mean_of(evaluations))
+    return EvalResult(
+        **overall, quant=settings.quant, temperature=settings.temperature, benchmarks=tuple(benchmarks)
+    )
+
+
+def _defaults(settings: EvalSettings) -> dict[str, object]:
+    trained = trained_settings(settings.model)  # a run is judged as the policy that it trained
+    defaults: dict[str, object] = {
+        name: trained[name] for name in ("quant", "split_images") if name in trained
+    }
+    if settings.samples > 1:
+        defaults["temperature"] = SamplingSettings.model_fields["temperature"].default
+    return defaults

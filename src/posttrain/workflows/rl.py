@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 @command(RLSettings)
 def rl(settings: RLSettings) -> "RLResult | DryRunResult":
     """Train a model by reinforcement learning on its own graded responses."""
-    inputs = Inputs.read(settings, "train", settings.eval_data)
+    inputs = Inputs.read(settings, settings.data, "train", settings.eval_data)
 
-    from posttrain.reinforce import dry_run, job, loop  # these take seconds, for torch
+    from posttrain.reinforce import dry_run, job, run  # these take seconds, for torch
 
     checked = job.Job.of(settings, inputs)
     return (
         dry_run.dry_run(checked)
         if settings.dry_run or not settings.out
-        else loop.run_in(settings.out, checked)
+        else run.run_in(settings.out, checked)
     )

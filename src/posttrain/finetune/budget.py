@@ -1,0 +1,39 @@
+"""Fits a run into its memory: first by smaller micro-batches, then by gradient checkpointing."""
+
+from dataclasses import dataclass
+
+from posttrain.models import ModelSize
+from posttrain.quant import SCHEMES, UNPACKED
+from posttrain.settings import SFTSettings
+from posttrain.training import memory
+
+
+@dataclass(frozen=True)
+class Plan:
+    micro_batch_tokens: int
+    gradient_checkpointing: bool
+    peak_bytes: float
+
+
+def plan(size: ModelSize, settings: SFTSettings, longest: int) -> Plan:
+    scheme = UNPACKED if settings.quant == "none" else SCHEMES[settings.quant]
+    fixed = memory.PROGRAM + memory.trained_weights(size, settings) + memory.packed(size, scheme)
+
+    def with_choices(micro_batch: int, checkpointing: bool) -> Plan:
+        rows = max(min(micro_batch, settings.batch_size * longest), longest)
+        row = 4 * size.layers * size.width + (0 if checkpointing else memory.kept_row(size, scheme))
+        return Plan(micro_batch, checkpointing, fixed + memory.one_pass(size, rows) + rows * row)
+
+    chosen = settings.gradient_checkpointing
+    plans = [
+        with_choices(micro_batch, checkpointing)
+        for checkpointing in ((False, True) if chosen is None else (chosen,))
+        for micro_batch in (
+            (settings.micro_batch_tokens,) if settings.micro_batch_tokens else memory.MICRO_BATCHES
+        )
+    ]
+    lora = "" if settings.lora_rank else "--lora-rank 16, "
+    budget = memory.require(
+        plans[-1].peak_bytes, settings.memory_gb, f"Try {lora}a lower --max-tokens, or a smaller model."
+    )
+    return next(each for each in plans if each.peak_bytes <= budget)

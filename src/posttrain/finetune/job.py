@@ -1,0 +1,120 @@
+"""Everything about a run that is settled before the first step."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from posttrain.core import progress
+from posttrain.core.errors import UserError
+from posttrain.core.settings import flag, with_defaults
+from posttrain.finetune import budget
+from posttrain.finetune.corpus import Corpus
+from posttrain.finetune.inputs import Inputs
+from posttrain.finetune.schedule import Schedule
+from posttrain.models import ModelSize, ModelSource, Template
+from posttrain.reinforce.task import Task
+from posttrain.runs import RunFolder, trained_settings
+from posttrain.settings import SFTSettings, TaskSettings
+from posttrain.training import memory
+
+logger = logging.getLogger(__name__)
+
+LEARNING_RATE, LORA_LEARNING_RATE, NEW_PROJECTOR_LEARNING_RATE = 5e-5, 5e-4, 1e-3
+_WARMUP_SHARE = 0.05
+_KEPT_ON_RESUMING = ("memory_gb", "warmup_steps")
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: SFTSettings
+    """With every default resolved."""
+    source: ModelSource
+    size: ModelSize
+    template: Template
+    train: Corpus
+    held_out: Corpus | None
+    benchmarks: dict[str, tuple[Task, TaskSettings]]
+    plan: budget.Plan
+
+    @classmethod
+    def of(cls, settings: SFTSettings, inputs: Inputs, scratch: Path) -> Self:
+        """`scratch` holds a newly joined model, for as long as the job runs."""
+        settings = with_defaults(settings, _defaults(settings))
+        source = _source(settings, scratch)
+        template = Template(source.tokens, settings.template, spaced=inputs.train.formatted)
+        if template.jinja:  # saved with the model, so that it is prompted as it was trained
+            source.tokens.tokenizer.chat_template = template.jinja
+        train = Corpus.of(inputs.train, template, settings.max_tokens)
+        held_out = Corpus.of(inputs.held_out, template, settings.max_tokens) if inputs.held_out else None
+        if held_out:
+            _warn_of_overlap(train, held_out)
+        benchmarks = {}
+        for name, problems in inputs.benchmarks.items():
+            given = settings.model_dump(
+                include={"model", "match", "max_new_tokens"} & settings.model_fields_set
+            )
+            posed = with_defaults(TaskSettings(**given, temperature=0), problems.defaults)
+            benchmarks[name] = Task.of(problems, source.tokens, posed, settings.eval_limit), posed
+
+        size = ModelSize.of(source.skeleton())
+        plan = budget.plan(size, settings, max(map(len, train.transcripts)))
+        derived = {
+            "warmup_steps": round(_WARMUP_SHARE * Schedule(train.transcripts, settings).steps),
+            "micro_batch_tokens": plan.micro_batch_tokens,
+            "gradient_checkpointing": plan.gradient_checkpointing,
+        }
+        return cls(
+            with_defaults(settings, derived), source, size, template, train, held_out, benchmarks, plan
+        )
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.train.transcripts, self.settings)
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        tasks = {f"--benchmark {at}": task for at, (task, _) in enumerate(self.benchmarks.values(), 1)}
+        parts: dict[str, Corpus | Task | None] = {"--data": self.train, "--eval-data": self.held_out, **tasks}
+        return {name: part.digest for name, part in parts.items() if part}
+
+
+def _defaults(settings: SFTSettings) -> dict[str, Any]:
+    stored = RunFolder.stored_settings(settings.out)
+    return {
+        "lr": LORA_LEARNING_RATE if settings.lora_rank else LEARNING_RATE,
+        "lora_alpha": 2.0 * settings.lora_rank if settings.lora_rank else None,
+        "projector_lr": NEW_PROJECTOR_LEARNING_RATE if settings.vision_tower else None,
+        "epochs": None if settings.steps else 1.0,
+        "split_images": trained_settings(settings.model).get("split_images", False),
+        "memory_gb": memory.default_gb(),
+    } | {name: stored[name] for name in _KEPT_ON_RESUMING if name in stored}
+
+
+def _source(settings: SFTSettings, scratch: Path) -> ModelSource:
+    source = ModelSource(settings.model, split_images=bool(settings.split_images))
+    if settings.vision_tower:
+        from posttrain.models.join import join  # slow to import
+
+        with progress.task(f"Joining {settings.vision_tower} to {settings.model}"):
+            join(source, settings.vision_tower, settings.image_tokens, settings.seed, scratch)
+        source = ModelSource(scratch)
+    for name in ("vision_lr", "projector_lr"):
+        if getattr(settings, name) and not source.sees:
+            raise UserError(f"{flag(name)} needs a vision-language --model, or --vision-tower.")
+    trains_vision = (
+        source.sees and not settings.lora_rank and (settings.vision_lr or settings.projector_lr != 0)
+    )
+    if settings.language_lr == 0 and not trains_vision:
+        raise UserError("With --language-lr 0, nothing is left to train.")
+    return source
+
+
+def _warn_of_overlap(train: Corpus, held_out: Corpus) -> None:
+    trained = {hash((*each.prompt_ids, *each.token_ids)) for each in train.transcripts}
+    if shared := sum(hash((*each.prompt_ids, *each.token_ids)) in trained for each in held_out.transcripts):
+        logger.warning(
+            "%d of %d rows in --eval-data are also in --data, so they are not held out.",
+            shared,
+            len(held_out.transcripts),
+        )

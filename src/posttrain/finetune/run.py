@@ -1,0 +1,63 @@
+"""A fine-tuning job, taken through the training loop."""
+
+import logging
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from posttrain.core import progress
+from posttrain.finetune.inputs import Inputs
+from posttrain.finetune.job import Job
+from posttrain.finetune.result import SFTResult
+from posttrain.finetune.trainer import Trainer
+from posttrain.runs import RunFolder
+from posttrain.settings import SFTSettings
+from posttrain.training import loop
+from posttrain.training.memory import GB
+
+logger = logging.getLogger(__name__)
+
+_MAY_CHANGE = (*loop.MAY_CHANGE, "epochs", "benchmark", "eval_points", "gradient_checkpointing")
+
+
+def run(given: SFTSettings, inputs: Inputs) -> SFTResult:
+    with tempfile.TemporaryDirectory() as scratch:
+        job = Job.of(given, inputs, Path(scratch))
+        settings, steps = job.settings, job.schedule.steps
+        evaluated = (
+            loop.evaluated_steps(steps, settings.eval_every) if job.held_out or job.benchmarks else set()
+        )
+        evaluated |= job.schedule.log_spaced_steps(settings.eval_points) if settings.eval_points else set()
+        course = loop.Course(steps, evaluated, settings.checkpoint_every, _status, _warnings)
+        with RunFolder.open(
+            settings.out, settings.model_dump(), job.fingerprints, _MAY_CHANGE, "sft"
+        ) as folder:
+            loop.train(folder, course, lambda: _load(job, folder))
+            return SFTResult.of(folder, len(job.train.transcripts), len(job.train.rejected))
+
+
+def _load(job: Job, folder: RunFolder) -> Trainer:
+    with progress.task(f"Loading {job.settings.model}"):
+        trainer = Trainer(job)
+    parts = (job.train, job.held_out, *(task for task, _ in job.benchmarks.values()))
+    folder.note_rejected([each for part in parts if part for each in part.rejected])
+    trained = sum(each.numel() for each in trainer.policy.parameters())
+    logger.info(
+        f"Training {trained / 1e6:,.1f}M of {trainer.policy.network.size / 1e6:,.1f}M parameters on "
+        f"{len(job.train.transcripts):,} rows, in "
+        f"{'plain text' if job.template.is_plain else 'the chat template'}, "
+        f"{'with gradient checkpointing, ' if job.plan.gradient_checkpointing else ''}"
+        f"in about {job.plan.peak_bytes / GB:.1f} GB."
+    )
+    return trainer
+
+
+def _status(metrics: loop.Metrics) -> str:
+    return f"loss {metrics['loss']:.3f}  {metrics['tokens'] / metrics['seconds']:,.0f} tokens/s"
+
+
+def _warnings(history: Sequence[loop.Metrics]) -> dict[str, str]:
+    warning = (
+        f"The gradient of step {history[-1]['step']} was not finite, so it was skipped. Try a lower --lr."
+    )
+    return {"not finite": warning} if history[-1]["skipped_updates"] else {}

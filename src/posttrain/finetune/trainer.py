@@ -1,0 +1,126 @@
+"""One step of fine-tuning: the mean loss of a batch's assistant tokens, and an update."""
+
+import math
+from dataclasses import asdict, dataclass
+from statistics import fmean
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from posttrain.finetune.job import Job
+from posttrain.learner import Learner
+from posttrain.models import Network
+from posttrain.models.template import packed
+from posttrain.policy import Policy
+from posttrain.quant import spread_masters
+from posttrain.reinforce import samples, task
+from posttrain.reinforce.benchmarks import Benchmark
+from posttrain.runs import Checkpoint
+from posttrain.settings import SFTSettings
+from posttrain.training.learning import lora_for, optimizer_for
+from posttrain.training.loop import Metrics
+
+
+@dataclass
+class Counters:
+    step: int = 0
+    examples_seen: int = 0
+    tokens_seen: int = 0
+    image_tokens_seen: int = 0
+
+
+class Trainer:
+    def __init__(self, job: Job) -> None:
+        self.job, self.settings = job, (settings := job.settings)
+        self.policy = policy = Policy(
+            job.source, settings.quant, lora_for(settings, settings.seed), exact=False
+        )
+        policy.stop_also_at(job.template.end_ids)
+        factors = _freeze_or_set_rates(policy.network, settings)
+        spread_masters(policy.network.matrices, policy.scheme)
+        optimizer = optimizer_for(policy.network, settings, factors)
+        self.learner = Learner(policy.network, policy.scheme, optimizer, job.plan.micro_batch_tokens)
+        self._counters = Counters()
+
+    @property
+    def steps_done(self) -> int:
+        return self._counters.step
+
+    def step(self) -> tuple[Metrics, tuple[()]]:
+        counters, start = self._counters, perf_counter()
+        counters.step += 1
+        batch, lr = self.job.schedule.batch(counters.step), self.job.schedule.lr(counters.step)
+        trained = sum(each.trained_tokens for each in batch)
+        loss = self.learner.imitate(batch, trained, recompute=self.job.plan.gradient_checkpointing)
+        norm = self.learner.optimizer.step(lr)
+        counters.examples_seen += len(batch)
+        counters.tokens_seen += (tokens := sum(map(len, batch)))
+        counters.image_tokens_seen += sum(each.image_tokens for each in batch)
+        return {
+            "step": counters.step,
+            "loss": loss,
+            "grad_norm": norm,
+            "skipped_updates": int(not math.isfinite(norm)),
+            "lr": lr,
+            "tokens": tokens,
+            "trained_tokens": trained,
+            "seconds": perf_counter() - start,
+        } | self.totals(), ()
+
+    def totals(self) -> Metrics:
+        counters = self._counters
+        return {
+            "params": self.policy.network.size,
+            "epoch": counters.examples_seen / len(self.job.train.transcripts),
+            "examples_seen": counters.examples_seen,
+            "tokens_seen": counters.tokens_seen,
+            "text_tokens_seen": counters.tokens_seen - counters.image_tokens_seen,
+            "image_tokens_seen": counters.image_tokens_seen,
+            "flops": 6.0 * self.job.size.active_parameters * counters.tokens_seen,
+        }
+
+    @torch.no_grad()
+    def evaluate(self) -> Metrics:
+        metrics: Metrics = {}
+        if self.job.held_out:
+            batches = packed(self.job.held_out.transcripts, self.learner.micro_batch_tokens)
+            logprobs = torch.cat(
+                [self.policy.network.logprobs(batch, self.policy.scheme) for batch in batches]
+            )
+            metrics["eval_loss"] = -float(logprobs.double().mean())
+        scores = []
+        for name, (problems, posed) in self.job.benchmarks.items():
+            answers = samples.draw(
+                self.policy.sampler, problems.items, task.sampling(posed, self.policy.tokens, 1)
+            )
+            scores.append(Benchmark.measured(name, problems.items, [float(each.correct) for each in answers]))
+        if scores:
+            metrics |= {
+                "eval_accuracy": fmean(each.accuracy for each in scores),
+                "eval_benchmarks": [*map(asdict, scores)],
+            }
+        return metrics
+
+    def state(self) -> dict[str, Any]:
+        return {"counters": asdict(self._counters), "optimizer_steps": self.learner.optimizer.steps}
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        checkpoint.load_into(self.learner.state())
+        self._counters = Counters(**checkpoint.state["counters"])
+        self.learner.optimizer.steps = checkpoint.state["optimizer_steps"]
+
+
+def _freeze_or_set_rates(network: Network, settings: SFTSettings) -> dict[str, float]:
+    """Each trained parameter's learning rate, as a multiple of --lr."""
+    rates = dict.fromkeys(network.parameters().values(), settings.language_lr)
+    if network.vision and not network.adapters:
+        rates |= dict.fromkeys(network.vision.tower.parameters(), settings.vision_lr)
+        rates |= dict.fromkeys(network.vision.projector.parameters(), settings.projector_lr)
+    for parameter, rate in rates.items():
+        parameter.requires_grad_(rate != 0)
+    return {
+        name: own / (settings.lr or own)
+        for name, each in network.parameters().items()
+        if (own := rates[each])
+    }

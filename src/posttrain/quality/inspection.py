@@ -1,0 +1,186 @@
+"""What a data set holds, in one streaming pass and with no weights."""
+
+from array import array
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from posttrain.core import progress
+from posttrain.data import Conversation, Conversations, Rejected, UnusableRow
+from posttrain.data.messages import pictures_in, text_of
+from posttrain.data.rejected import summarise
+
+if TYPE_CHECKING:
+    from posttrain.models import Template
+
+_SHOWN_CHARACTERS = 1200
+
+
+@dataclass(frozen=True)
+class Lengths:
+    median: float
+    p95: float
+    longest: int
+    total: int
+
+    @classmethod
+    def of(cls, values: Sequence[int]) -> Self | None:
+        if not values:
+            return None
+        median, p95 = np.percentile(values, [50, 95]).tolist()
+        return cls(median, p95, max(values), sum(values))
+
+    def __str__(self) -> str:
+        return (
+            f"median {self.median:,.0f}, 95% up to {self.p95:,.0f}, longest {self.longest:,}, in all "
+            f"{self.total:,}"
+        )
+
+
+@dataclass(frozen=True)
+class Span:
+    text: str
+    trained: bool
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    layout: str
+    rows: int
+    usable: int
+    rejected: list[Rejected]
+    digest: str
+    unit: str
+    """Of the lengths: tokens with --model, else characters."""
+    prompt_lengths: Lengths | None
+    response_lengths: Lengths | None
+    multi_turn: int
+    with_images: int
+    duplicates: int
+    """Rows that repeat an earlier one."""
+    repeated_prompts: int
+    """Rows whose prompt, but not whose response, repeats an earlier one's."""
+    overlap: list[int] | None
+    """The rows whose prompts are also in --eval-data."""
+    cut: list[int] | None
+    """With --model, the rows that are longer than --max-tokens."""
+    shown_row: int | None
+    view: list[Span]
+
+    def __str__(self) -> str:
+        facts = {
+            "Layout": self.layout,
+            "Rows": (
+                f"{self.usable:,} usable of {self.rows:,}; {self.multi_turn:,} multi-turn, "
+                f"{self.with_images:,} with images"
+            ),
+            "Left out": self.rejected and summarise(self.rejected),
+            f"Prompt {self.unit}": self.prompt_lengths,
+            f"Response {self.unit}": self.response_lengths,
+            "Duplicates": (
+                f"{self.duplicates:,}, and {self.repeated_prompts:,} more with only the prompt repeated"
+            ),
+            "Also in --eval-data": _some(self.overlap),
+            "Over --max-tokens": _some(self.cut),
+        }
+        lines = [f"{name + ':':<21}{value}" for name, value in facts.items() if value]
+        if self.view:
+            text = "".join(
+                f"⟦{_abridged(span.text)}⟧" if span.trained else _abridged(span.text) for span in self.view
+            )
+            lines += ["", f"Row {self.shown_row}, with what is trained in ⟦brackets⟧:", text]
+        return "\n".join(lines)
+
+
+def prompt_key(row: Conversation) -> bytes:
+    """The same for prompts that differ only in case and spacing."""
+    words = " ".join(row.instruction.casefold().split())
+    return sha256(repr([words, *(each.digest for each in pictures_in(row.messages))]).encode()).digest()[:12]
+
+
+def inspect(
+    data: Conversations,
+    template: "Template | None",
+    max_tokens: int,
+    held_out: Collection[bytes] | None,
+    show: int,
+) -> CheckResult:
+    """`show` is the row to view, or else the first usable one after it."""
+    prompts, responses, counts = array("q"), array("q"), Counter[str]()
+    rejected, overlap, cut = list[Rejected](), list[int](), list[int]()
+    seen_rows, seen_prompts = set[bytes](), set[bytes]()
+    shown_row, view = None, []
+    template = template if data.has_replies else None
+    with progress.task("Reading") as task:
+        for row in data:
+            task.advance()
+            if isinstance(row, Rejected):
+                rejected.append(row)
+                continue
+            try:
+                transcript = template and template.transcript(row, max_tokens)
+            except UnusableRow as reason:
+                rejected.append(Rejected(row.row, row.where, str(reason)))
+                continue
+            prompts.append(
+                len(transcript) - transcript.trained_tokens if transcript else len(row.instruction)
+            )
+            responses.append(transcript.trained_tokens + transcript.cut if transcript else len(row.response))
+            whole, prompt = row.digest[:12], prompt_key(row)
+            counts["duplicates" if whole in seen_rows else "repeated_prompts"] += prompt in seen_prompts
+            counts["multi_turn"] += sum(each["role"] == "user" for each in row.messages) > 1
+            counts["with_images"] += bool(pictures_in(row.messages))
+            seen_rows.add(whole)
+            seen_prompts.add(prompt)
+            overlap += [row.row] if held_out and prompt in held_out else []
+            cut += [row.row] if transcript and transcript.cut else []
+            if shown_row is None and row.row >= show:
+                shown_row, view = (
+                    row.row,
+                    template.show(transcript) if template and transcript else _turns(row),
+                )
+    return CheckResult(
+        layout=data.layout.name,
+        rows=task.done,
+        usable=len(prompts),
+        rejected=rejected,
+        digest=data.digest,
+        unit="tokens" if template else "characters",
+        prompt_lengths=Lengths.of(prompts),
+        response_lengths=Lengths.of(responses) if data.has_replies else None,
+        overlap=None if held_out is None else overlap,
+        cut=cut if template else None,
+        shown_row=shown_row,
+        view=[Span(*span) for span in view],
+        **{name: counts[name] for name in ("multi_turn", "with_images", "duplicates", "repeated_prompts")},
+    )
+
+
+def _turns(row: Conversation) -> list[tuple[str, bool]]:
+    spans = []
+    for at, message in enumerate(row.messages):
+        calls = "".join(f"{call['function']}" for call in message.get("tool_calls", ()))
+        spans += [
+            ("\n" * bool(at) + f"{message['role']}: ", False),
+            (text_of(message) + calls, message["role"] == "assistant"),
+        ]
+    return spans
+
+
+def _some(rows: list[int] | None) -> str | None:
+    if rows is None:
+        return None
+    return (
+        f"{len(rows):,} (rows {', '.join(map(str, rows[:5]))}{', ...' if rows[5:] else ''})"
+        if rows
+        else "none"
+    )
+
+
+def _abridged(text: str) -> str:
+    half, extra = _SHOWN_CHARACTERS // 2, len(text) - _SHOWN_CHARACTERS
+    return f"{text[:half]}[... {extra:,} characters ...]{text[-half:]}" if extra > 0 else text

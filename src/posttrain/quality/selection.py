@@ -1,0 +1,85 @@
+"""Choosing rows by a score, within a budget."""
+
+import difflib
+import itertools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from posttrain.core.errors import UserError
+from posttrain.data import Conversation
+from posttrain.quality import rows
+from posttrain.quality.fields import FIELDS
+from posttrain.quality.store import Scores
+
+logger = logging.getLogger(__name__)
+
+BASELINES = ("random", "length")
+
+Line = dict[str, Any]
+
+
+def available(scores: Scores) -> list[str]:
+    return [*BASELINES, *filter(scores.has, FIELDS)]
+
+
+def tokens_of(line: Line) -> int:
+    return int(line["prompt_tokens"] + line["response_tokens"])
+
+
+def ranked(scores: Scores, by: str, seed: int = 0, *, reverse: bool = False) -> list[Line]:
+    """Best first, with ties in a random order. A row without a value is left out."""
+    if by not in (choices := available(scores)):
+        nearest = (
+            ""
+            if by in FIELDS
+            else "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(by, choices, 1))
+        )
+        raise UserError(
+            f"{scores.folder} has no {by} values to choose by.{nearest} It has {', '.join(choices)}."
+        )
+    values = (
+        np.zeros(len(scores.rows))
+        if by == "random"
+        else scores.column("response_tokens" if by == "length" else by)
+    )
+    if missing := int(np.isnan(values).sum()):
+        logger.warning("%d rows have no %s value, so they cannot be chosen.", missing, by)
+    if by == "ifd" and (over := int((values > 1).sum())):
+        logger.warning("%d rows have an IFD over 1: their instructions do not help. They are left out.", over)
+        values[values > 1] = np.nan
+    keys = values if (FIELDS.get(by) == "low") != reverse else -values
+    order = np.lexsort((np.random.default_rng(seed).permutation(len(values)), keys))
+    return [scores.rows[at] for at in order if not np.isnan(values[at])]
+
+
+def within_budget(lines: Sequence[Line], row_budget: int | None, token_budget: int | None) -> list[Line]:
+    """Up to the first row that does not fit. Filling what is left would favour short rows."""
+    totals = list(itertools.accumulate(map(tokens_of, lines)))
+    chosen = list(lines[: row_budget or sum(total <= (token_budget or 0) for total in totals)])
+    if not chosen:
+        raise UserError(
+            f"The best row alone has {totals[0]:,} tokens. Raise --tokens."
+            if lines
+            else "No row can be chosen."
+        )
+    if len(lines) < (row_budget or 0) or totals[-1] < (token_budget or 0):
+        logger.warning("The budget is more than there is: all %d rows that could be chosen are.", len(lines))
+    return chosen
+
+
+def originals(scores: Scores, chosen: Sequence[Line], data: str | None = None) -> list[Conversation]:
+    """The chosen rows as they stand in the source, which `data` names if it has moved."""
+    settings = scores.settings | ({"data": data} if data else {})
+    wanted = {line["row"] for line in chosen}
+    found = {row.row: row for row in rows.read(settings, max(wanted) + 1) if row.row in wanted}
+    for line in chosen:
+        rows.require_same(
+            found.get(line["row"]),
+            line,
+            settings["data"],
+            "Name the scored file with --data, or score it again.",
+        )
+    return [row for line in chosen if isinstance(row := found[line["row"]], Conversation)]

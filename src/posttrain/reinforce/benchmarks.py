@@ -1,0 +1,68 @@
+"""Accuracy on several benchmarks, each beside what always giving its commonest answer would score."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import TYPE_CHECKING, Self
+
+from posttrain.core.statistics import Interval, mean_interval, with_interval
+from posttrain.rewards import normalised
+
+if TYPE_CHECKING:
+    from posttrain.reinforce.task import Item
+
+
+@dataclass(frozen=True)
+class Score:
+    rows: int
+    accuracy: float
+    interval: Interval
+    majority: float | None
+    """The share of rows that have the commonest gold answer; None if they have no gold answers."""
+
+    @classmethod
+    def of(cls, rows: Sequence[tuple[str, float]]) -> Self:
+        golds, rates = zip(*rows, strict=True)
+        counts = Counter(filter(None, golds))
+        return cls(
+            len(rows),
+            fmean(rates),
+            mean_interval(rates),
+            max(counts.values()) / len(rows) if counts else None,
+        )
+
+    def __str__(self) -> str:
+        baseline = "" if self.majority is None else f"; the majority answer gets {self.majority:.1%}"
+        return f"{with_interval(self.accuracy, self.interval)} of {self.rows:,}{baseline}"
+
+
+@dataclass(frozen=True)
+class Benchmark(Score):
+    data: str = ""
+    yes_no: Score | None = None
+    open: Score | None = None
+    """These two only where it has both kinds of question."""
+
+    @classmethod
+    def measured(cls, data: str, items: Sequence["Item"], rates: Sequence[float]) -> Self:
+        rows = [(normalised(item.gold), rate) for item, rate in zip(items, rates, strict=True)]
+        kinds = [[row for row in rows if (row[0] in ("yes", "no")) == closed] for closed in (True, False)]
+        yes_no, others = map(Score.of, kinds) if all(kinds) else (None, None)
+        return cls(**vars(Score.of(rows)), data=data, yes_no=yes_no, open=others)
+
+    def __str__(self) -> str:
+        kinds = [
+            f"  {name}: {score}" for name, score in (("yes/no", self.yes_no), ("open", self.open)) if score
+        ]
+        return "\n".join([f"{self.data}: {super().__str__()}", *kinds])
+
+
+def mean_of(scores: Sequence[tuple[float, Interval]]) -> tuple[float, Interval]:
+    """Each benchmark counts the same. Their errors are independent, so they add in squares."""
+    if len(scores) == 1:
+        return scores[0]
+    mean = fmean(value for value, _ in scores)
+    low, high = (math.hypot(*(ends[side] - value for value, ends in scores)) / len(scores) for side in (0, 1))
+    return mean, (mean - low, mean + high)

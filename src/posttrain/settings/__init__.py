@@ -1,0 +1,19 @@
+"""Each setting, declared once. Nothing here imports torch, so `--help` and typos are answered at once."""
+
+from posttrain.settings.common import DataSettings, ReadingSettings, TrainingSettings
+from posttrain.settings.rl import RLSettings
+from posttrain.settings.score import ScoreSettings
+from posttrain.settings.sft import SFTSettings
+from posttrain.settings.task import EvalSettings, SamplingSettings, TaskSettings
+
+__all__ = [
+    "DataSettings",
+    "EvalSettings",
+    "RLSettings",
+    "ReadingSettings",
+    "SFTSettings",
+    "SamplingSettings",
+    "ScoreSettings",
+    "TaskSettings",
+    "TrainingSettings",
+]

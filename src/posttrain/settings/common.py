@@ -1,0 +1,79 @@
+"""Settings that several commands share."""
+
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from posttrain.core.settings import Settings
+
+Quant = Literal["w8a16", "w4a16", "w8a8", "w4a8", "none"]
+
+
+class ModelSettings(Settings):
+    model: str = Field(min_length=1)
+    """A Hugging Face Hub id, a model's folder, or a run folder."""
+    quant: Quant = "w8a16"
+    """Bits of the weights and of the activations; `none` is fp32."""
+    split_images: bool | None = None
+    """Cut each image into tiles, at many times the tokens. Default: off, or as the run was trained."""
+    memory_gb: float | None = Field(default=None, gt=0)
+    """The memory to stay within. Default: nine tenths of what is free."""
+
+
+class ReadingSettings(Settings):
+    column: tuple[str, ...] = ()
+    """Where a role is under another name, as in `prompt=task` or `answer=gold`."""
+    template: Literal["auto", "chat", "plain"] = "auto"
+    """`auto` is the tokenizer's chat template if it has one, else plain text."""
+    prompt_format: str | None = None
+    """Builds each prompt from columns, as in 'Question: {question}\\nAnswer:'."""
+    image_folder: str | None = Field(default=None, min_length=1)
+    """Where relative image paths start. Default: the folder of the file that names them."""
+
+
+class DataSettings(ReadingSettings):
+    data: str = Field(min_length=1)
+    """A file, a folder, a Hub data set, or builtin:arithmetic."""
+
+
+class OptimiserSettings(Settings):
+    lr: float | None = Field(default=None, gt=0, le=1)
+    """The learning rate. Default: 3e-6, or 1e-5 for builtin:arithmetic; ten times that with LoRA."""
+    warmup_steps: int = Field(default=0, ge=0)
+    """Steps over which the learning rate rises to its full value."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """Muon takes the decoder's matrices, and leaves the rest to AdamW."""
+    optimizer_state: Literal["bf16", "fp32"] = "bf16"
+    """AdamW's moments. In bf16 they take half the memory, and are rounded stochastically."""
+    weight_decay: float = Field(default=0.0, ge=0)
+    """Decoupled, on matrices only."""
+    max_grad_norm: float = Field(default=1.0, ge=0)
+    """Clip the gradient to this norm; 0 never clips."""
+    lora_rank: int | None = Field(default=None, ge=0)
+    """Train adapters of this rank instead of every weight. 0 is off."""
+    lora_alpha: float | None = Field(default=None, gt=0)
+    """Adapters are scaled by this over their rank. Default: twice the rank."""
+
+    @field_validator("lora_rank")
+    @classmethod
+    def _zero_is_off(cls, rank: int | None) -> int | None:
+        return rank or None
+
+
+class RunSettings(Settings):
+    eval_data: str | None = Field(default=None, min_length=1)
+    """Held-out rows, evaluated before and after training."""
+    eval_every: int | None = Field(default=None, ge=1)
+    """Also evaluate every this many steps."""
+    eval_limit: int | None = Field(default=None, ge=1)
+    """Use only the first this many held-out rows."""
+    checkpoint_every: int | None = Field(default=None, ge=1)
+    """Steps between checkpoints. Default: every ten minutes, and always at the end."""
+    shuffle: bool = True
+    """Draw the rows in a random order, new for each pass over the data."""
+    limit: int | None = Field(default=None, ge=1)
+    """Train on only the first this many rows."""
+
+
+class TrainingSettings(OptimiserSettings, RunSettings):
+    """What `rl` and `sft` share."""

@@ -1,0 +1,91 @@
+"""The settings of `rl`."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from posttrain.core.settings import Settings
+from posttrain.settings.common import DataSettings, TrainingSettings
+from posttrain.settings.task import TaskSettings
+
+
+class StepSettings(Settings):
+    out: str | None = Field(default=None, min_length=1)
+    """The run folder. The same command on the same folder resumes. Required, except with --dry-run."""
+    steps: int = Field(default=100, ge=1)
+    """Rounds of sampling and learning. A larger number continues a finished run."""
+    prompts_per_step: int = Field(default=8, ge=1)
+    """Problems drawn for each step."""
+    group_size: int = 8
+    """Responses to each problem, which are ranked against each other."""
+    dry_run: bool = False
+    """Try one short step, report on the task and on the run's time and memory, and write nothing."""
+
+
+class ObjectiveSettings(Settings):
+    objective: Literal["tbpo", "grpo", "dr-grpo", "dapo", "gspo", "cispo"] = "tbpo"
+    """The loss."""
+    align: Literal["exact", "off"] = "exact"
+    """`exact`: the learner computes the sampler's bits. `off`: it runs in fp32 on quantized rollouts."""
+    correction: Literal["auto", "none", "truncated", "masked", "sequence"] = "auto"
+    """The importance weight when not aligned. `auto` is `sequence` for tbpo, else `truncated`."""
+    updates_per_rollout: int = Field(default=1, ge=1)
+    """Split a step's samples into this many minibatches, each with an optimiser step."""
+    band: Literal["scaled", "published"] = "scaled"
+    """TBPO's band: widened for short responses and for rounding noise, or as in the paper."""
+    clip_low: float | None = Field(default=None, gt=0, lt=1)
+    """Replaces the objective's own lower clip, for grpo, dr-grpo, dapo and gspo."""
+    clip_high: float | None = Field(default=None, gt=0)
+    """Replaces their upper clip."""
+    dual_clip: float | None = Field(default=None, gt=1)
+    """Also caps their ratio where the advantage is negative; 3 is usual."""
+    kl: float = Field(default=0.0, ge=0)
+    """The weight of a KL penalty to the starting model."""
+    mask_cut_off: bool = False
+    """Do not train on responses that reached --max-new-tokens."""
+    redraws: int | None = Field(default=None, ge=0)
+    """Rounds of new problems to replace groups with equal rewards. Default: 3 for dapo, else 0."""
+    length_penalty: float | None = Field(default=None, ge=0, le=1)
+    """Reward falls by up to 1 over this last share of the length limit. Default: 0.2 for dapo, else 0."""
+
+
+class SpeedSettings(Settings):
+    keep_activations: bool | None = None
+    """Keep the sampler's activations, to skip a forward pass. Default: on, except with LoRA."""
+    micro_batch_tokens: int | None = Field(default=None, ge=1)
+    """Tokens in one backward pass. Default: 1,024, or fewer if memory is short."""
+    backward: Literal["integer", "fp32"] = "integer"
+    """The arithmetic of the backward pass of a low-bit learner."""
+
+
+class RLSettings(
+    SpeedSettings, TrainingSettings, ObjectiveSettings, StepSettings, TaskSettings, DataSettings
+):
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        samples = self.prompts_per_step * self.group_size
+        own_clip = (self.clip_low, self.clip_high, self.dual_clip) != (None, None, None)
+        faults = []
+        if self.out is None and not self.dry_run:
+            faults.append("--out is required. It names the run folder.")
+        if self.group_size < 2:
+            faults.append(
+                "--group-size must be 2 or more: a response is judged against the rest of its group."
+            )
+        elif self.updates_per_rollout > samples:
+            faults.append(f"--updates-per-rollout cannot exceed a step's {samples} samples.")
+        if self.temperature == 0 or self.top_k == 1:
+            faults.append(
+                "Raise --temperature above 0 and --top-k above 1, or a group's responses are all one."
+            )
+        if (self.eval_every or self.eval_limit) and not self.eval_data:
+            faults.append("--eval-every and --eval-limit need --eval-data.")
+        if self.lora_alpha and not self.lora_rank:
+            faults.append("--lora-alpha needs --lora-rank.")
+        if own_clip and self.objective in ("tbpo", "cispo"):
+            faults.append("--clip-low, --clip-high and --dual-clip are for grpo, dr-grpo, dapo and gspo.")
+        if self.band != "scaled" and self.objective != "tbpo":
+            faults.append("--band is for --objective tbpo.")
+        if faults:
+            raise ValueError("\n".join(faults))
+        return self

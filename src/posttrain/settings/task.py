@@ -1,0 +1,73 @@
+"""The settings of posing problems to a model, and of `eval`."""
+
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from posttrain.core.settings import Settings
+from posttrain.settings.common import ModelSettings, ReadingSettings
+
+Match = Literal["auto", "math", "exact", "choice"]
+
+
+class ProblemSettings(Settings):
+    max_prompt_tokens: int | None = Field(default=None, ge=1)
+    """Leave out the rows whose prompts are longer, and say how many."""
+    match: Match = "auto"
+    """How answers are graded. `auto`: `choice` for a row with options, `exact` with an image, else `math`."""
+    reward: str | None = Field(default=None, min_length=1)
+    """FILE.py:FUNCTION, written for TRL or for verl. Default: 1 for a correct answer, else 0."""
+
+
+class SamplingSettings(Settings):
+    max_new_tokens: int = Field(default=256, ge=1)
+    """The most tokens in a response."""
+    temperature: float = Field(default=0.8, ge=0)
+    """Divides the logits, in the sampler and the learner alike."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Draw from the likeliest tokens that hold this much probability."""
+    top_k: int | None = Field(default=None, ge=1)
+    """Draw from this many of the likeliest tokens."""
+    stop: tuple[str, ...] = ()
+    """Text that ends a response. A typed \\n is a line break."""
+    ignore_eos: bool = False
+    """Carry on past the model's end tokens."""
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    """Fixes the order of the data and every sample."""
+
+    @field_validator("stop")
+    @classmethod
+    def _typed_line_breaks(cls, stops: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(stops):
+            raise ValueError("a stop string cannot be empty. For a line break, type '\\n'")
+        return tuple(stop.replace("\\n", "\n") for stop in stops)
+
+    @field_validator("temperature")
+    @classmethod
+    def _usable_temperature(cls, temperature: float) -> float:
+        if 0 < temperature < 1e-3:
+            raise ValueError("should be 0.001 or more, or 0 for the likeliest token")
+        return temperature
+
+
+class TaskSettings(SamplingSettings, ProblemSettings, ReadingSettings, ModelSettings):
+    """What `rl` and `eval` share."""
+
+
+class EvalSettings(TaskSettings):
+    data: tuple[str, ...] = Field(min_length=1)
+    """A benchmark: a file, a folder, a Hub data set, or builtin:arithmetic."""
+    temperature: float = Field(default=0.0, ge=0)
+    """0 takes the likeliest token. With several --samples, the default is 0.8."""
+    samples: int = Field(default=1, ge=1)
+    """Responses to each problem. More than one also gives pass@k."""
+    limit: int | None = Field(default=None, ge=1)
+    """Use only the first this many problems of each benchmark."""
+    responses: str | None = Field(default=None, min_length=1)
+    """A new JSONL file to write every response to, with its grade."""
+
+    @model_validator(mode="after")
+    def _samples_differ(self) -> Self:
+        if self.samples > 1 and self.temperature == 0 and "temperature" in self.model_fields_set:
+            raise ValueError("At --temperature 0 all --samples would be the same. Raise it, or take one.")
+        return self

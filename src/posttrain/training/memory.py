@@ -1,0 +1,66 @@
+"""What a job will take of the memory, from the model's config alone, and what there is."""
+
+from pathlib import Path
+
+import psutil
+
+from posttrain.core.errors import UserError
+from posttrain.models import ModelSize
+from posttrain.models.size import logit_rows
+from posttrain.quant import Scheme
+from posttrain.settings import TrainingSettings
+
+GB = 1e9
+PROGRAM = 0.7 * GB  # Python, torch, transformers and the data
+MICRO_BATCHES = (1024, 512, 256, 128)
+
+
+def free_bytes() -> int:
+    """What the machine, or a container's limit, leaves for this process. That includes what it holds now."""
+    free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        if Path(limit).is_file() and (text := Path(limit).read_text().strip()).isdigit():
+            free = min(free, int(text))
+    return int(free)
+
+
+def default_gb() -> float:
+    return round(0.9 * free_bytes() / GB, 1)
+
+
+def frozen_weights(size: ModelSize) -> float:
+    return size.body * size.saved_bytes + 4 * (size.parameters - size.body)
+
+
+def trained_weights(size: ModelSize, settings: TrainingSettings) -> float:
+    """Masters, gradients and moments, and the frozen base under any adapters."""
+    trained = size.adapters_per_rank * settings.lora_rank if settings.lora_rank else size.parameters
+    total = trained * (4 + 4 + (4 if settings.optimizer_state == "bf16" else 8))
+    return total + (frozen_weights(size) if settings.lora_rank else 0)
+
+
+def kept_row(size: ModelSize, scheme: Scheme) -> float:
+    """A token's row of the tape."""
+    return size.kept_per_token * (2.0625 if scheme.integer_backward else 4)
+
+
+def packed(size: ModelSize, scheme: Scheme) -> float:
+    if scheme.on_masters:
+        return 0
+    return (size.body * (scheme.weight_bits + 0.5) + size.head * (scheme.head_bits + 0.5)) / 8
+
+
+def one_pass(size: ModelSize, rows: int) -> float:
+    """One layer's activations and their gradients, a chunk of logits, and the head's backward operands."""
+    layer = size.kept_per_token / size.layers
+    return 20 * rows * layer + 12 * min(rows, logit_rows(size.vocabulary)) * size.vocabulary + 2 * size.head
+
+
+def require(needed: float, memory_gb: float | None, advice: str) -> float:
+    """The budget in bytes, if what is `needed` fits in it."""
+    budget = (memory_gb or default_gb()) * GB
+    if needed > min(budget, free_bytes()):
+        limit = f"{free_bytes() / GB:.1f} GB is free"
+        limit += f", of which --memory-gb allows {budget / GB:.1f}" if needed > budget else ""
+        raise UserError(f"This needs about {needed / GB:.1f} GB of memory, and {limit}. {advice}")
+    return budget

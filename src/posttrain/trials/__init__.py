@@ -1,0 +1,1 @@
+"""Many training runs from one command: sweeps, and trials of the ways to choose data."""

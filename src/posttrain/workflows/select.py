@@ -1,0 +1,96 @@
+"""`posttrain select`: the best rows by a score, written as they were read."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from posttrain.core.errors import UserError
+from posttrain.core.settings import Settings, command
+from posttrain.data.messages import pictures_in
+from posttrain.quality import selection
+from posttrain.quality.store import Scores
+from posttrain.tables import write_rows
+
+logger = logging.getLogger(__name__)
+
+
+class SelectSettings(Settings):
+    folder: str = Field(min_length=1)
+    """The --out folder of `posttrain score`."""
+    out: str = Field(min_length=1)
+    """The file to write. Its ending gives the format; in the source's own, rows are copied unchanged."""
+    by: str = "effective_rank"
+    """A field of scores.jsonl, or `random` or `length`."""
+    rows: int | None = Field(default=None, ge=1)
+    """The budget, in rows."""
+    tokens: int | None = Field(default=None, ge=1)
+    """The budget, in tokens of prompts and responses as they were scored."""
+    reverse: bool = False
+    """Take the worst, to see what a score dislikes."""
+    seed: int = Field(default=0, ge=0)
+    """For `random`, and for ties."""
+    data: str | None = Field(default=None, min_length=1)
+    """The source that was scored, if it has moved."""
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if (self.rows is None) == (self.tokens is None):
+            raise ValueError("Give one budget: --rows or --tokens.")
+        return self
+
+
+@dataclass(frozen=True)
+class SelectResult:
+    out: str
+    by: str
+    rows: int
+    tokens: int
+    scored: int
+    selected: list[int]
+    """The rows' numbers in the source, best first."""
+
+    def __str__(self) -> str:
+        return (
+            f"Chose {self.rows:,} of {self.scored:,} rows by {self.by}, with {self.tokens:,} tokens. They "
+            f"are in {self.out}, best first."
+        )
+
+
+@command(SelectSettings, positional="folder")
+def select(settings: SelectSettings) -> SelectResult:
+    """Write the rows that a score ranks best, within a budget."""
+    scores, out = Scores.read(settings.folder), Path(settings.out).expanduser()
+    order = selection.ranked(scores, settings.by, settings.seed, reverse=settings.reverse)
+    chosen = selection.within_budget(order, settings.rows, settings.tokens)
+    conversations = selection.originals(scores, chosen, settings.data)
+    rows = [each.source for each in conversations if each.source]
+    source = Path(settings.data or scores.settings["data"]).expanduser().resolve()
+    if (
+        out.is_dir()
+        or out.resolve().is_relative_to(source)
+        or (out.exists() and out.resolve().is_relative_to(scores.folder.resolve()))
+    ):
+        raise UserError(f"--out {out} is a folder, or part of the data or of its scores. Name another file.")
+    write_rows(rows, out)
+
+    has_paths = any(
+        isinstance(picture.source, Path) for each in conversations for picture in pictures_in(each.messages)
+    )
+    if has_paths and rows[0].file and rows[0].file.parent.resolve() != out.parent.resolve():
+        folder = scores.settings.get("image_folder") or rows[0].file.parent
+        logger.warning(
+            "Image paths are copied as they are. If they are relative, read %s with --image-folder %s.",
+            out,
+            folder,
+        )
+    if cut := sum(bool(line.get("cut_tokens")) for line in chosen):
+        logger.warning(
+            "%d of the rows were scored and counted only up to --max-tokens. They are written whole.", cut
+        )
+    tokens = sum(map(selection.tokens_of, chosen))
+    return SelectResult(
+        str(out), settings.by, len(chosen), tokens, len(scores.rows), [line["row"] for line in chosen]
+    )

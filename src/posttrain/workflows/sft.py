@@ -1,0 +1,16 @@
+"""`posttrain sft`."""
+
+from posttrain.core.settings import command
+from posttrain.finetune.inputs import Inputs
+from posttrain.finetune.result import SFTResult
+from posttrain.settings import SFTSettings
+
+
+@command(SFTSettings)
+def sft(settings: SFTSettings) -> SFTResult:
+    """Fine-tune a text or vision-language model on the assistant's turns of conversations."""
+    inputs = Inputs.read(settings)
+
+    from posttrain.finetune.run import run  # takes seconds, for torch
+
+    return run(settings, inputs)

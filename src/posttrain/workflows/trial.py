@@ -1,0 +1,100 @@
+"""`posttrain trial`: does choosing by a score beat choosing at random, on this data?"""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from posttrain.core.errors import UserError
+from posttrain.core.settings import Settings, command
+from posttrain.core.toml import read_toml
+from posttrain.data import Conversations, Reading
+from posttrain.quality import selection
+from posttrain.quality.store import Scores
+from posttrain.runs import OutputFolder
+from posttrain.settings import SFTSettings
+from posttrain.tables import own_suffix, write_rows
+from posttrain.trials.runner import Job, Runner
+from posttrain.trials.selection import Arm, TrialResult
+
+_SET_BY_THE_TRIAL = ("data", "eval_data", "out", "seed", "steps", "batch_size", "limit")
+
+
+class TrialSettings(Settings):
+    folder: str = Field(min_length=1)
+    """The --out folder of `posttrain score`."""
+    eval_data: str = Field(min_length=1)
+    """Held-out rows, like those that the model is meant for."""
+    tokens: int = Field(ge=1)
+    """The budget of each selection."""
+    out: str = Field(min_length=1)
+    """Holds the selections and their runs. The same command resumes; more --seeds or --by add to it."""
+    by: tuple[str, ...] = ()
+    """A score to try, beside `random`. Default: `length`, and every score in the folder."""
+    seeds: int = Field(default=3, ge=2)
+    """Runs for each score."""
+    steps: int = Field(default=16, ge=1)
+    """Each selection is split into about this many batches, so that short rows get no more updates."""
+    sft: str | None = Field(default=None, min_length=1)
+    """A TOML file of further settings for `sft`, such as `lr`, `model` or `eval_limit`."""
+    workers: int = Field(default=1, ge=1)
+    """Runs at once. They share the cores, and each needs its own memory."""
+
+
+@command(TrialSettings, positional="folder")
+def trial(settings: TrialSettings) -> TrialResult:
+    """Fine-tune on equal token budgets chosen by each score, by length and at random."""
+    scores = Scores.read(settings.folder)
+    named = [name.strip() for each in settings.by for name in each.split(",")]
+    arms = list(dict.fromkeys(["random", *(named or selection.available(scores))]))
+    shared = _sft_settings(settings, scores)
+    chosen = {
+        (by, seed): selection.within_budget(selection.ranked(scores, by, seed), None, settings.tokens)
+        for seed in range(settings.seeds)
+        for by in arms
+    }
+    identity = settings.model_dump() | {"sft": shared}
+    with OutputFolder.open(
+        settings.out, identity, {}, ("folder", "by", "seeds", "workers"), "trial"
+    ) as folder:
+        jobs = []
+        for (by, seed), lines in chosen.items():
+            rows = [each.source for each in selection.originals(scores, lines) if each.source]
+            data = folder.path / "selections" / f"{by}-{seed}{own_suffix(rows[0])}"
+            write_rows(rows, data)
+            own = {"data": str(data), "seed": seed, "batch_size": math.ceil(len(lines) / settings.steps)}
+            images = {"image_folder": str(rows[0].file.parent)} if rows[0].file else {}
+            jobs.append(Job(f"{by}-{seed}", "sft", images | shared | own))
+        outcomes = Runner(folder.path, settings.workers).run(jobs)
+    results = {
+        each.name: each.result for each in outcomes if each.result and each.result["eval_loss"] is not None
+    }
+    if failed := [each for each in outcomes if each.name not in results]:
+        raise UserError(
+            f"{len(failed)} of {len(jobs)} runs failed. "
+            f"{failed[0].name}: {failed[0].error or 'its loss is not finite.'}\n"
+            "The same command tries only those again."
+        )
+    runs = {by: [results[f"{by}-{seed}"] for seed in range(settings.seeds)] for by in arms}
+    summaries = sorted(
+        (Arm.of(by, runs[by], runs["random"]) for by in arms), key=lambda arm: arm.eval_loss.value
+    )
+    return TrialResult(str(folder.path), settings.seeds, runs["random"][0]["eval_loss_before"], summaries)
+
+
+def _sft_settings(settings: TrialSettings, scores: Scores) -> dict[str, Any]:
+    """Rows are read and cut as they were when they were scored."""
+    further = read_toml(Path(settings.sft).expanduser()) if settings.sft else {}
+    further = {name.replace("-", "_"): value for name, value in further.items()}
+    if taken := [name for name in _SET_BY_THE_TRIAL if name in further]:
+        raise UserError(
+            f"{settings.sft} sets {', '.join(taken)}, which the trial sets for each run. Remove them."
+        )
+    names = ("model", "template", "max_tokens", "column", "prompt_format", "image_folder")
+    shared = {name: value for name in names if (value := scores.settings.get(name))} | further
+    checked = SFTSettings(**shared, data=settings.folder, eval_data=settings.eval_data, out=settings.out)
+    Conversations(
+        settings.eval_data, "test", Reading.of(vars(checked))
+    )  # refuses a bad file now, not in each run
+    return shared | {"eval_data": settings.eval_data}

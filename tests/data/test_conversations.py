@@ -1,0 +1,109 @@
+import base64
+import io
+import json
+
+import pytest
+from PIL import Image
+
+from posttrain import UserError
+from posttrain.data import Conversations, Reading, UnusableRow, pictures
+from posttrain.data.messages import pictures_in
+
+PLAIN = [{"role": "user", "content": "Add\n1, 2"}, {"role": "assistant", "content": "3"}]
+LAYOUTS = {
+    "alpaca": {"instruction": "Add", "input": "1, 2", "output": "3"},
+    "self-instruct": {"instruction": "Add", "instances": [{"input": "1, 2", "output": "3"}]},
+    "sharegpt": {"conversations": [{"from": "human", "value": "Add\n1, 2"}, {"from": "gpt", "value": "3"}]},
+    "messages": {"messages": PLAIN},
+    "prompt/completion": {"prompt": PLAIN[:1], "completion": PLAIN[1:]},
+    "question/answer": {"question": "Add\n1, 2", "answer": 3},
+    "verl": {"prompt": PLAIN[:1], "reward_model": {"ground_truth": "3"}},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_is_recognised_and_means_the_same(jsonl, layout):
+    data = Conversations(str(jsonl([LAYOUTS[layout]])))
+    assert (data.layout.name, [each.messages for each in data]) == (layout, [PLAIN])
+
+
+def test_columns_can_be_named_and_a_missing_one_is_explained(jsonl):
+    path = str(jsonl([{"q": "Add\n1, 2", "a": "3"}]))
+    assert next(iter(Conversations(path, "train", Reading(["prompt=q", "response=a"])))).messages == PLAIN
+    with pytest.raises(UserError, match=r"no response column.*'q', 'a'"):
+        Conversations(path, "train", Reading(["prompt=q"]))
+
+
+def test_system_history_and_tool_calls(jsonl):
+    [row] = Conversations(str(jsonl([LAYOUTS["alpaca"] | {"system": "Be brief", "history": [["Hi", "Yo"]]}])))
+    assert [each["content"] for each in row.messages] == ["Be brief", "Hi", "Yo", "Add\n1, 2", "3"]
+    call = {"name": "add", "arguments": '{"a": 1}'}
+    openai = [PLAIN[0], {"role": "assistant", "content": None, "tool_calls": [{"function": call}]}]
+    sharegpt = [{"from": "human", "value": "Add\n1, 2"}, {"from": "function_call", "value": json.dumps(call)}]
+    one, other = Conversations(str(jsonl([{"messages": openai}, {"messages": sharegpt}])))
+    assert one.messages == other.messages
+    assert one.messages[1]["tool_calls"][0]["function"] == {"name": "add", "arguments": {"a": 1}}
+
+
+def test_unusable_rows_have_their_number_and_reason(jsonl):
+    rows = [{"messages": each} for each in (PLAIN, PLAIN[:1], PLAIN[1:], [1, 2])]
+    assert [(each.row, each.reason[:27]) for each in list(Conversations(str(jsonl(rows))))[1:]] == [
+        (1, "the messages have no assist"),
+        (2, "the messages have no user t"),
+        (3, "a list or object where text"),
+    ]
+
+
+def encoded(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("contents", "colour"),
+    [
+        (encoded(Image.new("L", (4, 4), 90)), (90, 90, 90)),
+        (encoded(Image.new("I;16", (4, 4), 90 * 257)), (90, 90, 90)),
+        (encoded(Image.new("RGBA", (4, 4), (9, 9, 9, 0))), (255, 255, 255)),
+        (encoded(Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "TIFF"), (255, 0, 0)),
+    ],
+    ids=["grey", "16-bit", "transparent", "cmyk"],
+)
+def test_every_kind_of_image_becomes_rgb(contents, colour, tmp_path):
+    assert pictures.find_picture(contents, tmp_path).open().getpixel((0, 0)) == colour
+
+
+def test_a_photo_is_turned_upright(tmp_path):
+    (exif := Image.Exif())[0x0112] = 6
+    assert pictures.find_picture(encoded(Image.new("RGB", (8, 4)), "JPEG", exif=exif), tmp_path).size == (
+        4,
+        8,
+    )
+
+
+def test_an_image_is_the_same_by_path_or_inline(jsonl, tmp_path):
+    (tmp_path / "a.png").write_bytes(contents := encoded(Image.new("L", (4, 4))))
+    url = "data:image/png;base64," + base64.b64encode(contents).decode()
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
+    [inline] = Conversations(str(jsonl([{"messages": [{"role": "user", "content": parts}, PLAIN[1]]}])))
+    [by_path] = Conversations(str(jsonl([{"image": "a.png", "question": "<image>\nWhat?", "answer": "3"}])))
+    assert inline.digest == by_path.digest
+    assert len(pictures_in(inline.messages)) == 1
+
+
+def test_a_missing_corrupt_or_oversized_image_names_its_row(jsonl, tmp_path, monkeypatch):
+    monkeypatch.setattr(pictures, "MAX_IMAGE_PIXELS", 99)
+    (tmp_path / "large.png").write_bytes(encoded(Image.new("L", (10, 10))))
+    (tmp_path / "torn.png").write_bytes(encoded(Image.effect_noise((9, 9), 50))[:60])
+    causes = {
+        "none.png": "cannot be read",
+        "torn.png": "damaged",
+        "large.png": "over the limit",
+        "https://x/a": "not fetched",
+    }
+    rows = Conversations(str(jsonl({"image": name, "question": "q", "answer": "a"} for name in causes)))
+    for number, (row, cause) in enumerate(zip(rows, causes.values(), strict=True), 1):
+        assert row.where.endswith(f"line {number}")
+        assert cause in row.reason
+    with pytest.raises(UnusableRow, match="neither a path nor bytes"):
+        pictures.find_picture(7, tmp_path)
