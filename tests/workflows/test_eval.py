@@ -56,3 +56,25 @@ def test_a_run_folder_is_judged_at_the_bits_that_it_trained(job, problems, lora_
         trained.held_out.after,
         trained.held_out.no_answer,
     )
+
+
+def test_several_benchmarks_each_count_the_same(tiny_model, jsonl, tmp_path):
+    (tmp_path / "r.py").write_text("def f(completions, right, **kwargs):\n    return right")
+    one = jsonl([{"question": f"{n}?", "right": int(n < 1)} for n in range(4)], "one.jsonl")
+    other = jsonl([{"question": "Sure?", "right": 1}], "other.jsonl")
+    result = posttrain.eval(
+        model=tiny_model(), data=[one, other], reward=f"{tmp_path}/r.py:f", max_new_tokens=1
+    )
+    assert [(each.rows, each.accuracy) for each in result.benchmarks] == [(4, 0.25), (1, 1)]
+    assert (result.rows, result.accuracy) == (5, 0.625)
+    assert result.interval[0] < 0.625 < result.interval[1] < 1
+
+
+def test_multiple_choice_is_lettered_and_has_a_majority_baseline(tiny_model, jsonl, tmp_path):
+    data = jsonl(
+        {"question": "Pet?", "choices": ["cat", "dog"], "answer": gold} for gold in (1, "dog", "B", 0)
+    )
+    result = posttrain.eval(model=tiny_model(), data=data, max_new_tokens=1, responses=tmp_path / "out.jsonl")
+    lines = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert lines[0]["prompt"] == "Pet?\nA. cat\nB. dog\nAnswer with the letter."
+    assert ([line["answer"] for line in lines], result.benchmarks[0].majority) == (["B", "B", "B", "A"], 0.75)

@@ -9,7 +9,9 @@ from posttrain.data.pictures import find_picture
 from posttrain.data.rejected import UnusableRow
 
 
-def illustrate(messages: list[Message], images: Sequence[Any] | None, folder: Path) -> list[Message]:
+def illustrate(
+    messages: list[Message], images: Sequence[Any] | None, folders: Sequence[Path]
+) -> list[Message]:
     """`images` fill the placeholders in order, or else open the first user turn.
 
     None means that the table has no image column. `<image>` is then only text, as it is in SVG.
@@ -27,7 +29,7 @@ def illustrate(messages: list[Message], images: Sequence[Any] | None, folder: Pa
 
     def filled(message: Message) -> Message:
         parts: list[dict[str, Any]] = [
-            part | {"image": find_picture(part["image"] or next(waiting), folder)}
+            part | {"image": find_picture(part["image"] or next(waiting), *folders)}
             if "image" in part
             else part
             for part in parts_of(message)

@@ -70,7 +70,7 @@ class Layout:
         self._system, self._history, self._tools, self._image = map(
             table.find, (roles.SYSTEM, roles.HISTORY, roles.TOOLS, roles.IMAGE)
         )
-        self._image_folder = Path(reading.image_folder).expanduser() if reading.image_folder else None
+        self._image_folders = [Path(reading.image_folder).expanduser()] if reading.image_folder else []
         self._warned_of_instances = False
         first = self._prompts.column and table.first_value(self._prompts.column)
         self.is_chat = isinstance(first, list) or (isinstance(first, str) and first.lstrip().startswith("[{"))
@@ -98,8 +98,8 @@ class Layout:
         opening = self._opening(row, has_system=turns[0]["role"] == "system")
         images = [each for each in as_list(lookup(row, self._image)) if each] if self._image else None
         if opening or images is not None or pictures_in(turns + later):
-            folder = self._image_folder or (row.file.parent if row.file else Path())
-            turns = illustrate(opening + turns + later, images, folder)
+            folders = [*self._image_folders, row.file.parent if row.file else Path()]
+            turns = illustrate(opening + turns + later, images, folders)
             asked = len(turns) - len(later)
             if opening or pictures_in(turns):
                 prompt, later = turns[:asked], turns[asked:]

@@ -5,6 +5,7 @@ import binascii
 import functools
 import hashlib
 import io
+import os
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,10 +31,13 @@ class Picture:
         return _decode(self.source if isinstance(self.source, bytes) else _read(self.source), "an image")
 
 
-def find_picture(value: Any, folder: Path) -> Picture:
-    """From a path, a data URL, bytes, or the forms in which `datasets` and OpenAI's messages hold them."""
+def find_picture(value: Any, *folders: Path) -> Picture:
+    """From a path, a data URL, bytes, or the forms in which `datasets` and OpenAI's messages hold them.
+
+    A relative path is looked for in each of `folders`.
+    """
     if isinstance(value, dict):
-        return find_picture(next(filter(None, map(value.get, ("bytes", "path", "url"))), None), folder)
+        return find_picture(next(filter(None, map(value.get, ("bytes", "path", "url"))), None), *folders)
     if hasattr(value, "save"):  # `datasets` decodes its images
         value.convert("RGB" if value.mode == "CMYK" else value.mode).save(saved := io.BytesIO(), "PNG")
         value = saved.getvalue()
@@ -48,9 +52,10 @@ def find_picture(value: Any, folder: Path) -> Picture:
         raise UnusableRow("an image is neither a path nor bytes")
     if value.startswith(("http://", "https://")):
         raise UnusableRow("an image is a web address, which is not fetched; download it and give its path")
-    path = folder / value.strip().removeprefix("file://")
+    name = value.strip().removeprefix("file://")
+    paths = [folder / spelling for folder in folders for spelling in (name, name.replace("\\", "/"))]
+    path = next(filter(os.path.exists, paths), paths[0])
     try:
-        path = path if path.exists() else folder / value.strip().replace("\\", "/")
         return _from_file(path, path.stat().st_mtime_ns)
     except OSError as error:
         raise UnusableRow(f"the image {path} cannot be read: {error.strerror}") from None

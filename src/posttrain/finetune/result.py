@@ -46,9 +46,10 @@ class SFTResult:
             [line[name] for line in lines if line[name] is not None] for name in ("loss", "grad_norm")
         )
         few = min(_FEW, max(1, len(losses) // 2))
+        start = {} if logged[0]["step"] else logged[0]
         before, after = (
-            TypeAdapter(list[Benchmark]).validate_python(logged[at].get("eval_benchmarks", []))
-            for at in (0, -1)
+            TypeAdapter(list[Benchmark]).validate_python(line.get("eval_benchmarks", []))
+            for line in (start, logged[-1])
         )
         return cls(
             out=str(folder.path),
@@ -64,7 +65,7 @@ class SFTResult:
             grad_norm_max=max(norms, default=None),
             loss_spikes=loss_spikes(losses),
             skipped_updates=sum(line["skipped_updates"] for line in lines),
-            eval_loss_before=logged[0].get("eval_loss"),
+            eval_loss_before=start.get("eval_loss"),
             eval_loss=logged[-1].get("eval_loss"),
             benchmarks_before=before,
             benchmarks=after,
@@ -72,10 +73,11 @@ class SFTResult:
 
     def __str__(self) -> str:
         lines = []
-        if self.eval_loss is not None and self.eval_loss_before is not None:
-            lines.append(f"Held-out loss: {self.eval_loss_before:.4f} before, {self.eval_loss:.4f} after.")
-        for before, after in zip(self.benchmarks_before, self.benchmarks, strict=False):
-            lines += [f"Before, {before}", f"After, {after}"]
+        if self.eval_loss is not None:
+            before = "" if self.eval_loss_before is None else f"{self.eval_loss_before:.4f} before, "
+            lines.append(f"Held-out loss: {before}{self.eval_loss:.4f} after.")
+        lines += [f"Before, {each}" for each in self.benchmarks_before]
+        lines += [f"After, {each}" for each in self.benchmarks]
         if self.first_loss is not None and self.last_loss is not None:
             lines.append(
                 f"Training loss: {self.first_loss:.4f} at the start, {self.last_loss:.4f} at the end."

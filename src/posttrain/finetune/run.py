@@ -28,6 +28,7 @@ def run(given: SFTSettings, inputs: Inputs) -> SFTResult:
             loop.evaluated_steps(steps, settings.eval_every) if job.held_out or job.benchmarks else set()
         )
         evaluated |= job.schedule.log_spaced_steps(settings.eval_points) if settings.eval_points else set()
+        evaluated -= set() if settings.eval_before else {0}
         course = loop.Course(steps, evaluated, settings.checkpoint_every, _status, _warnings)
         with RunFolder.open(
             settings.out, settings.model_dump(), job.fingerprints, _MAY_CHANGE, "sft"

@@ -43,7 +43,7 @@ class Comparison:
 
     @classmethod
     def of(cls, folders: Sequence[Scores]) -> Self:
-        columns, curves = _columns(folders), [each.layer_means() for each in folders]
+        columns, curves = columns_of(folders), [each.layer_means() for each in folders]
         return cls(
             tuple(
                 ScoredSet(
@@ -51,7 +51,7 @@ class Comparison:
                     model=scores.settings["model"],
                     rows=len(scores.rows),
                     means={name: mean_estimate(_known(values)) for name, values in own.items()},
-                    effects=_effects(own, columns[0]) if at else {},
+                    effects=effects(own, columns[0]) if at else {},
                     correlations=rank_correlations(own),
                     layers=curves[at],
                     curve_agreement=curve_agreement(curves[at], curves[0])
@@ -133,7 +133,7 @@ def curve_agreement(one: Sequence[dict[str, Any]], other: Sequence[dict[str, Any
         }
 
 
-def _columns(folders: Sequence[Scores]) -> list[Columns]:
+def columns_of(folders: Sequence[Scores]) -> list[Columns]:
     """A folder's own residuals average zero, so they are fitted again to all the rows of each model."""
     columns = [{name: each.column(name) for name in ("prompt_tokens", _LENGTH, *FIELDS)} for each in folders]
     for model in {each.settings["model"] for each in folders}:
@@ -148,16 +148,16 @@ def _columns(folders: Sequence[Scores]) -> list[Columns]:
     return [{name: values for name, values in own.items() if len(_known(values))} for own in columns]
 
 
-def _effects(own: Columns, first: Columns) -> dict[str, Estimate]:
-    effects = {}
+def effects(own: Columns, first: Columns) -> dict[str, Estimate]:
+    found = {}
     for name in (name for name in own if name in first):
         pair = _known(own[name]), _known(first[name])
         if min(map(len, pair)) >= _FEWEST and any(map(np.ptp, pair)):
             random = np.random.default_rng(0)
             draws = [hedges_g(*[random.choice(each, len(each)) for each in pair]) for _ in range(1000)]
             low, high = np.nanquantile(draws, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
-            effects[name] = Estimate(float(hedges_g(*pair)), (float(low), float(high)))
-    return effects
+            found[name] = Estimate(float(hedges_g(*pair)), (float(low), float(high)))
+    return found
 
 
 def _known(values: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -28,7 +28,7 @@ class ReadingSettings(Settings):
     prompt_format: str | None = None
     """Builds each prompt from columns, as in 'Question: {question}\\nAnswer:'."""
     image_folder: str | None = Field(default=None, min_length=1)
-    """Where relative image paths start. Default: the folder of the file that names them."""
+    """Where to look for images first, before the folder of the file that names them."""
 
 
 class DataSettings(ReadingSettings):

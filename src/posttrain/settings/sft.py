@@ -50,6 +50,8 @@ class BenchmarkSettings(Settings):
     """How their answers are graded, as in `eval`."""
     max_new_tokens: int = Field(default=256, ge=1)
     """The most tokens in a response to one."""
+    eval_before: bool = True
+    """Evaluate before the first step."""
     eval_points: int | None = Field(default=None, ge=2)
     """Also evaluate at this many token counts, evenly spaced in their logarithm."""
 

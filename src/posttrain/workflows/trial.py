@@ -18,7 +18,7 @@ from posttrain.tables import own_suffix, write_rows
 from posttrain.trials.runner import Job, Runner
 from posttrain.trials.selection import Arm, TrialResult
 
-_SET_BY_THE_TRIAL = ("data", "eval_data", "out", "seed", "steps", "batch_size", "limit")
+_SET_BY_THE_TRIAL = ("data", "eval_data", "out", "seed", "steps", "batch_size", "limit", "eval_before")
 
 
 class TrialSettings(Settings):
@@ -65,7 +65,7 @@ def trial(settings: TrialSettings) -> TrialResult:
             write_rows(rows, data)
             own = {"data": str(data), "seed": seed, "batch_size": math.ceil(len(lines) / settings.steps)}
             images = {"image_folder": str(rows[0].file.parent)} if rows[0].file else {}
-            jobs.append(Job(f"{by}-{seed}", "sft", images | shared | own))
+            jobs.append(Job(f"{by}-{seed}", "sft", images | shared | own | {"eval_before": not jobs}))
         outcomes = Runner(folder.path, settings.workers).run(jobs)
     results = {
         each.name: each.result for each in outcomes if each.result and each.result["eval_loss"] is not None

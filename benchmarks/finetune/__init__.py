@@ -1,0 +1,1 @@
+"""Fine-tuning: its speed beside TRL, and what it teaches a vision-language model."""
