@@ -35,4 +35,25 @@ COMMANDS = (
         function="posttrain.workflows.grade:grade_file",
         positional="file",
     ),
+    Command(
+        "fit",
+        "Fit a scaling law to runs, with intervals and a back-test.",
+        settings="posttrain.scaling.settings:FitSettings",
+        function="posttrain.workflows.fit:fit",
+        positional="source",
+    ),
+    Command(
+        "forecast",
+        "Forecast what a longer run or a larger model would reach.",
+        settings="posttrain.scaling.settings:ForecastSettings",
+        function="posttrain.workflows.forecast:forecast",
+        positional="fit",
+    ),
+    Command(
+        "plan",
+        "Find the best use of a compute budget, or the cheapest way to a target.",
+        settings="posttrain.scaling.settings:PlanSettings",
+        function="posttrain.workflows.plan:plan",
+        positional="fit",
+    ),
 )

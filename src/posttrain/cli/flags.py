@@ -25,7 +25,8 @@ def parameters(settings_class: type[Settings], positional: str | None) -> list[i
 
 def _argument(settings_class: type[Settings], name: str) -> Any:
     argument = typer.Argument(help=_help(settings_class, name), metavar=name.upper(), show_default=False)
-    return Annotated[str | None, argument]
+    kind = list[str] if is_repeatable(settings_class.model_fields[name].annotation) else str
+    return Annotated[kind | None, argument]
 
 
 def _option(settings_class: type[Settings], name: str) -> Any:

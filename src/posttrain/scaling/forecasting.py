@@ -1,0 +1,219 @@
+"""Forecasts with honest intervals, and the cases in which there should be none."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+from posttrain.core.errors import UserError, located
+from posttrain.core.statistics import CONFIDENCE, Interval
+from posttrain.scaling import quantities
+from posttrain.scaling.backtest import SIZES_TO_EXTRAPOLATE, Backtest, Trial
+from posttrain.scaling.curves import Curves, interval
+from posttrain.scaling.fitting import entangled
+from posttrain.scaling.laws import BASE_SCORE
+from posttrain.scaling.points import SAME_SIZE, Points, distinct, is_among, nearest
+from posttrain.scaling.quantities import short, shown
+from posttrain.scaling.rates import rate
+from posttrain.scaling.result import Fit
+from posttrain.scaling.text import span
+from posttrain.tables import fold
+
+FAR = 10
+_PLAIN_TREND = 5
+"""A change of this many times the noise needs no statistics."""
+_TAIL = (1 + CONFIDENCE) / 2
+
+Inputs = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Forecast:
+    outcome: str
+    value: float
+    interval: Interval
+    """For one measurement: the parameters' uncertainty, the noise, and the error seen in back-tests."""
+    parameter_interval: Interval
+    """From the parameters' uncertainty alone."""
+    at: Inputs
+    extrapolation: dict[str, float]
+    """Each input as a multiple of the nearest end of its measured range; 1 inside it."""
+
+    def __str__(self) -> str:
+        at = ", ".join(f"{role} {shown(value)}" for role, value in self.at.items())
+        return (
+            f"{self.outcome} {shown(self.value)} (90% interval {span(*self.interval)}) at {at}.\n{self.reach}"
+        )
+
+    @property
+    def reach(self) -> str:
+        beyond = [
+            f"{factor:.3g}× the {'most' if factor > 1 else 'least'} {role}"
+            for role, factor in self.extrapolation.items()
+            if factor != 1
+        ]
+        return f"That is {' and '.join(beyond)} measured." if beyond else "That is within the measured range."
+
+    @property
+    def is_far(self) -> bool:
+        return any(not 1 / FAR <= factor <= FAR for factor in self.extrapolation.values())
+
+
+@dataclass(frozen=True)
+class Forecaster:
+    curves: Curves
+    backtest: Backtest
+    noise: float
+    """The scatter of the points about the fit."""
+
+    @classmethod
+    def of(cls, fit: Fit) -> Self:
+        curves = fit.state.curves(fit.law)
+        errors = curves.law.error(curves.best(curves.points.columns), curves.points[curves.law.outcome])
+        freedom = max(len(errors) - len(curves.parameters), 1)
+        return cls(curves, fit.backtest, float(np.sqrt(errors @ errors / freedom)))
+
+    def with_pilot(self, pilot: Points) -> Self:
+        law, sizes = self.curves.law, self.curves.points.sizes
+        if not law.per_size or len(sizes) == 1 or is_among(sizes, pilot["params"]).any():
+            raise UserError(
+                "--pilot gives a new size its intercept in an RL law that was fitted on two or more other "
+                "sizes. Here, add the pilot to the sources and fit again."
+            )
+        if pilot.counts_steps(law.progress) != self.curves.points.counts_steps(law.progress):
+            raise UserError(f"Of the pilot and the fit, one counts {law.progress}, and the other only steps.")
+        return replace(self, curves=self.curves.with_pilot(pilot))
+
+    def inputs(self, given: Inputs) -> Inputs:
+        """What was `given`, with steps converted, and with the inputs that can have only one value."""
+        law, points, given = self.curves.law, self.curves.points, dict(given)
+        alike = self.matching(given)
+        for role in law.setup:
+            if len(options := distinct(alike[role] if len(alike) else points[role])) == 1:
+                given.setdefault(role, float(options[0]))
+        if "step" in given:
+            steps_each = rate(law, points, "step", given.get("params"))
+            if steps_each is None or law.progress in given or law.direction < 0:
+                raise UserError(f"Give --at {law.progress}=VALUE, without a step.")
+            given[law.progress] = given.pop("step") / steps_each
+        if missing := [role for role in law.inputs if role not in given]:
+            raise UserError(f"A forecast also needs {' '.join(f'--at {role}=VALUE' for role in missing)}.")
+        return {role: given[role] for role in (*law.inputs, "unique_tokens") if role in given}
+
+    def matching(self, given: Inputs) -> Points:
+        """The points whose setup agrees with all that is `given` of it."""
+        points = self.curves.points
+        agree = [
+            is_among(np.array([given[role]]), points[role]) for role in self.curves.law.setup if role in given
+        ]
+        return points.where(np.all([np.ones(len(points), bool), *agree], axis=0))
+
+    def forecast(self, at: Inputs) -> Forecast:
+        """Unchecked: call `check` first."""
+        law, limits = self.curves.law, self.curves.points.limits
+        draws = self.curves({role: np.array([value]) for role, value in at.items()})[:, 0]
+        value, ends = draws[0], interval(draws)
+        width = ndtri(_TAIL) * self.spread(at)
+        widened = law.shifted(value, np.hypot(law.error(ends, value), width) * [-1, 1])
+        value, low, high, inner_low, inner_high = np.clip([value, *widened, *ends], *limits).tolist()
+        return Forecast(law.outcome, value, (low, high), (inner_low, inner_high), at, self._extrapolation(at))
+
+    def spread(self, at: Inputs) -> float:
+        """The standard deviation of the noise and of the law's own error, as the back-tests saw it."""
+        law, points, tested = self.curves.law, self.curves.points, self.backtest
+        distances = {role: abs(np.log(factor)) for role, factor in self._extrapolation(at).items()}
+        if "params" in at and not is_among(points.sizes, at["params"]):
+            distances["params"] = abs(
+                np.log(at["params"] / points.sizes[nearest(points.sizes, at["params"])])
+            )
+        along = distances.pop(law.progress)
+        if tested.steps:  # a short run is on known ground for as far as other runs went
+            stages = np.log(law.stage(points.columns) / law.stage(at))
+            along = max(min(along, np.log(tested.steps.reach)), stages.min(), -stages.max())
+        across = max(distances.values(), default=0)
+        drifts = _drift(tested.steps or tested.size, along), _drift(tested.size or tested.steps, across)
+        return math.hypot(self.noise, *drifts)
+
+    def check(self, at: Inputs) -> None:
+        """Decline where the data cannot answer, and say which run would let them."""
+        if objection := self._too_narrow(at) or self._too_weak(at):
+            raise UserError(f"No forecast: {objection}")
+
+    def _too_narrow(self, at: Inputs) -> str | None:
+        law, points = self.curves.law, self.curves.points
+        for role in law.setup:
+            known = distinct(points[role])
+            if len(known) < SIZES_TO_EXTRAPOLATE and not is_among(known, at[role]):
+                held = f"the runs hold only {role} {' and '.join(map(shown, known))}."
+                if law.per_size:
+                    use = "give it as --pilot" if len(known) > 1 else "fit again with it"
+                    return f"{held} Make a short pilot run at {short(at[role])}, and {use}."
+                more = ("one more value", "two more values")[len(known) == 1]
+                return f"{held} Run {more}, as near {shown(at[role])} as you can afford, and fit again."
+        for first, second in entangled(law, points):
+            line = np.polyfit(np.log(points[first]), np.log(points[second]), 1)
+            if abs(np.polyval(line, np.log(at[first])) - np.log(at[second])) > np.log(2):
+                return (
+                    f"{first} and {second} moved together in every run, and here they do not. "
+                    f"Add a run that changes {second} and keeps {first}."
+                )
+        return None
+
+    def _too_weak(self, at: Inputs) -> str | None:
+        law, points = self.curves.law, self.curves.points
+        if set(self._extrapolation(at).values()) == {1}:
+            return None
+        first, last = np.quantile(points[law.progress], [0, 1])[:: law.direction]
+        longer = f"{law.progress} {shown(last * 3**law.direction)}" if law.direction > 0 else "a lower loss"
+        if not (self.backtest.steps or self.backtest.size):
+            return f"{len(points)} points are too few to test it. Run on to {longer}, evaluating 8 times."
+        # A small model may learn little, and that is well known so long as the largest shows the trend.
+        setup = {role: points[role][-1:] for role in law.setup}
+        ends = self.curves(setup | {law.progress: np.array([first, last])})
+        gains, plain_to_see = np.diff(ends)[:, 0], abs(law.error(*ends[0])) > _PLAIN_TREND * self.noise
+        least = max(interval(gains * np.sign(gains[0]))[0], 0)
+        if not plain_to_see and (least <= abs(gains[0]) / 4 or least < np.std(points[law.outcome]) / 100):
+            return (
+                f"the trend is lost in the noise. Over training, the {law.outcome} changes by {gains[0]:.2g} "
+                f"(90% interval {span(*interval(gains))}). Run on to {longer}, add seeds, or evaluate "
+                "on more problems."
+            )
+        return None
+
+    def _extrapolation(self, at: Inputs) -> dict[str, float]:
+        law, points = self.curves.law, self.curves.points
+        factors = {}
+        for role in law.inputs:
+            own = self.matching(at) if role == law.progress else points
+            measured = (own if len(own) else points)[role]
+            factor = float(at[role] / np.clip(at[role], measured.min(), measured.max()))
+            factors[role] = 1.0 if 1 / SAME_SIZE <= factor <= SAME_SIZE else factor
+        return factors
+
+
+def parse_inputs(texts: Sequence[str], roles: Sequence[str]) -> Inputs:
+    """From `--at ROLE=VALUE`."""
+    given: Inputs = {}
+    for text in texts:
+        name, _, value = text.partition("=")
+        with located(f"--at {text!r}"):
+            if (role := fold(name)) not in roles:
+                raise UserError(f"write ROLE=VALUE. This fit takes {', '.join(roles) or 'no role here'}.")
+            if role in given:
+                raise UserError(f"{role} is given twice. Keep one.")
+            is_score = role.startswith(BASE_SCORE)
+            number = quantities.positive(value, count=not is_score and role != "loss")
+            given[role] = number / 100 if is_score and number > 1.5 else number
+    return given
+
+
+def _drift(trial: Trial | None, distance: float) -> float:
+    """Error sets in as soon as the data end, and beyond the back-test's reach it grows in proportion."""
+    if trial is None:
+        return 0.0
+    share = distance / np.log(max(trial.reach, SAME_SIZE))
+    few_curves = stdtrit(trial.curves + 1, _TAIL) / ndtri(_TAIL)  # which may have been lucky
+    return float(trial.drift * few_curves * max(share, np.sqrt(share)))

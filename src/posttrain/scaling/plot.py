@@ -1,0 +1,98 @@
+"""Draws fits: the points, each curve with its band, and which points the back-tests held out."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps, rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from posttrain.core import durable
+from posttrain.core.errors import explaining_storage_errors
+from posttrain.scaling.backtest import largest_size, late_steps
+from posttrain.scaling.forecasting import Forecaster
+from posttrain.scaling.points import Points, members
+from posttrain.scaling.quantities import shown
+from posttrain.scaling.result import Fit
+
+_MAX_CURVES, _PANELS_ACROSS = 8, 3
+_MARKS: dict[str, dict[str, Any]] = {
+    "measured": {"marker": "o", "markersize": 3, "markeredgewidth": 0},
+    "held out: late steps": {
+        "marker": "o",
+        "markersize": 4,
+        "markerfacecolor": "none",
+        "markeredgewidth": 0.7,
+    },
+    "held out: largest size": {"marker": "x", "markersize": 4, "markeredgewidth": 0.7},
+}
+
+
+def save_plot(fits: Mapping[str, Fit], path: Path) -> None:
+    with explaining_storage_errors(f"write {path}"), durable.replacing_file(path) as unfinished:
+        draw(fits).savefig(unfinished, format=path.suffix[1:].lower(), dpi=120)
+
+
+def draw(fits: Mapping[str, Fit]) -> Figure:
+    """A panel for each fit, under its title."""
+    across = min(len(fits), _PANELS_ACROSS)
+    down = -(-len(fits) // across)
+    figure = Figure(figsize=(1.5 + 6 * across, 4.6 * down), layout="constrained")
+    with rc_context({"axes.spines.top": False, "axes.spines.right": False}):
+        for number, (title, fit) in enumerate(fits.items(), 1):
+            axes = figure.add_subplot(down, across, number)
+            axes.set_title(title, parse_math=False)  # a group's name may hold dollar signs
+            _panel(axes, Forecaster.of(fit))
+    return figure
+
+
+def _panel(axes: Axes, forecaster: Forecaster) -> None:
+    law, points, tested = forecaster.curves.law, forecaster.curves.points, forecaster.backtest
+    kind = np.where(
+        largest_size(law, points) & bool(tested.size), 2, late_steps(law, points) & bool(tested.steps)
+    )
+    curves = members(points.labels(law.setup))
+    drawn = np.linspace(0, len(curves) - 1, _MAX_CURVES).round()
+    for number, rows in enumerate(curves):
+        colour = colormaps["viridis"](0.85 * number / len(curves)) if number in drawn else (0.8, 0.8, 0.8, 1)
+        for index, style in enumerate(_MARKS.values()):
+            marked = points.where(rows[kind[rows] == index])
+            axes.add_line(
+                Line2D(marked[law.progress], marked[law.outcome], linestyle="", color=colour, **style)
+            )
+        if number in drawn:
+            _curve(axes, forecaster, points.where(rows), colour)
+    axes.set(xscale="log", xlabel=law.progress, ylabel=law.outcome)
+    axes.autoscale()
+    keys = [
+        Line2D([], [], linestyle="", color="black", label=label, **style)
+        for index, (label, style) in enumerate(_MARKS.items())
+        if index in kind
+    ]
+    handles = [*axes.get_legend_handles_labels()[0], *keys]
+    axes.legend(
+        handles=handles,
+        loc="upper left",
+        bbox_to_anchor=(1, 1),
+        frameon=False,
+        fontsize=8,
+        title="fit, 90% band",
+    )
+
+
+def _curve(
+    axes: Axes, forecaster: Forecaster, own: Points, colour: tuple[float, float, float, float]
+) -> None:
+    """Drawn on past the data, to show how the band opens."""
+    law, everything = forecaster.curves.law, forecaster.curves.points
+    setup = {role: float(own[role][0]) for role in law.setup}
+    least, most = (own if len(own) > 1 else everything)[law.progress].min(), own[law.progress].max()
+    along = np.geomspace(least, most * 4, 60) if law.direction > 0 else np.geomspace(least * 0.85, most, 60)
+    forecasts = [forecaster.forecast(setup | {law.progress: value}) for value in along]
+    label = ", ".join(shown(value) for role, value in setup.items() if role in ("params", "pretrain_tokens"))
+    low, high = np.transpose([each.interval for each in forecasts])
+    axes.plot(along, [each.value for each in forecasts], color=colour, linewidth=1.2, label=label)
+    axes.fill_between(along, low, high, color=colour, alpha=0.15, linewidth=0)

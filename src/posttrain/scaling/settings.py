@@ -1,0 +1,88 @@
+"""The settings of `fit`, `forecast` and `plan`."""
+
+from pathlib import PurePath
+from typing import Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from posttrain.core.settings import Settings
+
+LawName = Literal[
+    "rl-data",
+    "rl-compute",
+    "rl-sigmoid",
+    "mllm-known-data",
+    "mllm-open-model",
+    "loss-to-score",
+    "chinchilla",
+    "overtraining",
+    "fine-tuning",
+]
+
+
+class ReadingSettings(Settings):
+    column: tuple[str, ...] = ()
+    """Where a role is under another name, as in `loss=test_loss`."""
+    set: tuple[str, ...] = ()
+    """A value that a source lacks, as in `params=7B` or `samples_per_step=512`. `small.log:params=1B`
+    applies to the runs with `small.log` in their name."""
+
+
+class FitSettings(ReadingSettings):
+    source: tuple[str, ...] = Field(min_length=1)
+    """A table, a run folder, a folder of runs, or a log of TRL, verl, Weights & Biases or TensorBoard."""
+    law: LawName
+    """The law to fit."""
+    where: tuple[str, ...] = ()
+    """Use only the rows that meet a condition, as in 'params<=32B' or family=OPT."""
+    group: str | None = Field(default=None, min_length=1)
+    """Fit each value of this column apart, and show the fits side by side."""
+    out: str | None = Field(default=None, min_length=1)
+    """Save the fit here, for `forecast` and `plan`."""
+    plot: str | None = None
+    """Draw the fit to this PNG, SVG or PDF file."""
+
+    @model_validator(mode="after")
+    def _plot_has_a_format(self) -> Self:
+        if self.plot is not None and PurePath(self.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise ValueError("--plot must end in .png, .svg or .pdf.")
+        return self
+
+
+class SavedFitSettings(Settings):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    fit: str = Field(min_length=1)
+    """The file that `posttrain fit --out` wrote."""
+    group: str | None = None
+    """Which fit to use, if it holds several."""
+    pilot: tuple[str, ...] = ()
+    """A short run of a new size, which pins that size's intercept in an RL law."""
+
+
+class ForecastSettings(ReadingSettings, SavedFitSettings):
+    at: tuple[str, ...] = ()
+    """An input of the law, as in `params=72B` or `samples=1e5`. `step=500` may stand for the last."""
+
+
+class PlanSettings(ReadingSettings, SavedFitSettings):
+    budget: str | None = None
+    """The FLOPs to spend, as in 1e21."""
+    target: str | None = None
+    """The loss or score to reach, as in 0.4 or 60%."""
+    at: tuple[str, ...] = ()
+    """Plan for one model, as in `params=7B`. `unique_tokens=1B` discounts the tokens that repeat."""
+    models: str | None = None
+    """A table of the base models to choose among. Default: those that were fitted."""
+    pretrained: bool = False
+    """Pre-training is paid for: choose among base models, and spend everything on fine-tuning."""
+    tokens_per_sample: float | None = Field(default=None, gt=0)
+    """Prompt and response together. Default: as in the fitted runs."""
+    problems: int | None = Field(default=None, ge=1)
+    """How many distinct problems there are to train on. Default: as in the fitted runs."""
+
+    @model_validator(mode="after")
+    def _has_one_goal(self) -> Self:
+        if (self.budget is None) == (self.target is None):
+            raise ValueError("Give either --budget FLOPS or --target VALUE.")
+        return self
