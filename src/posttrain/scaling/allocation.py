@@ -33,7 +33,8 @@ class FreeSplit:
     """The size and the tokens that do best under 6 · params · tokens = budget, for each curve."""
 
     curves: Curves
-    fixed: dict[str, float]
+    supply: Allocation
+    """`unique_tokens`, if they are limited."""
 
     def __call__(self, budget: Array) -> Allocation:
         """Searches a grid that narrows about its best point. Its axes are logs: of the size, and where there
@@ -51,7 +52,7 @@ class FreeSplit:
 
     def _spend(self, budget: Array, params: Array, ratio: Array | None = None) -> Allocation:
         tokens = budget / (FLOPS_PER_PARAMETER_TOKEN * params)
-        spent = {role: np.array([value]) for role, value in self.fixed.items()} | {"params": params}
+        spent = self.supply | {"params": params}
         if ratio is None:
             return spent | {self.curves.law.progress: tokens}
         return spent | {"pretrain_tokens": tokens * ratio / (1 + ratio), "sft_tokens": tokens / (1 + ratio)}

@@ -47,7 +47,8 @@ class Backtest:
 
 def backtest(law: Law, points: Points) -> Backtest:
     return Backtest(
-        _trial(law, points, late_steps(law, points)), _trial(law, points, largest_size(law, points))
+        steps=_trial(law, points, late_steps(law, points), along=law.progress),
+        size=_trial(law, points, largest_size(law, points), along="params"),
     )
 
 
@@ -57,7 +58,8 @@ def late_steps(law: Law, points: Points) -> Array:
     for rows in members(points.labels(law.setup)):
         along = points[law.progress][rows] ** law.direction
         stages = np.unique(along)
-        count = np.clip(np.sum(stages > stages[-1] / 2), len(stages) // 4, len(stages) // 2)
+        second_half = np.sum(stages > stages[-1] / 2) if law.direction > 0 else 0  # a loss has no halves
+        count = np.clip(second_half, len(stages) // 4, len(stages) // 2)
         held[rows] = along > stages[-1 - count]
     return held
 
@@ -81,14 +83,14 @@ def naive_forecast(law: Law, seen: Points, asked: Points) -> tuple[Array, Array]
     return values, distances
 
 
-def _trial(law: Law, points: Points, held: Array) -> Trial | None:
+def _trial(law: Law, points: Points, held: Array, along: str) -> Trial | None:
     seen, asked = points.where(~held), points.where(held)
     if not held.any() or len(seen) <= (solver := Solver(law, seen)).unknowns:
         return None
     truth = asked[law.outcome]
     forecast = Curves.of(law, seen, [solver.parameters(solver.best())]).best(asked.columns)
     naive, distances = naive_forecast(law, seen, asked)
-    if len(seen.sizes) < len(points.sizes):
+    if along == "params":
         distances = np.log(asked["params"] / seen.sizes[-1])
     errors, error = law.error(forecast, truth), np.mean(np.abs(forecast - truth))
     curves = [rows[np.argsort(asked[law.progress][rows])] for rows in members(asked.labels(law.setup))]

@@ -21,12 +21,12 @@ DRAWS = 200
 _IN_STEP = 0.995
 
 
-def fit_law(law: Law, points: Points, draws: int = DRAWS) -> Fit:
+def fit_law(law: Law, points: Points) -> Fit:
     points = _in_order(law, points)
     solver = Solver(law, points)
     _check_enough(solver)
     best = solver.best()
-    resampled = resample(solver, best, draws)
+    resampled = resample(solver, best, DRAWS)
     solutions = [best, *(solver.refit(best, outcome) for outcome in resampled.outcomes)]
     curves = Curves.of(law, points, [solver.parameters(solution) for solution in solutions])
 

@@ -15,7 +15,7 @@ from posttrain.scaling.backtest import SIZES_TO_EXTRAPOLATE, Backtest, Trial
 from posttrain.scaling.curves import Curves, interval
 from posttrain.scaling.fitting import entangled
 from posttrain.scaling.laws import BASE_SCORE
-from posttrain.scaling.points import SAME_SIZE, Points, distinct, is_among, nearest
+from posttrain.scaling.points import SAME_SIZE, Array, Points, distinct, is_among, members, nearest
 from posttrain.scaling.quantities import short, shown
 from posttrain.scaling.rates import rate
 from posttrain.scaling.result import Fit
@@ -83,7 +83,7 @@ class Forecaster:
                 "--pilot gives a new size its intercept in an RL law that was fitted on two or more other "
                 "sizes. Here, add the pilot to the sources and fit again."
             )
-        if pilot.counts_steps(law.progress) != self.curves.points.counts_steps(law.progress):
+        if pilot.counts(law.progress, "step") != self.curves.points.counts(law.progress, "step"):
             raise UserError(f"Of the pilot and the fit, one counts {law.progress}, and the other only steps.")
         return replace(self, curves=self.curves.with_pilot(pilot))
 
@@ -110,6 +110,13 @@ class Forecaster:
             is_among(np.array([given[role]]), points[role]) for role in self.curves.law.setup if role in given
         ]
         return points.where(np.all([np.ones(len(points), bool), *agree], axis=0))
+
+    @property
+    def models_lacking(self) -> int:
+        """A law needs a first model, and two more for each input whose power and weight it has to find."""
+        law, points = self.curves.law, self.curves.points
+        varied = sum(len(distinct(points[role])) > 1 for role in law.setup)
+        return max(2 * varied - int(points.labels(law.setup).max()), 0)
 
     def forecast(self, at: Inputs) -> Forecast:
         """Unchecked: call `check` first."""
@@ -153,6 +160,11 @@ class Forecaster:
                     return f"{held} Make a short pilot run at {short(at[role])}, and {use}."
                 more = ("one more value", "two more values")[len(known) == 1]
                 return f"{held} Run {more}, as near {shown(at[role])} as you can afford, and fit again."
+        if self.models_lacking and not len(self.matching(at)):
+            return (
+                f"too few models were run to tell the effects of {', '.join(law.setup)} apart. "
+                f"Run this one, or {self.models_lacking} more that differ in these."
+            )
         for first, second in entangled(law, points):
             line = np.polyfit(np.log(points[first]), np.log(points[second]), 1)
             if abs(np.polyval(line, np.log(at[first])) - np.log(at[second])) > np.log(2):
@@ -166,13 +178,11 @@ class Forecaster:
         law, points = self.curves.law, self.curves.points
         if set(self._extrapolation(at).values()) == {1}:
             return None
-        first, last = np.quantile(points[law.progress], [0, 1])[:: law.direction]
-        longer = f"{law.progress} {shown(last * 3**law.direction)}" if law.direction > 0 else "a lower loss"
+        last = points[law.progress].max()
+        longer = f"{law.progress} {shown(3 * last)}" if law.direction > 0 else "a lower loss"
         if not (self.backtest.steps or self.backtest.size):
             return f"{len(points)} points are too few to test it. Run on to {longer}, evaluating 8 times."
-        # A small model may learn little, and that is well known so long as the largest shows the trend.
-        setup = {role: points[role][-1:] for role in law.setup}
-        ends = self.curves(setup | {law.progress: np.array([first, last])})
+        ends = self.curves(points.where(self._widest_span()).columns)
         gains, plain_to_see = np.diff(ends)[:, 0], abs(law.error(*ends[0])) > _PLAIN_TREND * self.noise
         least = max(interval(gains * np.sign(gains[0]))[0], 0)
         if not plain_to_see and (least <= abs(gains[0]) / 4 or least < np.std(points[law.outcome]) / 100):
@@ -182,6 +192,13 @@ class Forecaster:
                 "on more problems."
             )
         return None
+
+    def _widest_span(self) -> Array:
+        """The first and last point of the curve that changes most; of all the points, if none has two."""
+        law, points = self.curves.law, self.curves.points
+        order, fitted = np.argsort(points[law.progress] ** law.direction), self.curves.best(points.columns)
+        spans = [order[rows[[0, -1]]] for rows in members(points.labels(law.setup)[order]) if len(rows) > 1]
+        return max(spans, key=lambda ends: np.ptp(fitted[ends]), default=order[[0, -1]])
 
     def _extrapolation(self, at: Inputs) -> dict[str, float]:
         law, points = self.curves.law, self.curves.points

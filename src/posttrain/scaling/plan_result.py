@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from posttrain.core.statistics import Interval
 from posttrain.scaling.quantities import short, shown
-from posttrain.scaling.text import aligned, span
+from posttrain.scaling.text import aligned, some_of, span
 
 _OPTIONS_SHOWN = 10
 
@@ -67,7 +67,7 @@ class Plan:
             sections.append(f"--json lists {hidden} more.")
         if self.left_out:
             cause = "Too dear for this budget" if self.target is None else "Out of reach for"
-            sections.append(f"{cause}: {', '.join(self.left_out)}.")
+            sections.append(f"{cause}: {some_of(self.left_out, ', ')}.")
         return "\n\n".join(sections)
 
     def _interval(self, role: str) -> str:

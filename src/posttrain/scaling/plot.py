@@ -65,7 +65,7 @@ def _panel(axes: Axes, forecaster: Forecaster) -> None:
             )
         if number in drawn:
             _curve(axes, forecaster, points.where(rows), colour)
-    axes.set(xscale="log", xlabel=law.progress, ylabel=law.outcome)
+    axes.set(xscale="log" if law.direction > 0 else "linear", xlabel=law.progress, ylabel=law.outcome)
     axes.autoscale()
     keys = [
         Line2D([], [], linestyle="", color="black", label=label, **style)

@@ -47,9 +47,9 @@ class Points:
             self, columns=self.columns | {role: self[role] * top / self.limits[1]}, limits=(0, top)
         )
 
-    def counts_steps(self, role: str) -> bool:
-        """Whether `role` holds mere step numbers, for want of anything better."""
-        return self.has("step") and np.array_equal(self[role], self["step"])
+    def counts(self, role: str, unit: str) -> bool:
+        """Whether `role` holds just what `unit` does, as `flops` holds steps for want of anything better."""
+        return self.has(unit) and np.array_equal(self[role], self[unit])
 
     def has(self, role: str) -> bool:
         return role in self.columns and bool(np.isfinite(self[role]).all())

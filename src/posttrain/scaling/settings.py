@@ -24,7 +24,7 @@ class ReadingSettings(Settings):
     column: tuple[str, ...] = ()
     """Where a role is under another name, as in `loss=test_loss`."""
     set: tuple[str, ...] = ()
-    """A value that a source lacks, as in `params=7B` or `samples_per_step=512`. `small.log:params=1B`
+    """A value for every row, as in `params=7B` or `samples_per_step=512`. `small.log:params=1B`
     applies to the runs with `small.log` in their name."""
 
 

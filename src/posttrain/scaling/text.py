@@ -13,6 +13,10 @@ def aligned(heading: Sequence[str], *rows: Sequence[str]) -> str:
     return "\n".join("   ".join(line).rstrip() for line in zip(*padded, strict=True))
 
 
+def some_of(names: Sequence[str], separator: str, most: int = 5) -> str:
+    return separator.join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
 def span(low: float | None, high: float | None) -> str:
     if low is None or math.isinf(low):
         return "out of reach"

@@ -6,9 +6,10 @@ import math
 from posttrain.core.errors import UserError, located
 from posttrain.core.settings import command
 from posttrain.scaling import quantities
+from posttrain.scaling.choices import Constraints
 from posttrain.scaling.forecasting import parse_inputs
 from posttrain.scaling.plan_result import Plan
-from posttrain.scaling.planning import Constraints, Planner
+from posttrain.scaling.planning import Planner
 from posttrain.scaling.reading import Request, read_measurements
 from posttrain.scaling.settings import PlanSettings
 from posttrain.workflows.forecast import load_forecaster
@@ -22,12 +23,15 @@ def plan(settings: PlanSettings) -> Plan:
     forecaster = load_forecaster(settings)
     law, models = forecaster.curves.law, None
     at = parse_inputs(settings.at, [*law.setup, *["unique_tokens"] * law.counts_tokens])
+    unique_tokens = at.pop("unique_tokens", None)
     if settings.models is not None:
-        if not law.setup or at.keys() & law.setup:
+        if not law.setup or at:
             raise UserError("--models needs a law that tells models apart, and no model given with --at.")
         request = Request([settings.models], law.name, settings.column, settings.set, models_of=law)
         models = read_measurements(request).points
-    constraints = Constraints(at, models, settings.pretrained, settings.tokens_per_sample, settings.problems)
+    constraints = Constraints(
+        at, models, settings.pretrained, settings.tokens_per_sample, settings.problems, unique_tokens
+    )
     planner = Planner(forecaster, constraints)
     if settings.budget is not None:
         with located(f"--budget {settings.budget!r}"):

@@ -17,6 +17,7 @@ from posttrain.scaling.reading import roles, selection
 from posttrain.scaling.reading.numbers import RATES, Numbers
 from posttrain.scaling.reading.sources import read_source
 from posttrain.scaling.reading.table import Table
+from posttrain.scaling.text import some_of
 from posttrain.tables import fold, parse_roles
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,6 @@ _EXTRAS = (
     "seconds",
 )
 """Kept where a source has them. They turn a plan into steps and hours."""
-_ROWS_NAMED = 5
 _SCORE = re.compile(r"[\d.,\s]+%?")
 
 
@@ -180,7 +180,7 @@ def _joined(parts: list[Measurements], request: Request) -> Measurements:
 
 
 def _check_alike(law: Law, parts: list[Measurements], outcomes: list[str]) -> None:
-    in_steps = {part.points.counts_steps(law.progress) for part in parts}
+    in_steps = {part.points.counts(law.progress, "step") for part in parts}
     advice = "Give --set samples_per_step=N" + " and --set tokens_per_sample=N" * (law.progress != "samples")
     if len(in_steps) > 1:
         raise UserError(f"Some sources count {law.progress}, and others only steps. {advice} for those.")
@@ -195,7 +195,6 @@ def _summary(rejected: Sequence[Rejected]) -> list[str]:
     for row in rejected:
         places[row.reason].append(row.where)
     return [
-        f"Left out {len(rows):,} row{'s' * (len(rows) > 1)} where {reason}: {'; '.join(rows[:_ROWS_NAMED])}"
-        + (f" and {len(rows) - _ROWS_NAMED:,} more." if len(rows) > _ROWS_NAMED else ".")
+        f"Left out {len(rows):,} row{'s' * (len(rows) > 1)} where {reason}: {some_of(rows, '; ')}."
         for reason, rows in places.items()
     ]

@@ -111,10 +111,18 @@ class Numbers:
         return np.array([quantities.parse(size) for size in sizes])
 
     def _is_reward(self, role: str) -> bool:
-        return bool(re.search("reward|critic|return", self.origins[role], re.IGNORECASE))
+        return bool(re.search("reward|critic/|return", self.origins[role], re.IGNORECASE))
 
     def _is_percent(self, values: Array, role: str) -> bool:
-        return not self._is_reward(role) and bool(np.any(values > 1.5))
+        above = values > 1.5
+        if self._is_reward(role) or not above.any():
+            return False
+        if np.nanmedian(values) <= 1:
+            raise UserError(
+                f"{self.table.rows[above.argmax()].where}: {role} is {values[above][0]:g}, but most are "
+                "fractions. Correct it; if they are all percentages, end the column's name in (%)."
+            )
+        return True
 
     def _absent(self, role: str) -> UserError:
         advice = f"Name it with --column {role}=NAME"

@@ -13,7 +13,7 @@ import numpy as np
 
 from posttrain.core.errors import UserError, located
 from posttrain.scaling import quantities
-from posttrain.scaling.points import Array, Values
+from posttrain.scaling.points import SAME_SIZE, Array, Values
 from posttrain.scaling.reading import roles
 from posttrain.scaling.reading.table import Table
 from posttrain.tables import fold
@@ -57,7 +57,10 @@ def meets(condition: str, table: Table, numbers: Values) -> Array:
             raise UserError("write a name, a comparison and a value, as in 'params<=32B' or family=OPT.")
         name, sign, wanted = parts.groups()
         if fold(name) in numbers:
-            return _COMPARISONS[sign](numbers[fold(name)], quantities.parse(wanted))
+            values, limit = numbers[fold(name)], quantities.parse(wanted)
+            if fold(name) == "params":  # 135M means the model of 134,515,008
+                values = np.where((values > limit / SAME_SIZE) & (values < limit * SAME_SIZE), limit, values)
+            return _COMPARISONS[sign](values, limit)
         if sign in ("=", "!="):
             return _COMPARISONS[sign](np.array(labels(table, name)), _label(wanted))
         values = np.array([quantities.parse(label) for label in labels(table, name)])

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import zlib
 from collections.abc import Collection
 from pathlib import Path
 
@@ -26,6 +27,8 @@ def read_source(source: str, expected: Collection[str]) -> list[Table]:
             return runs
         if path.is_file() and (runs := _runs_of(path)) is not None:
             return runs
+    except (EOFError, zlib.error, UnicodeError):
+        pass  # `read_rows` meets the same damage, and explains it
     except OSError as error:
         raise UserError(f"{error.filename or source} cannot be read: {error.strerror or error}.") from None
     files = itertools.groupby(read_rows(source, expected=expected), lambda row: row.file)

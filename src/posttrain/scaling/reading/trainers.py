@@ -27,15 +27,15 @@ def read_verl(path: Path) -> Table | None:
 
 
 def wandb_runs(table: Table) -> list[Table]:
-    """A chart's export has its x axis first, and then a column `RUN - METRIC` for each line."""
-    axis, *others = table.columns
-    headings = [heading for column in others if (heading := _WANDB_HEADING.fullmatch(column))]
-    if len(headings) < len(others):
+    """A chart's export has its x axis, and a column `RUN - METRIC` for each line."""
+    headings = [heading for column in table.columns if (heading := _WANDB_HEADING.fullmatch(column))]
+    shared = {column: column for column in table.columns if not _WANDB_HEADING.fullmatch(column)}
+    if len(headings) < len(shared):
         return []
     runs: dict[str, dict[str, str]] = {}
     for heading in headings:
         if not heading[2].endswith(("__MIN", "__MAX")):
-            runs.setdefault(heading[1], {axis: axis})[heading[2]] = heading[0]
+            runs.setdefault(heading[1], dict(shared))[heading[2]] = heading[0]
     return [
         Table(
             f"{table.name}: {run}",

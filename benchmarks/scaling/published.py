@@ -1,0 +1,147 @@
+"""Fits to published runs. docs/scaling.md names the source of each table."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+import posttrain
+from benchmarks.markdown import table
+from posttrain.scaling.backtest import largest_size, late_steps, naive_forecast
+from posttrain.scaling.fitting import fit_law
+from posttrain.scaling.forecasting import Forecaster
+from posttrain.scaling.law import Law
+from posttrain.scaling.points import Array, Points
+from posttrain.scaling.quantities import short
+from posttrain.scaling.reading import Request, read_measurements
+
+RL, OVERTRAINING = "rl_qwen25_base.csv", "overtraining_104_models.csv"
+TASKS = ("flan", "gigaword", "wmt19")
+BENCHMARKS = ("arc_easy", "hellaswag", "lambada_openai", "piqa", "bigbench_qa_wikidata")
+FAMILIES = ("LaMini", "Cerebras", "OPT", "GPT2")
+"""Those with three or more sizes of one architecture."""
+
+Split = tuple[Law, Points, Array]
+
+
+def rl_constants(data: Path) -> str:
+    rows = []
+    for name, where, k_max, n0 in (
+        ("All steps", (), 0.13996, 13.00),
+        ("Sizes to 32B", "params<=32B", 0.1631, 16.95),
+        ("First 25 steps", "step<=25", 0.1348, 11.52),
+    ):
+        fitted = posttrain.fit(source=data / RL, law="rl-data", where=where).parameters
+        rows.append(
+            {
+                "Fit": name,
+                "`k_max`": f"{fitted['k_max'].value:.5f}",
+                "Published": f"{k_max}",
+                "`n0`": f"{fitted['n0'].value / 1e9:.2f}B",
+                "Published `n0`": f"{n0:.2f}B",
+            }
+        )
+    return table(rows)
+
+
+def forecast_72b(data: Path) -> str:
+    ((law, points),) = _read(data / RL, "rl-data")
+    largest = largest_size(law, points)
+    forecaster, rows = Forecaster.of(fit_law(law, points.where(~largest))), []
+    last_ten = points.where(largest & (points["step"] > points["step"][largest].max() - 10))
+    at = {"params": 72e9, "samples": last_ten["samples"].mean()}
+    pilot = points.where(largest & (points["step"] <= 10))
+    for name, each in (("Smaller sizes", forecaster), ("And a 10-step pilot", forecaster.with_pilot(pilot))):
+        forecast = each.forecast(at)
+        rows.append(
+            {
+                "72B's last ten steps, from": name,
+                "Forecast": f"{forecast.value:.3f}",
+                "90% interval": "{:.3f} to {:.3f}".format(*forecast.interval),
+                "Measured": f"{last_ten['loss'].mean():.3f}",
+            }
+        )
+    return table(rows)
+
+
+def backtests(data: Path) -> str:
+    """Each is a whole fit, own back-tests included, that never saw the points it is judged on."""
+    rows = []
+    for name, law_name, path, flags in (
+        ("Qwen2.5 RL", "rl-data", data / RL, {}),
+        *(
+            ("Over-training", law, data / OVERTRAINING, {"group": "dataset"})
+            for law in ("chinchilla", "overtraining")
+        ),
+        *((task, "fine-tuning", data / f"finetuning_{task}.csv", {"group": "family"}) for task in TASKS),
+    ):
+        groups = list(_read(path, law_name, **flags))
+        choices = {"Late steps": late_steps, "Largest size": largest_size}
+        if path.name == OVERTRAINING:
+            choices = {"1.4B and 6.9B": lambda law, points: points["params"] > 1e9}
+        for held_out, choose in choices.items():
+            splits = [(law, points, choose(law, points)) for law, points in groups]
+            rows.append({"Table": name, "Law": f"`{law_name}`", "Held out": held_out} | _judge(splits))
+    return table(rows)
+
+
+def loss_to_score(data: Path) -> str:
+    rows = []
+    for benchmark in BENCHMARKS:
+        fit = posttrain.fit(source=data / OVERTRAINING, law="loss-to-score", column=f"score={benchmark}")
+        late = fit.backtest.steps
+        rows.append(
+            {
+                "Score": benchmark,
+                "R²": f"{fit.r2:.3f}",
+                "Held-out error": f"{late.error:.3f}",
+                "Naive": f"{late.naive_error:.3f}",
+            }
+        )
+    return table(rows)
+
+
+def epoch_refit(path: Path) -> str:
+    """Epoch AI's reading of Chinchilla's figure 4, less the five highest losses, as they fit it."""
+    request = Request([str(path)], "chinchilla", ["tokens=Training FLOP"])
+    read = read_measurements(request)
+    points = read.points.where(read.points["loss"] < np.sort(read.points["loss"])[-5])
+    points.columns["tokens"] = points["tokens"] / (6 * points["params"])
+    fitted = fit_law(read.law, points).parameters
+    published = {"E": 1.8172, "A": 477.8, "B": 2143.9, "alpha": 0.3473, "beta": 0.3672}
+    return table(
+        [
+            {"Fit": "Ours"} | {f"`{name}`": f"{fitted[name].value:.5g}" for name in published},
+            {"Fit": "Epoch AI's"} | {f"`{name}`": f"{value:.5g}" for name, value in published.items()},
+        ]
+    )
+
+
+def _read(path: Path, law: str, group: str | None = None) -> Iterator[tuple[Law, Points]]:
+    read = read_measurements(Request([str(path)], law, group=group))
+    for name in FAMILIES if group == "family" else np.unique(read.groups):
+        yield read.law, read.points.where(read.groups == name)
+
+
+def _judge(splits: list[Split]) -> dict[str, str]:
+    rows, declined = [], 0
+    for law, points, held in splits:
+        seen, asked = points.where(~held), points.where(held)
+        forecaster = Forecaster.of(fit_law(law, seen))
+        for index, naive in enumerate(naive_forecast(law, seen, asked)[0]):
+            at = {role: asked[role][index] for role in law.inputs}
+            try:
+                forecaster.check(at)
+            except posttrain.UserError:
+                declined += 1
+                continue
+            forecast = forecaster.forecast(at)
+            rows.append((asked[law.outcome][index], forecast.value, naive, *forecast.interval))
+    truth, value, naive, low, high = np.transpose(rows)
+    return {
+        "Points": short(len(truth)) + f" ({declined} declined)" * bool(declined),
+        "Error": f"{np.mean(np.abs(value / truth - 1)):.1%}",
+        "Naive": f"{np.mean(np.abs(naive / truth - 1)):.1%}",
+        "Covered": f"{np.mean((low <= truth) & (truth <= high)):.0%}",
+        "Half-width": f"{np.median((high - low) / 2 / truth):.1%}",
+    }
