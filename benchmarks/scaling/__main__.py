@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.markdown import table
 from benchmarks.scaling import published, recovery
-from benchmarks.scaling.simulated import WORLDS
+from benchmarks.scaling.simulated import SPARSE, WORLDS
 from posttrain import UserError
 from posttrain.core import durable
 
@@ -26,7 +26,7 @@ def main(argv: list[str] | None = None) -> int:
     def coverage() -> str:
         tables = [
             saved(f"{law}-{args.trials}", lambda world=world: table([recovery.coverage(world, args.trials)]))
-            for law, world in WORLDS.items()
+            for law, world in (WORLDS | SPARSE).items()
         ]
         return "\n".join([tables[0], *(each.splitlines()[-1] for each in tables[1:])])
 

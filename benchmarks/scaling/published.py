@@ -18,8 +18,6 @@ from posttrain.scaling.reading import Request, read_measurements
 RL, OVERTRAINING = "rl_qwen25_base.csv", "overtraining_104_models.csv"
 TASKS = ("flan", "gigaword", "wmt19")
 BENCHMARKS = ("arc_easy", "hellaswag", "lambada_openai", "piqa", "bigbench_qa_wikidata")
-FAMILIES = ("LaMini", "Cerebras", "OPT", "GPT2")
-"""Those with three or more sizes of one architecture."""
 
 Split = tuple[Law, Points, Array]
 
@@ -81,6 +79,7 @@ def backtests(data: Path) -> str:
             choices = {"1.4B and 6.9B": lambda law, points: points["params"] > 1e9}
         for held_out, choose in choices.items():
             splits = [(law, points, choose(law, points)) for law, points in groups]
+            splits = [split for split in splits if split[2].any()]
             rows.append({"Table": name, "Law": f"`{law_name}`", "Held out": held_out} | _judge(splits))
     return table(rows)
 
@@ -119,7 +118,7 @@ def epoch_refit(path: Path) -> str:
 
 def _read(path: Path, law: str, group: str | None = None) -> Iterator[tuple[Law, Points]]:
     read = read_measurements(Request([str(path)], law, group=group))
-    for name in FAMILIES if group == "family" else np.unique(read.groups):
+    for name in np.unique(read.groups):
         yield read.law, read.points.where(read.groups == name)
 
 

@@ -71,8 +71,8 @@ def _check_enough(solver: Solver) -> None:
     if len(points) <= solver.unknowns or settings < solver.unknowns or np.ptp(points[law.progress]) == 0:
         raise UserError(
             f"Too few data for {law.name}: {len(points)} points at {len(np.unique(points[law.progress]))} "
-            f"values of {law.progress}, for {solver.unknowns} parameters. Evaluate each run at 8 or more "
-            "stages (in our trainers, with --eval-every)."
+            f"values of {law.progress}. Evaluate each run at 8 or more stages (in our trainers, with "
+            "--eval-every)."
         )
     if np.ptp(solver.outcome) == 0:
         raise UserError(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from posttrain.core.statistics import Interval
-from posttrain.scaling.quantities import short, shown
+from posttrain.scaling.quantities import shown
 from posttrain.scaling.text import aligned, some_of, span
 
 _OPTIONS_SHOWN = 10
@@ -82,7 +82,7 @@ def _practical(option: Option) -> dict[str, str]:
     return {
         "steps": f"{option.steps:,}" if option.steps else "",
         "hours": shown(option.hours) if option.hours else "",
-        "reuse": f"{short(option.reuse)}×" if option.reuse else "",
+        "reuse": f"{option.reuse:,.1f}×" if option.reuse else "",
     }
 
 
