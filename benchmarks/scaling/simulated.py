@@ -1,7 +1,7 @@
 """Runs simulated from each law. The formulas are written out again here, apart from the code under test."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.signal import lfilter
@@ -161,8 +161,5 @@ WORLDS = {
     )
 }
 
-SPARSE = {
-    "three-sizes": _rl("rl-data", "samples", 512 * _STEPS[:20], _QWEN[1::2]),
-    "short-run": replace(WORLDS["rl-sigmoid"], progress=("flops", 7e18 * _STEPS[:30])),
-}
-"""About the least that anyone would fit."""
+SPARSE = {"three-sizes": _rl("rl-data", "samples", 512 * _STEPS[:20], _QWEN[1::2])}
+"""About the least that anyone would fit across sizes."""

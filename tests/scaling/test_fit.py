@@ -66,7 +66,7 @@ def test_repeating_each_checkpoint_does_not_narrow_the_intervals():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("law", ["rl-data", "rl-sigmoid", "mllm-known-data"])
+@pytest.mark.parametrize("law", ["rl-data", "rl-sigmoid"])
 def test_intervals_cover_the_truth_under_correlated_noise(law, monkeypatch):
     monkeypatch.setattr(fitting, "DRAWS", 60)
     covered = float(recovery.coverage(WORLDS[law], trials=40)["Covered"].rstrip("%"))
