@@ -14,7 +14,10 @@ __all__ = [
     "check",
     "compare",
     "eval",
+    "fit",
+    "forecast",
     "grade",
+    "plan",
     "rl",
     "score",
     "select",
@@ -28,7 +31,10 @@ if TYPE_CHECKING:
     from posttrain.workflows.check import check
     from posttrain.workflows.compare import compare
     from posttrain.workflows.eval import eval
+    from posttrain.workflows.fit import fit
+    from posttrain.workflows.forecast import forecast
     from posttrain.workflows.grade import grade
+    from posttrain.workflows.plan import plan
     from posttrain.workflows.rl import rl
     from posttrain.workflows.score import score
     from posttrain.workflows.select import select
