@@ -17,7 +17,7 @@ Runs = dict[str, list[Outcome]]
 CONTRASTS = (
     ("Aligned, GRPO", "Unaligned, GRPO"),
     ("Aligned, GRPO", "Unaligned, truncated IS"),
-    ("Aligned, TBPO", "Unaligned, GRPO"),
+    ("Aligned, GRPO", "Full precision, GRPO"),
     ("Aligned, TBPO", "Aligned, GRPO"),
     ("Aligned, TBPO", "Full precision, GRPO"),
 )
@@ -81,7 +81,7 @@ def plot(untrained: Outcome, runs: Runs, path: Path) -> None:
         axes.axvline(100 * fmean(untrained[key]), color="grey", linestyle=":")
         axes.set(
             title=title,
-            xlabel="Held-out accuracy, % (dotted: before)",
+            xlabel="Held-out accuracy, %",
             yticks=[],
             ylim=(len(runs) - 0.4, -0.6),
         )

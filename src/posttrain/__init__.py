@@ -22,6 +22,7 @@ __all__ = [
     "score",
     "select",
     "sft",
+    "sweep",
     "trial",
 ]
 
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from posttrain.workflows.score import score
     from posttrain.workflows.select import select
     from posttrain.workflows.sft import sft
+    from posttrain.workflows.sweep import sweep
     from posttrain.workflows.trial import trial
 else:
     # Imported on first use, so that `import posttrain` and `--help` do not wait for torch.

@@ -183,7 +183,10 @@ def test_an_inexact_model_trains_with_a_correction_and_says_so(
 
 def test_the_published_band_masks_more_than_the_scaled_one(train, tmp_path):
     settings = {"quant": "w8a8", "updates_per_rollout": 3, "lr": 1e-5, "steps": 1}
-    [scaled], [published] = train(**settings), train(**settings, band="published", out=tmp_path / "published")
+    [scaled], [published] = (
+        train(**settings, objective="tbpo"),
+        train(**settings, objective="tbpo", band="published", out=tmp_path / "published"),
+    )
     assert scaled["band_noise"] > 0 and scaled["updates"] == 3
     assert (
         scaled["masked_low"] + scaled["masked_high"]

@@ -96,4 +96,11 @@ COMMANDS = (
         function="posttrain.workflows.plan:plan",
         positional="fit",
     ),
+    Command(
+        "sweep",
+        "Run a grid of rl or sft jobs, and fit scaling laws to them.",
+        settings="posttrain.workflows.sweep:SweepSettings",
+        function="posttrain.workflows.sweep:sweep",
+        positional="file",
+    ),
 )

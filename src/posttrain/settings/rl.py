@@ -23,7 +23,7 @@ class StepSettings(Settings):
 
 
 class ObjectiveSettings(Settings):
-    objective: Literal["tbpo", "grpo", "dr-grpo", "dapo", "gspo", "cispo"] = "tbpo"
+    objective: Literal["tbpo", "grpo", "dr-grpo", "dapo", "gspo", "cispo"] = "grpo"
     """The loss."""
     align: Literal["exact", "off"] = "exact"
     """`exact`: the learner computes the sampler's bits. `off`: it runs in fp32 on quantized rollouts."""

@@ -18,7 +18,7 @@ from posttrain.scaling.stored import write_fit
 logger = logging.getLogger(__name__)
 
 
-@command(FitSettings)
+@command(FitSettings, positional="source")
 def fit(settings: FitSettings) -> Fit | GroupedFit:
     """Fit a law. With `group`, the result holds a fit for each value of that column."""
     request = Request(

@@ -11,7 +11,7 @@ from posttrain.scaling.stored import read_fit
 logger = logging.getLogger(__name__)
 
 
-@command(ForecastSettings)
+@command(ForecastSettings, positional="fit")
 def forecast(settings: ForecastSettings) -> Forecast:
     """Forecast from a saved fit. Where its data cannot answer, a `UserError` says which run would."""
     forecaster = load_forecaster(settings)

@@ -17,7 +17,7 @@ from posttrain.workflows.forecast import load_forecaster
 logger = logging.getLogger(__name__)
 
 
-@command(PlanSettings)
+@command(PlanSettings, positional="fit")
 def plan(settings: PlanSettings) -> Plan:
     """Plan from a saved fit, for either a `budget` in FLOPs or a `target`."""
     forecaster = load_forecaster(settings)
