@@ -107,3 +107,9 @@ def test_a_missing_corrupt_or_oversized_image_names_its_row(jsonl, tmp_path, mon
         assert cause in row.reason
     with pytest.raises(UnusableRow, match="neither a path nor bytes"):
         pictures.find_picture(7, tmp_path)
+
+
+def test_a_stray_row_of_another_layout_is_the_one_left_out(jsonl):
+    *chats, stray = Conversations(str(jsonl([LAYOUTS["messages"]] * 3 + [LAYOUTS["alpaca"]])))
+    assert [each.messages for each in chats] == [PLAIN] * 3
+    assert stray.reason == "empty prompt: the row has no 'messages'"

@@ -113,3 +113,10 @@ def test_tool_calls_are_trained_and_their_results_are_not(template):
 def test_a_template_that_refuses_a_row_gives_its_reason(template):
     with pytest.raises(UnusableRow, match="no system"):
         template("{{ raise_exception('no system') }}").transcript(chat("q", "a"))
+
+
+def test_a_turn_of_weight_zero_is_only_context(template):
+    bad = {"role": "assistant", "content": "bad", "weight": 0}
+    assert marked(template(), chat("q", bad, "no", "good")) == "q\nbad<end>\nno\n«good<end>»"
+    with pytest.raises(UnusableRow, match="nothing to train on"):
+        template().transcript(chat("q", bad))

@@ -21,6 +21,11 @@ KEY = "sk-not-a-real-key"
             (each, 7)
             for each in ("7", "Difficulty: 7", "**Difficulty:** 7/10.", "7 out of 10", '{"difficulty": 7}')
         ],
+        *[(each, 7) for each in ("1. It is simple.\n2. Overall score: 7", '{"score": 7}', "Score (1-10): 7")],
+        *[
+            (each, None)
+            for each in ("1. It is simple.", "Difficulty: 7.5", "Difficulty: 3-4", "Difficulty: 11")
+        ],
         ("<think>Difficulty: 2?</think> It has 3 parts. Difficulty: 10", 10),
         *[
             (each, None)
@@ -82,7 +87,7 @@ def job(tiny_model, jsonl, server, tmp_path):
     return {"model": tiny_model(), "data": jsonl(rows), "out": tmp_path / "scores", **judge}
 
 
-def test_replies_become_scores_and_an_unreadable_one_is_missing(job, server):
+def test_replies_become_scores_and_an_unreadable_one_is_missing(job, server, caplog):
     def answer(text):
         if "gamma" in text:
             return 400, "maximum context length exceeded"
@@ -97,6 +102,7 @@ def test_replies_become_scores_and_an_unreadable_one_is_missing(job, server):
         (None, None),
         (4, 2),
     ]
+    assert "refused the row as too long" in caplog.text and "could not be read" in caplog.text
     assert server.requests == [("/v1/chat/completions", f"Bearer {KEY}", "big")] * 6
     assert not any(KEY.encode() in path.read_bytes() for path in job["out"].rglob("*") if path.is_file())
 

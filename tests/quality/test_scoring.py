@@ -143,3 +143,12 @@ def test_ifd_ranks_rows_as_the_authors_do(shared_data, tmp_path):
     job = {"model": "openai-community/gpt2", "data": data, "out": tmp_path / "scores"}
     ours = [line["ifd"] for line in scored(job, metrics="ifd", limit=12, template="plain")]
     assert ours == pytest.approx([row["ifd_gpt2"] for row in tiny.lines_of(data)[:12]], rel=1e-3)
+
+
+def test_a_model_is_known_by_its_weights_and_not_its_path(job, tiny_model, tmp_path):
+    scored(job, limit=1)
+    shutil.copytree(job["model"], copy := tmp_path / "copy")
+    assert len(scored(job, limit=2, model=copy)) == 2
+    shutil.copy(f"{tiny_model(initializer_range=0.1)}/model.safetensors", copy)
+    with pytest.raises(UserError, match="fingerprint of --model"):
+        scored(job, model=copy)

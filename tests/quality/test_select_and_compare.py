@@ -44,6 +44,7 @@ def test_each_field_is_ranked_in_its_own_direction(folder, tmp_path):
         ({"by": "effective_rank", "rows": 3}, [1, 2, 4]),
         ({"by": "effective_rank", "rows": 2, "reverse": True}, [0, 3]),
         ({"by": "ifd", "rows": 9}, [2, 4, 0]),
+        ({"by": "ifd", "rows": 9, "reverse": True}, [1, 0, 4, 2]),
         ({"by": "length", "tokens": 9 + 8 + 6}, [4, 3]),
     ]:
         assert posttrain.select(scores, out=tmp_path / "best.jsonl", **settings).selected == expected
@@ -95,6 +96,7 @@ def test_what_select_refuses(folder, jsonl, tmp_path):
         ({"rows": 1, "by": "reward"}, "no reward values"),
         ({"tokens": 2}, "best row alone has 7 tokens"),
         ({"rows": 1, "out": tmp_path / "rows.jsonl"}, "part of the data"),
+        ({"rows": 1, "out": tmp_path / "best.xlsx"}, "End it in .jsonl"),
         ({"rows": 1, "out": scores / "scores.jsonl"}, "its scores"),
         ({"rows": 3, "data": jsonl(ROWS[::-1], "other.jsonl")}, "not the row that was scored"),
     ]:

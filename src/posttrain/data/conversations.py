@@ -95,5 +95,6 @@ class Conversations:
         if not all(text_of(each).strip() or each.get("tool_calls") for each in replies):
             raise UnusableRow("empty response")
         if self.has_replies and not replies:
-            raise UnusableRow("the messages have no assistant turn")
+            roles_seen = ", ".join(dict.fromkeys(each["role"][:20] for each in messages))
+            raise UnusableRow(f"the messages have no assistant turn, only {roles_seen[:80]}")
         return messages

@@ -110,6 +110,10 @@ class Layout:
         chosen = self.table.chosen
         if roles.MESSAGES.name in chosen or not (roles.PROMPT.name in chosen or self.reply_column):
             return self.table.find(roles.MESSAGES)
+        chats = self.table.find(roles.MESSAGES)
+        if chats and not chosen and self.table.count(chats) > 2 * self.table.count(self.reply_column or ""):
+            self.reply_column = None  # it is only in stray rows of another layout
+            return chats
         return None
 
     def _opening(self, row: Row, has_system: bool) -> list[Message]:

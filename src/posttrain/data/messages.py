@@ -49,6 +49,11 @@ def text_of(message: Mapping[str, Any]) -> str:
     return "".join(part.get("text", IMAGE_MARK) for part in parts_of(message))
 
 
+def is_trained(message: Mapping[str, Any]) -> bool:
+    """OpenAI's format marks an assistant turn that is only context with a weight of 0."""
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
 def pictures_in(messages: Iterable[Mapping[str, Any]]) -> list[Picture]:
     return [part["image"] for message in messages for part in parts_of(message) if part["type"] == "image"]
 

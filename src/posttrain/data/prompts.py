@@ -9,7 +9,7 @@ from posttrain.data.prompt_format import PromptFormat
 from posttrain.data.rejected import UnusableRow
 from posttrain.data.roles import INPUT, PROMPT, Columns
 from posttrain.data.values import as_text
-from posttrain.tables import Row, fold, lookup
+from posttrain.tables import MISSING, Row, fold, lookup
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +46,8 @@ class PromptReader:
 
     def read(self, row: Row, choices: tuple[str, ...]) -> tuple[str | list[Message], list[Message]]:
         """The prompt, which ends with the last user turn, and the turns that follow it."""
+        if self.column and lookup(row, self.column) is MISSING:
+            raise UnusableRow(f"empty prompt: the row has no {self.column!r}")
         prompt = as_text_or_messages(lookup(row, self.column)) if self.column else ""
         if isinstance(prompt, str):
             more = as_text(lookup(row, self.input_column)) if self.input_column else ""

@@ -77,6 +77,9 @@ class Columns:
     def has(self, name: str) -> bool:
         return any(lookup(row, name) is not MISSING for row in self._sample)
 
+    def count(self, name: str) -> int:
+        return sum(lookup(row, name) not in (MISSING, None) for row in self._sample)
+
     def has_values(self, name: str) -> bool:
         return self.first_value(name) is not None
 

@@ -1,5 +1,6 @@
 """Finds a model. Its config and tokenizer are read at once, and its weights only when asked for."""
 
+import hashlib
 import json
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -26,6 +27,7 @@ from posttrain.models.tokens import Tokens
 from posttrain.runs import resolve_model
 
 _ADAPTER_CONFIG = "adapter_config.json"
+_BLOCK = 4096
 _GENERATION = "generation_config.json"
 
 
@@ -80,6 +82,19 @@ class ModelSource:
             stop_ids.update([] if ids is None else [ids] if isinstance(ids, int) else ids)
         vocabulary = self.config.get_text_config().vocab_size
         return Tokens(tokenizer, frozenset(stop_ids), vocabulary, self._context(), gallery)
+
+    def fingerprint(self) -> str | None:
+        """Of a folder's weights, from blocks spread through each file. None for a Hub id."""
+        if not Path(self.location).is_dir():
+            return None
+        digest = hashlib.sha256()
+        for path in sorted(Path(self.location).glob("*.safetensors")):
+            with path.open("rb") as file:
+                size = path.stat().st_size
+                for start in range(0, size, max(_BLOCK, size // 1024)):
+                    file.seek(start)
+                    digest.update(file.read(_BLOCK))
+        return digest.hexdigest()[:16]
 
     def skeleton(self) -> Any:
         """The model with no memory behind its weights."""

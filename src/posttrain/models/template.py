@@ -12,6 +12,7 @@ import torch
 
 from posttrain.core.errors import UserError
 from posttrain.data import Conversation, UnusableRow
+from posttrain.data.messages import is_trained
 from posttrain.models.batch import PackedBatch, split_by_budget
 from posttrain.models.tokens import Tokens
 
@@ -145,7 +146,7 @@ class Template:
             )
 
         text, spans, is_ended = render(messages), [], False
-        for at in (at for at, message in enumerate(messages) if message["role"] == "assistant"):
+        for at in (at for at, message in enumerate(messages) if is_trained(message)):
             marked = [*messages[:at], {"role": "assistant", "content": _MARKER}, *messages[at + 1 :]]
             before, found, after = render(marked).rpartition(_MARKER)
             start, end = (
@@ -163,7 +164,7 @@ class Template:
             ending = self._end_of_turn.match(text, end)
             is_ended = ending is not None
             spans.append((start, ending.end() if ending else end))
-        if self._ends and not is_ended and (eos := self.tokens.tokenizer.eos_token):
+        if self._ends and spans and not is_ended and (eos := self.tokens.tokenizer.eos_token):
             start, end = spans.pop()
             text, spans = text[:end] + eos, [*spans, (start, end + len(eos))]
         return text, spans
@@ -173,11 +174,9 @@ class Template:
         flags = bytes(len(transcript.prompt_ids)) + transcript.trained
         pairs = zip([*transcript.prompt_ids, *transcript.token_ids], flags, strict=True)
         shown = []
-        for (is_image, is_trained), run in itertools.groupby(
-            pairs, lambda pair: (pair[0] < 0, bool(pair[1]))
-        ):
+        for (is_image, trained), run in itertools.groupby(pairs, lambda pair: (pair[0] < 0, bool(pair[1]))):
             ids = [token for token, _ in run]
             shown.append(
-                (f"[{len(ids)} image tokens]" if is_image else self.tokens.decode(ids, True), is_trained)
+                (f"[{len(ids)} image tokens]" if is_image else self.tokens.decode(ids, True), trained)
             )
         return shown

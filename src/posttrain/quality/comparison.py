@@ -3,7 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -25,6 +25,8 @@ _FEWEST = 3
 class ScoredSet:
     name: str
     model: str
+    template: str
+    max_tokens: int
     rows: int
     means: dict[str, Estimate]
     effects: dict[str, Estimate]
@@ -49,6 +51,8 @@ class Comparison:
                 ScoredSet(
                     name=str(scores.folder),
                     model=scores.settings["model"],
+                    template=scores.settings["template"],
+                    max_tokens=scores.settings["max_tokens"],
                     rows=len(scores.rows),
                     means={name: mean_estimate(_known(values)) for name, values in own.items()},
                     effects=effects(own, columns[0]) if at else {},
@@ -64,8 +68,10 @@ class Comparison:
 
     def __str__(self) -> str:
         first, *others = self.sets
+        facts = ("model", "template", "max_tokens", "rows")
         parts = [
-            _table(f"Mean ({CONFIDENCE:.0%} interval)", {each.name: each.means for each in self.sets}, ".3g")
+            _table("", {each.name: {name: getattr(each, name) for name in facts} for each in self.sets}, ""),
+            _table(f"Mean ({CONFIDENCE:.0%} interval)", {each.name: each.means for each in self.sets}, ".3g"),
         ]
         if others:
             parts.append(
@@ -164,10 +170,13 @@ def _known(values: NDArray[np.float64]) -> NDArray[np.float64]:
     return values[~np.isnan(values)]
 
 
+def _cell(value: Any, style: str) -> str:
+    if isinstance(value, Estimate):
+        value = replace(value, value=round(value.value, 12) + 0.0)  # a mean residual is 0 but for rounding
+    return "" if value is None or value != value else format(value, style)
+
+
 def _table(title: str, columns: dict[str, dict[str, Any]], style: str) -> str:
     names = dict.fromkeys(name for values in columns.values() for name in values)
-    body = [
-        [name, *(format(values[name], style) if name in values else "" for values in columns.values())]
-        for name in names
-    ]
+    body = [[name, *(_cell(values.get(name), style) for values in columns.values())] for name in names]
     return text_table([[title, *columns], *body]) if names else ""

@@ -50,7 +50,8 @@ class Endpoint:
         request = {"model": self._model, "messages": question.about(instruction), "temperature": 0}
         saved = self._cache / hashlib.sha256(json.dumps(request).encode()).hexdigest()
         if not saved.is_file():
-            reply = self._post(request)
+            if not (reply := self._post(request)):
+                return ""
             self._cache.mkdir(parents=True, exist_ok=True)
             durable.write_bytes(saved, reply.encode(errors="replace"))
         return saved.read_bytes().decode(errors="replace")

@@ -11,7 +11,7 @@ import numpy as np
 
 from posttrain.core import progress
 from posttrain.data import Conversation, Conversations, Rejected, UnusableRow
-from posttrain.data.messages import pictures_in, text_of
+from posttrain.data.messages import is_trained, pictures_in, text_of
 from posttrain.data.rejected import summarise
 
 if TYPE_CHECKING:
@@ -166,7 +166,7 @@ def _turns(row: Conversation) -> list[tuple[str, bool]]:
         calls = "".join(f"{call['function']}" for call in message.get("tool_calls", ()))
         spans += [
             ("\n" * bool(at) + f"{message['role']}: ", False),
-            (text_of(message) + calls, message["role"] == "assistant"),
+            (text_of(message) + calls, is_trained(message)),
         ]
     return spans
 

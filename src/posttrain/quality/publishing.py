@@ -42,7 +42,7 @@ class ScoreResult:
             f"{count:,} rows have no {metric} value." for metric, count in self.missing.items() if count
         ]
         return "\n".join(
-            [*lines, f"The scores are in {self.out}/{SCORES}. `posttrain select {self.out}` chooses by them."]
+            [*lines, f"The scores are in {self.out}/{SCORES}. `posttrain select` chooses by them."]
         )
 
 

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-_RATING = re.compile(
-    r"(?:difficulty|rating|score)?[\s:*\"]*(?:is\s)?(10|[1-9])(?:\s*(?:/|out of)\s*10)?"
-    r"(?![\d/]|[.,]\d|\s*(?:-|–|to|or)\s*\d)",
-    re.IGNORECASE,
-)
+_NUMBER = r"[\s*\"]*(10|[1-9])(?:\s*(?:/|out of)\s*10)?"
+_ALONE = re.compile(_NUMBER + r"[\s*\".]*")
+_LABEL = r"(?:difficulty|rating|score)(?:\s*\([^)]{0,20}\))?[*\"\s]{0,9}(?::|is\b)"
+_LABELLED = re.compile(_LABEL + _NUMBER + r"(?![\d/]|[.,]\d|\s*(?:-|–|to|or)\s*\d)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -30,9 +29,8 @@ class Question:
 
 
 def _difficulty(reply: str) -> dict[str, Any]:
-    labelled = [*re.finditer(r"difficulty\W*:", reply, re.IGNORECASE)]
-    match = _RATING.match(reply[labelled[-1].end() :] if labelled else reply.lstrip("*"))
-    return {"difficulty": int(match[1]) if match else None}
+    ratings = [alone[1]] if (alone := _ALONE.fullmatch(reply)) else _LABELLED.findall(reply)
+    return {"difficulty": int(ratings[-1]) if ratings else None}
 
 
 def _tags(reply: str) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from posttrain.settings import ScoreSettings
 from posttrain.training import memory
 
 Values = dict[str, Any]
+Judge = Callable[[Question, Sequence[str]], list[str]]
 _JUDGED_AT_ONCE = 32
 
 
@@ -33,8 +34,8 @@ class Scorer:
 class Scorers:
     def __init__(self, settings: ScoreSettings, spaced: bool) -> None:
         self._settings, self._spaced = settings, spaced
-        self._source = ModelSource(settings.model)
-        self.template = self._template(self._source)
+        self.source = ModelSource(settings.model)
+        self.template = self._template(self.source)
 
     def load(self, metric: str) -> Scorer:
         settings = self._settings
@@ -47,18 +48,11 @@ class Scorers:
             return self._ifd()
         if metric == "reward":
             return _row_by_row(RewardModel(settings.reward_model or "", settings.max_tokens))
-        question, judge = QUESTIONS[metric], self._judge
-        return Scorer(
-            lambda rows: [
-                question.read(reply) | {"reply": reply[:500]}
-                for reply in judge(question, [each.instruction for each in rows])
-            ],
-            _JUDGED_AT_ONCE,
-        )
+        return Scorer(partial(_judged, self._judge, QUESTIONS[metric]), _JUDGED_AT_ONCE)
 
     def _ifd(self) -> Scorer:
         other = self._settings.ifd_model not in (None, self._settings.model)
-        source = ModelSource(self._settings.ifd_model or "", flag="--ifd-model") if other else self._source
+        source = ModelSource(self._settings.ifd_model or "", flag="--ifd-model") if other else self.source
         network, template = self._frozen(source) if other else self._network, self._template(source)
 
         def score(row: Conversation) -> Values:
@@ -71,10 +65,10 @@ class Scorers:
 
     @cached_property
     def _network(self) -> Network:
-        return self._frozen(self._source)
+        return self._frozen(self.source)
 
     @cached_property
-    def _judge(self) -> Callable[[Question, Sequence[str]], list[str]]:
+    def _judge(self) -> Judge:
         settings, name = self._settings, self._settings.judge or self._settings.model
         if settings.judge_url:
             return Endpoint(
@@ -91,6 +85,20 @@ class Scorers:
         needed = memory.PROGRAM + 4 * size.parameters + 2 * tokens * memory.kept_row(size, UNPACKED)
         memory.require(needed, None, "Use a lower --max-tokens, or a smaller model.")
         return self_check.faithful_network(source, UNPACKED, frozen=True)
+
+
+def _judged(judge: Judge, question: Question, rows: Sequence[Conversation]) -> list[Values]:
+    results = []
+    for reply in judge(question, [row.instruction for row in rows]):
+        values = question.read(reply)
+        if None in values.values():
+            values["failure"] = (
+                "the judge's reply could not be read (it is in parts/)"
+                if reply.strip()
+                else "the judge's reply was empty, or it refused the row as too long"
+            )
+        results.append(values | {"reply": reply[:500]})
+    return results
 
 
 def _row_by_row(score: Callable[[Conversation], Values]) -> Scorer:

@@ -1,19 +1,22 @@
 """Scores the rows that each metric has not reached yet."""
 
 import itertools
+import logging
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from posttrain.core import progress
 from posttrain.core.errors import UserError
-from posttrain.core.settings import with_defaults
+from posttrain.core.settings import flag, with_defaults
 from posttrain.data import Conversation, Conversations, Reading, Rejected, UnusableRow
 from posttrain.data.rejected import report
 from posttrain.quality import rows
 from posttrain.quality.publishing import ScoreResult, publish
 from posttrain.quality.store import ScoreFolder, part_of
 from posttrain.settings.score import METRIC_OPTIONS, ScoreSettings
+
+logger = logging.getLogger(__name__)
 
 _MAY_CHANGE = ("data", "image_folder", "metrics", "limit", "judge_url", "judge_timeout")
 _ADVICE = "Use the same --data, or another --out."
@@ -36,6 +39,8 @@ def score_into_folder(settings: ScoreSettings) -> ScoreResult:
     scorers = Scorers(settings, spaced=data.layout.formatted)
     free = {option for options in METRIC_OPTIONS.values() for option in options} - fixed
     metrics = [metric for metric in METRIC_OPTIONS if metric in (*started, *settings.metrics)]
+    _warn_of_unused(settings, metrics)
+    weights = {"--model": digest} if (digest := scorers.source.fingerprint()) else {}
     saved = settings.model_dump() | {"metrics": metrics} | _absolute(settings)
 
     def prepared(limit: int | None) -> Iterator[tuple[Conversation | Rejected, dict[str, int | str]]]:
@@ -55,7 +60,9 @@ def score_into_folder(settings: ScoreSettings) -> ScoreResult:
             except UnusableRow as reason:
                 yield row, {"rejected": str(reason)}
 
-    with ScoreFolder.open(settings.out, saved, {}, {*_MAY_CHANGE, *free}, command="score") as folder:
+    with ScoreFolder.open(
+        settings.out, saved, weights, {*_MAY_CHANGE, *free, *(["model"] if weights else [])}, "score"
+    ) as folder:
         done = {metric: _checked_count(settings, metric) for metric in metrics}
         for metric in (metric for metric in settings.metrics if done[metric] < len(unread)):
             with progress.task(f"Loading the model for {metric}"):
@@ -89,6 +96,14 @@ def _checked_count(settings: ScoreSettings, metric: str) -> int:
         rows.require_same(next(source, None), line, settings.data, _ADVICE)
         count += 1
     return count
+
+
+def _warn_of_unused(settings: ScoreSettings, metrics: list[str]) -> None:
+    used = {option for metric in metrics for option in METRIC_OPTIONS[metric]}
+    for metric, options in METRIC_OPTIONS.items():
+        for name in set(options) - used:
+            if getattr(settings, name) != ScoreSettings.model_fields[name].default:
+                logger.warning("%s has no effect without %s in --metrics.", flag(name), metric)
 
 
 def _absolute(settings: ScoreSettings) -> dict[str, str]:

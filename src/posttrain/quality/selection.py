@@ -47,9 +47,11 @@ def ranked(scores: Scores, by: str, seed: int = 0, *, reverse: bool = False) -> 
     )
     if missing := int(np.isnan(values).sum()):
         logger.warning("%d rows have no %s value, so they cannot be chosen.", missing, by)
-    if by == "ifd" and (over := int((values > 1).sum())):
+    if by == "ifd" and not reverse and (over := int((values > 1).sum())):
         logger.warning("%d rows have an IFD over 1: their instructions do not help. They are left out.", over)
         values[values > 1] = np.nan
+    if by == "ifd":
+        values[values > 1] = -values[values > 1]  # the worst of all
     keys = values if (FIELDS.get(by) == "low") != reverse else -values
     order = np.lexsort((np.random.default_rng(seed).permutation(len(values)), keys))
     return [scores.rows[at] for at in order if not np.isnan(values[at])]

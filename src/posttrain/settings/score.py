@@ -21,7 +21,7 @@ METRIC_OPTIONS = {
 
 class SpectrumSettings(Settings):
     window: int = Field(default=32, ge=2)
-    """The `_window` scores come from the gradient at only this many tokens, a response's first."""
+    """The `_window` scores come from the gradient's part at this many positions, a response's first."""
     mlp: bool = False
     """Also keep the spectra of each layer's MLP."""
     similarities: bool = False

@@ -22,7 +22,7 @@ class CheckSettings(ReadingSettings):
     eval_data: str | None = Field(default=None, min_length=1)
     """List the rows whose prompts are also in this."""
     show: int = Field(default=0, ge=0)
-    """The row to view, from 0."""
+    """The row to view, from 0; if that is unusable, the next that is not."""
 
 
 @command(CheckSettings, positional="file")

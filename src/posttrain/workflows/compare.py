@@ -17,13 +17,15 @@ if TYPE_CHECKING:
 class CompareSettings(Settings):
     folders: tuple[str, ...] = Field(min_length=1)
     """The --out folders of `posttrain score`. The others are set against the first."""
-    plot: str | None = Field(default=None, pattern=r"(?i)\.(png|svg|pdf)$")
+    plot: str | None = Field(default=None, min_length=1)
     """Draw the layer curves in this .png, .svg or .pdf file."""
 
 
 @command(CompareSettings, positional="folders")
 def compare(settings: CompareSettings) -> "Comparison":
     """Set scores side by side: means, effect sizes, rank correlations and layer curves."""
+    if settings.plot and Path(settings.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"--plot {settings.plot} must end in .png, .svg or .pdf.")
     folders = [Scores.read(folder) for folder in settings.folders]
 
     from posttrain.quality import comparison, curves  # take a second, for scipy and matplotlib

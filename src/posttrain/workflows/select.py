@@ -12,7 +12,8 @@ from posttrain.core.settings import Settings, command
 from posttrain.data.messages import pictures_in
 from posttrain.quality import selection
 from posttrain.quality.store import Scores
-from posttrain.tables import write_rows
+from posttrain.tables import own_suffix, write_rows
+from posttrain.tables.files import table_suffix
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class SelectResult:
     def __str__(self) -> str:
         return (
             f"Chose {self.rows:,} of {self.scored:,} rows by {self.by}, with {self.tokens:,} tokens. They "
-            f"are in {self.out}, best first."
+            f"are in {self.out}, in that order."
         )
 
 
@@ -74,7 +75,14 @@ def select(settings: SelectSettings) -> SelectResult:
         or (out.exists() and out.resolve().is_relative_to(scores.folder.resolve()))
     ):
         raise UserError(f"--out {out} is a folder, or part of the data or of its scores. Name another file.")
+    if out.suffix and not table_suffix(out):
+        raise UserError(
+            f"--out {out} names no format that rows are written in. End it in {own_suffix(rows[0])}."
+        )
+    replaces = out.exists()
     write_rows(rows, out)
+    if replaces:
+        logger.warning("Replaced the file that was at %s.", out)
 
     has_paths = any(
         isinstance(picture.source, Path) for each in conversations for picture in pictures_in(each.messages)
