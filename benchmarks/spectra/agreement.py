@@ -30,13 +30,14 @@ def main(argv: list[str] | None = None) -> int:
     for metric, column in list(sets.METRICS.items())[:3]:
         ours, theirs = (
             scores.column(metric.lower()),
-            np.array([rows[line["row"]].values[column] for line in scores.rows]),
+            np.array([rows[line["row"]].values.get(column) for line in scores.rows], float),
         )
-        ours, theirs = ours[known := np.isfinite(ours)], theirs[known]
+        published = np.isfinite(theirs)
+        ours, theirs = ours[known := published & np.isfinite(ours)], theirs[known]
         table.append(
             {
                 "Metric": metric,
-                "Rows with a value": f"{len(ours)} of {len(rows)}",
+                "Rows with a value": f"{len(ours)} of {published.sum()}",
                 "Spearman": f"{stats.spearmanr(ours, theirs).statistic:+.4f}"
                 if len(set(ours)) > 1
                 else "undefined",

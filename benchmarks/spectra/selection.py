@@ -54,7 +54,8 @@ def _pool(args: argparse.Namespace) -> Path:
     posttrain.score(**job, limit=1)
     logs = {"spectrum": lines} | {
         metric.lower(): [
-            {"digest": digest, metric.lower(): row.values[column]} for digest, (row, _) in distinct.items()
+            {"digest": digest, metric.lower(): row.values.get(column)}
+            for digest, (row, _) in distinct.items()
         ]
         for metric, column in sets.METRICS.items()
     }

@@ -27,8 +27,8 @@ class LocalJudge:
         self._limit = min(max_tokens, max(context - _WORDING_TOKENS, context // 8))
         if self._policy.network.size < _SMALL:
             logger.warning(
-                "%s is a small judge. One of 360M parameters agreed poorly with a large one "
-                "(docs/selection.md). "
+                "%s is a small judge. One of 360M parameters agreed only loosely with a large one "
+                "(docs/studies.md). "
                 "Check a sample of its ratings, or use --judge-url.",
                 model,
             )

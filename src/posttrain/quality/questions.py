@@ -47,19 +47,17 @@ def _tags(reply: str) -> dict[str, Any]:
 
 QUESTIONS = {
     "difficulty": Question(
-        "Do not answer the request above. Rate how much knowledge and reasoning a good answer would "
-        "take, as a "
-        "whole number from 1 (anyone could answer at once) to 10 (an expert would struggle). "
-        "Reply in the form `Difficulty: N`.",
-        opening="Difficulty:",
+        "Do not answer the request above. Rate how much knowledge and reasoning a good answer would take, "
+        "as a whole number from 1 (anyone could answer at once) to 10 (an expert would struggle). "
+        "Reply with only the word Difficulty, a colon and your number.",
+        opening="Difficulty: ",
         stop=("\n",),
         max_new_tokens=5,
         parse=_difficulty,
     ),
     "instag": Question(
-        "Do not answer the request above. Name each distinct thing that it asks for, such as a skill, "
-        "a topic or a "
-        "constraint, with a tag of one to three words. Reply with only a JSON list of strings.",
+        "Do not answer the request above. Give one tag, of one to three words, for each distinct thing "
+        "that it asks for. Reply with only a JSON list of strings.",
         opening='["',
         stop=(),
         max_new_tokens=96,
