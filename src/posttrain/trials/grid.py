@@ -64,7 +64,7 @@ class Sweep:
             for fit in file.fit:
                 with located("[[fit]]"):
                     _refuse(fit, "source", "out", "plot")
-                    FitSettings(**fit, source=str(path))
+                    FitSettings(**fit, source=(str(path),))
         return cls(jobs, labels, file.fit)
 
 

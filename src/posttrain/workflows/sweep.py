@@ -71,9 +71,9 @@ def sweep(settings: SweepSettings) -> SweepResult:
             try:
                 fits[str(path)] = fit(
                     **options,
-                    source=[each.folder for each in finished],
-                    out=path,
-                    plot=path.with_suffix(".png"),
+                    source=tuple(str(each.folder) for each in finished),
+                    out=str(path),
+                    plot=str(path.with_suffix(".png")),
                 )
             except UserError as error:
                 unfitted[str(path)] = str(error)

@@ -58,7 +58,7 @@ def trial(settings: TrialSettings) -> TrialResult:
     with OutputFolder.open(
         settings.out, identity, {}, ("folder", "by", "seeds", "workers"), "trial"
     ) as folder:
-        jobs = []
+        jobs: list[Job] = []
         for (by, seed), lines in chosen.items():
             rows = [each.source for each in selection.originals(scores, lines) if each.source]
             data = folder.path / "selections" / f"{by}-{seed}{own_suffix(rows[0])}"

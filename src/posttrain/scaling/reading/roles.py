@@ -11,7 +11,7 @@ from posttrain.scaling.quantities import unit_of
 from posttrain.scaling.reading.table import Table
 from posttrain.tables import Row, fold
 
-_TOKENS = "tokens tokens_seen training_tokens train_tokens *num_input_tokens_seen num_tokens train_num_tokens"
+_TOKENS = "tokens_seen tokens training_tokens train_tokens *num_input_tokens_seen num_tokens train_num_tokens"
 _SAMPLES = "samples_seen samples examples prompts_seen episodes"
 _NAMES = {
     "params": "params model_params parameters n_params num_params num_parameters model_size size n",
