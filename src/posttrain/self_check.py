@@ -31,7 +31,7 @@ TESTED_FAMILIES = frozenset(
 )
 """The test suite holds these to plain `transformers`. Any other family is compared with it when it loads."""
 
-TESTED_VISION_FAMILIES = frozenset(["aya_vision", "idefics3", "llava"])
+TESTED_VISION_FAMILIES = frozenset(["aya_vision", "idefics3"])
 
 _TOLERANCE = 2e-3
 
