@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from scipy import stats
 
 from benchmarks import markdown
-from posttrain.core.statistics import CONFIDENCE
+from posttrain.core.statistics import mean_estimate
 
 Outcome = dict[str, Any]
 Runs = dict[str, list[Outcome]]
@@ -99,5 +98,5 @@ def _pooled(runs: list[Outcome], name: str) -> list[float]:
 
 
 def _with_interval(values: np.ndarray, sign: str = "") -> str:
-    radius = stats.t.ppf((1 + CONFIDENCE) / 2, len(values) - 1) * stats.sem(values)
-    return f"{values.mean():{sign}.1f} ± {radius:.1f}"
+    mean = mean_estimate(values)
+    return f"{mean.value:{sign}.1f} ± {mean.interval[1] - mean.value:.1f}"

@@ -14,15 +14,14 @@ from posttrain.finetune.inputs import Inputs
 from posttrain.finetune.schedule import Schedule
 from posttrain.models import ModelSize, ModelSource, Template
 from posttrain.reinforce.task import Task
-from posttrain.runs import RunFolder, trained_settings
+from posttrain.runs import RunFolder
 from posttrain.settings import SFTSettings, TaskSettings
-from posttrain.training import memory
+from posttrain.training.learning import shared_defaults
 
 logger = logging.getLogger(__name__)
 
 LEARNING_RATE, LORA_LEARNING_RATE, NEW_PROJECTOR_LEARNING_RATE = 5e-5, 5e-4, 1e-3
 _WARMUP_SHARE = 0.05
-_KEPT_ON_RESUMING = ("memory_gb", "warmup_steps")
 
 
 @dataclass(frozen=True)
@@ -83,12 +82,11 @@ def _defaults(settings: SFTSettings) -> dict[str, Any]:
     stored = RunFolder.stored_settings(settings.out)
     return {
         "lr": LORA_LEARNING_RATE if settings.lora_rank else LEARNING_RATE,
-        "lora_alpha": 2.0 * settings.lora_rank if settings.lora_rank else None,
+        **shared_defaults(settings, settings.model, stored),
         "projector_lr": NEW_PROJECTOR_LEARNING_RATE if settings.vision_tower else None,
         "epochs": None if settings.steps else 1.0,
-        "split_images": trained_settings(settings.model).get("split_images", False),
-        "memory_gb": memory.default_gb(),
-    } | {name: stored[name] for name in _KEPT_ON_RESUMING if name in stored}
+        "warmup_steps": stored.get("warmup_steps"),
+    }
 
 
 def _source(settings: SFTSettings, scratch: Path) -> ModelSource:

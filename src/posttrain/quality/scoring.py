@@ -43,8 +43,8 @@ def score_into_folder(settings: ScoreSettings) -> ScoreResult:
     weights = {"--model": digest} if (digest := scorers.source.fingerprint()) else {}
     saved = settings.model_dump() | {"metrics": metrics} | _absolute(settings)
 
-    def prepared(limit: int | None) -> Iterator[tuple[Conversation | Rejected, dict[str, int | str]]]:
-        for row in rows.read(vars(settings), limit):
+    def prepared(start: int, end: int) -> Iterator[tuple[Conversation | Rejected, dict[str, int | str]]]:
+        for row in itertools.islice(rows.read(vars(settings), end), start, None):
             try:
                 if isinstance(row, Rejected):
                     raise UnusableRow(row.reason)
@@ -67,7 +67,7 @@ def score_into_folder(settings: ScoreSettings) -> ScoreResult:
         for metric in (metric for metric in settings.metrics if done[metric] < len(unread)):
             with progress.task(f"Loading the model for {metric}"):
                 scorer = scorers.load(metric)
-            waiting = itertools.islice(prepared(len(unread)), done[metric], None)
+            waiting = prepared(done[metric], len(unread))
             with progress.task(f"Scoring {metric}", total=len(unread), done=done[metric]) as task:
                 while chunk := list(itertools.islice(waiting, scorer.rows_at_once)):
                     usable = [
@@ -84,7 +84,7 @@ def score_into_folder(settings: ScoreSettings) -> ScoreResult:
                     )
                     folder.append(metric, lines)
                     task.advance(len(chunk))
-        return publish(folder, settings.data, metrics, prepared(max(len(unread), *done.values())))
+        return publish(folder, settings.data, metrics, prepared(0, max(len(unread), *done.values())))
 
 
 def _checked_count(settings: ScoreSettings, metric: str) -> int:

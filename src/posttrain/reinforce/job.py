@@ -11,9 +11,9 @@ from posttrain.reinforce import budget
 from posttrain.reinforce.inputs import Inputs
 from posttrain.reinforce.task import Task
 from posttrain.rewards import Reward
-from posttrain.runs import RunFolder, trained_settings
+from posttrain.runs import RunFolder
 from posttrain.settings import RLSettings
-from posttrain.training import memory
+from posttrain.training.learning import shared_defaults
 
 logger = logging.getLogger(__name__)
 
@@ -59,13 +59,10 @@ def _defaults(settings: RLSettings, for_data: Mapping[str, Any]) -> dict[str, ob
     return {
         **for_data,
         "lr": for_data.get("lr", LEARNING_RATE) * (LORA_LEARNING_RATE_FACTOR if settings.lora_rank else 1),
-        "split_images": trained_settings(settings.model).get("split_images", False),
-        "lora_alpha": 2.0 * settings.lora_rank if settings.lora_rank else None,
+        **shared_defaults(settings, settings.model, stored),
         "keep_activations": not settings.lora_rank,  # LoRA is chosen to save memory
         "redraws": 3 if dapo else 0,
         "length_penalty": 0.2 if dapo else 0.0,
-        # The budget decides the order in which gradients are added, so a resumed run keeps its own.
-        "memory_gb": stored.get("memory_gb") or memory.default_gb(),
     }
 
 
