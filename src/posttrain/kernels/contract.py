@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 GROUP = 32
@@ -85,6 +86,7 @@ class Backend(Protocol):
     """
 
     name: str
+    device: torch.device
 
     def allocate(self, experts: int, outputs: int, inputs: int, bits: int) -> Packed: ...
 

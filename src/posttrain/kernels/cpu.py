@@ -66,6 +66,8 @@ def _expert(packed: Packed, expert: int) -> tuple[Any, Any]:
 
 
 class CpuBackend:
+    device = memory.CPU
+
     def __init__(self, kernels: Any) -> None:
         self.name = f"cpu-{kernels.name}"
         self._kernels = kernels

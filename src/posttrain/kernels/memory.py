@@ -6,13 +6,14 @@ from contextlib import suppress
 
 import torch
 
+CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
 
 
-def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+def zeros(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device = CPU) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
-    if size < _HUGE_PAGE:
-        return torch.zeros(shape, dtype=dtype)
+    if size < _HUGE_PAGE or device != CPU:
+        return torch.zeros(shape, dtype=dtype, device=device)
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # a kernel built without them

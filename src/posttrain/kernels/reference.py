@@ -17,6 +17,7 @@ from posttrain.kernels.contract import (
     Packed,
     round_up,
 )
+from posttrain.kernels.memory import CPU
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -98,6 +99,7 @@ def _score(logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
 
 class ReferenceBackend:
     name = "reference"
+    device = CPU
 
     def allocate(self, experts: int, outputs: int, inputs: int, bits: int) -> Packed:
         return Packed(experts, outputs, inputs, bits, torch.zeros(experts, outputs, inputs))

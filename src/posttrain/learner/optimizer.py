@@ -33,7 +33,10 @@ class Optimizer:
         # As int32, because a pair of bf16 values need not be a float that survives being copied.
         self.state = {
             name: memory.zeros(
-                1 if self.small_state or name in self.muon else 2, *each.shape, dtype=torch.int32
+                1 if self.small_state or name in self.muon else 2,
+                *each.shape,
+                dtype=torch.int32,
+                device=each.device,
             )
             for name, each in self.parameters.items()
         }

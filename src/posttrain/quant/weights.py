@@ -14,7 +14,7 @@ AddProduct = Callable[[Tensor, Tensor, Tensor], None]
 
 def gradient_of(parameter: Tensor) -> Tensor:
     if parameter.grad is None:
-        parameter.grad = memory.zeros(*parameter.shape)
+        parameter.grad = memory.zeros(*parameter.shape, device=parameter.device)
     return parameter.grad
 
 
