@@ -13,7 +13,7 @@ import numpy as np
 
 import posttrain
 from benchmarks import markdown
-from posttrain.quant import SCHEMES
+from posttrain.quant import CPU_SCHEMES
 from posttrain.rollout import error_tokens
 
 
@@ -33,7 +33,7 @@ def main(argv: list[str] | None = None) -> int:
     folder = settings.pop("out") / hashlib.sha256(repr(settings).encode()).hexdigest()[:12]
     folder.mkdir(parents=True, exist_ok=True)
     rows = []
-    for quant in SCHEMES:
+    for quant in CPU_SCHEMES:
         saved = folder / f"{quant}.jsonl"
         try:
             if not saved.exists():

@@ -22,7 +22,7 @@ from benchmarks import markdown
 from posttrain import kernels
 from posttrain.kernels import AdamWStep, Attention, Backend, Norm, Packed, memory
 from posttrain.models import PackedBatch
-from posttrain.quant import SCHEMES
+from posttrain.quant import CPU_SCHEMES
 from posttrain.rollout import Rollout
 
 WIDTH, INNER, KEYS, HEAD, VOCABULARY = 960, 2560, 320, 64, 49152
@@ -115,7 +115,7 @@ def _cold_weights(backend: Backend, bits: int) -> list[Packed]:
 
 def _products(backend: Backend) -> Iterator[Case]:
     size = 2 * INNER * WIDTH
-    for name, scheme in SCHEMES.items():
+    for name, scheme in CPU_SCHEMES.items():
         bits, copies = scheme.weight_bits, _cold_weights(backend, scheme.weight_bits)
         on_bytes = scheme.activation_bits == 8 and (bits == 4 or backend.name != "cpu-avx2")
         arithmetic = "floats" if bits == 32 else "quads" if on_bytes else "pairs"

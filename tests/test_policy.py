@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from posttrain import Policy, UserError, self_check
 from posttrain.kernels.reference import quantize_weights
 from posttrain.models import fused
-from posttrain.quant import SCHEMES
+from posttrain.quant import CPU_SCHEMES
 from tests import tiny
 
 PROMPTS = ["What is 2 + 3?", "A", "A much longer prompt, which crosses two blocks of the cache."]
@@ -79,7 +79,7 @@ def test_gradients_pass_straight_through_the_quantized_weights(tiny_model, famil
     )
 
 
-@pytest.mark.parametrize("quant", SCHEMES)
+@pytest.mark.parametrize("quant", CPU_SCHEMES)
 def test_a_rollout_is_the_same_alone_or_in_any_batch(tiny_model, threads, quant):
     policy = Policy.load(tiny_model("granitemoe" if quant == "w4a8" else "llama"), quant)
 

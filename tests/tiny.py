@@ -75,6 +75,17 @@ def save(folder, family, chat=False, dtype=torch.float32, **changes):
     return str(folder)
 
 
+def random(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape)))
+
+
+def packed(backend, weights, bits, rows_at_once=7):
+    result = backend.allocate(*weights.shape, bits)
+    for expert, matrix in enumerate(weights):
+        backend.pack(matrix.split(rows_at_once), result, expert)
+    return result
+
+
 def plain(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
@@ -92,7 +103,7 @@ def plain_logprobs(model, rollout):
 
 def flat_gradient(parameters):
     return torch.cat(
-        [torch.zeros(p.numel()) if p.grad is None else p.grad.flatten() for p in parameters]
+        [torch.zeros(p.numel()) if p.grad is None else p.grad.flatten().cpu() for p in parameters]
     ).double()
 
 

@@ -8,20 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-import psutil
 import torch
 from torch import Tensor
 
-from posttrain import self_check
+from posttrain import kernels, self_check
 from posttrain.core.errors import UserError, located
+from posttrain.kernels import memory
 from posttrain.models import Lora, ModelSize, ModelSource, Prompt
 from posttrain.models.loading import quiet_transformers
 from posttrain.quant import SCHEMES, UNPACKED
 from posttrain.rollout import Rollout, Sampler, Sampling
 
 logger = logging.getLogger(__name__)
-
-_SCORED_AT_ONCE = 1024
 
 
 class Policy:
@@ -33,10 +31,15 @@ class Policy:
             raise UserError(f"Unknown quantization {quant!r}. Choose one of {', '.join(SCHEMES)}.")
         self.quant, self.tokens = quant, source.tokens
         self.scheme = UNPACKED if quant == "none" and not exact else SCHEMES[quant]
+        backend = kernels.backend()
+        if self.scheme.floating and not backend.has_fp8:
+            raise UserError(
+                "--quant fp8 needs an NVIDIA GPU of the Ada or Hopper generation, or later. Use w8a8."
+            )
         self.network = self_check.faithful_network(source, self.scheme, lora)
         token_bytes = ModelSize.of(self.network.model).cached_per_token * self.scheme.cache_dtype.itemsize
-        cache_slots = psutil.virtual_memory().available // 4 // token_bytes
-        self.sampler = Sampler(self.network, self.tokens, self.scheme, cache_slots)
+        cache_slots = memory.free_bytes(backend.device) // 4 // token_bytes
+        self.sampler = Sampler(self.network, self.tokens, self.scheme, cache_slots, backend.sizes.sequences)
         self.exact = exact and self_check.is_exact(self.sampler)
         """Whether sampler and learner gave the same bits on this model, when it was loaded."""
         if quant != "none" and (names := self.network.unquantized()):
@@ -51,15 +54,16 @@ class Policy:
         *,
         lora_rank: int | None = None,
         lora_alpha: float | None = None,
+        device: str = "auto",
     ) -> Self:
         """`model` is a Hub id, or a folder with a model, a run or a LoRA adapter."""
-        return cls(
-            ModelSource(model), quant, Lora(lora_rank, lora_alpha or 2 * lora_rank) if lora_rank else None
-        )
+        lora = Lora(lora_rank, lora_alpha or 2 * lora_rank) if lora_rank else None
+        with kernels.on(device):
+            return cls(ModelSource(model), quant, lora)
 
     @property
     def backend(self) -> str:
-        """The kernels in use, such as `cpu-avx2`."""
+        """The kernels in use, such as `cpu-avx2` or `triton`."""
         return self.network.backend.name
 
     def parameters(self) -> list[Tensor]:
@@ -110,7 +114,7 @@ class Policy:
                     raise UserError("It needs a prompt, and token ids from this model's vocabulary.")
                 self.tokens.require_room(len(rollout.prompt_ids), len(rollout.token_ids))
         with torch.set_grad_enabled(grad):
-            return self.network.score(rollouts, self.scheme, _SCORED_AT_ONCE)
+            return self.network.score(rollouts, self.scheme, self.network.backend.sizes.micro_batch_tokens)
 
     def save(self, folder: str | Path) -> None:
         """Write the tokenizer, and the master weights for `transformers` or the adapters for `peft`."""

@@ -54,16 +54,18 @@ def is_exact(sampler: Sampler) -> bool:
     """Decode a ragged batch token by token, then score it in bulk, in another order."""
     prompts = [_arbitrary_ids(sampler.tokens.vocabulary, length) for length in (5, 2)]
     rollouts = sampler.sample(prompts, Sampling(n=2, max_new_tokens=3))[:0:-1]
+    if sampler.network.backend.device.type == "cuda":  # enough rows for the tiles that large batches get
+        rollouts *= sampler.batch // 4
     with torch.no_grad():
-        scored = torch.cat(sampler.network.score(rollouts, sampler.scheme, budget=64))
+        scored = torch.cat(sampler.network.score(rollouts, sampler.scheme, budget=4096))
     gap = float(
         (scored - torch.tensor([each for rollout in rollouts for each in rollout.logprobs])).abs().max()
     )
     if gap:
         logger.warning(
             "This model failed the self-check: sampler and learner differ by %.1e, as part of it has "
-            "no kernel "
-            "of ours. RL will train it with an importance correction.",
+            "no kernel of ours, or this device does not keep ours to one order of sums. "
+            "RL will train it with an importance correction.",
             gap,
         )
     return gap == 0

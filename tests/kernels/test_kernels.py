@@ -12,15 +12,11 @@ from posttrain import UserError, kernels
 from posttrain.kernels import AdamWStep, Attention, Norm, round_up
 from posttrain.models import PackedBatch
 from posttrain.rollout import Rollout
-from tests.tiny import relative_error
+from tests.tiny import packed, random, relative_error
 
 REFERENCE = kernels.backends()["reference"]
 NATIVE = [each for each in kernels.backends().values() if each is not REFERENCE]
 BITS = [(8, 16), (4, 16), (8, 8), (4, 8), (32, 32)]
-
-
-def random(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape)))
 
 
 def check(run, tolerance=1e-5):
@@ -32,13 +28,6 @@ def check(run, tolerance=1e-5):
     for actual, wanted in zip(first, expected, strict=True):
         assert_close(actual, wanted, rtol=0, atol=tolerance * max(1, float(wanted.abs().max())))
     return results[0]
-
-
-def packed(backend, weights, bits):
-    result = backend.allocate(*weights.shape, bits)
-    for expert, matrix in enumerate(weights):
-        backend.pack(matrix.split(7), result, expert)
-    return result
 
 
 def test_the_native_kernels_are_in_use():

@@ -25,7 +25,7 @@ def test_micro_batches_and_logit_chunks_add_up_to_autograds_gradient(tiny_model,
     rollouts = policy.sampler.sample(PROMPTS, SAMPLING)
     sum(tiny.plain_logprobs(plain, each).sum() for each in rollouts).backward()
     rows, forward = [], policy.network.head.forward
-    monkeypatch.setattr(network, "logit_rows", lambda vocabulary: 7)
+    monkeypatch.setattr(network, "logit_rows", lambda vocabulary, backend: 7)
     monkeypatch.setattr(
         policy.network.head, "forward", lambda x, *rest: rows.append(len(x)) or forward(x, *rest)
     )

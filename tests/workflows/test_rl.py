@@ -16,7 +16,7 @@ from posttrain.cli import main
 from posttrain.learner import Optimizer
 from posttrain.models import ModelSource, ops
 from posttrain.objectives import OBJECTIVES
-from posttrain.quant import SCHEMES
+from posttrain.quant import CPU_SCHEMES
 from posttrain.reinforce import samples
 from posttrain.reinforce.trainer import Trainer
 from tests import tiny
@@ -33,7 +33,7 @@ def timeless(metrics):
 @pytest.mark.parametrize(
     "changes",
     [
-        *({"quant": quant} for quant in SCHEMES),
+        *({"quant": quant} for quant in CPU_SCHEMES),
         *({"objective": objective, "updates_per_rollout": 2} for objective in OBJECTIVES),
         {"lora_rank": 8, "lr": 1e-2},
         {"top_p": 0.9, "top_k": 50},

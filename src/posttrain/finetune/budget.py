@@ -28,9 +28,7 @@ def plan(size: ModelSize, settings: SFTSettings, longest: int) -> Plan:
     plans = [
         with_choices(micro_batch, checkpointing)
         for checkpointing in ((False, True) if chosen is None else (chosen,))
-        for micro_batch in (
-            (settings.micro_batch_tokens,) if settings.micro_batch_tokens else memory.MICRO_BATCHES
-        )
+        for micro_batch in memory.micro_batches(settings.micro_batch_tokens)
     ]
     lora = "" if settings.lora_rank else "--lora-rank 16, "
     budget = memory.require(

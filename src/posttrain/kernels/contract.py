@@ -13,6 +13,9 @@ GROUP = 32
 BLOCK = 16
 """A sequence's first cache slot is a multiple of this, and so is a cached head's width."""
 
+FP8 = -8
+"""Stands for a number of bits: weights and activations are 8-bit floats (E4M3), with a scale to a group."""
+
 Activation = Literal["silu", "gelu_tanh", "tanh"]
 
 
@@ -29,6 +32,15 @@ class Packed:
     inputs: int
     bits: int
     storage: Any
+
+
+class Sizes(NamedTuple):
+    """How much work at once runs a back end at full speed."""
+
+    sequences: int = 128
+    prefill_tokens: int = 1024
+    micro_batch_tokens: int = 1024
+    logits: int = 1 << 24
 
 
 class Attention(NamedTuple):
@@ -87,6 +99,8 @@ class Backend(Protocol):
 
     name: str
     device: torch.device
+    sizes: Sizes
+    has_fp8: bool
 
     def allocate(self, experts: int, outputs: int, inputs: int, bits: int) -> Packed: ...
 
@@ -107,7 +121,7 @@ class Backend(Protocol):
         """With experts, the rows are sorted by expert and `expert_ends` says where each one's end."""
 
     def input_gradient(self, gradient: Tensor, packed: Packed, expert: int) -> Tensor:
-        """`gradient @ weights`, on the fastest arithmetic that keeps about 12 bits."""
+        """`gradient @ weights`, on the fastest arithmetic: about 12 bits on a CPU, and bf16 on a GPU."""
 
     def add_weight_gradient(self, gradient: Tensor, input: Tensor, total: Tensor) -> None:
         """`total += gradient.T @ input`, likewise."""
@@ -125,8 +139,12 @@ class Backend(Protocol):
         places: Tensor,
         shape: Attention,
         gradient: Tensor,
+        rough: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Every key must be in the batch, and each prompt's rows just before those that continue it."""
+        """Every key must be in the batch, and each prompt's rows just before those that continue it.
+
+        If `rough`, it may use the arithmetic of `input_gradient`.
+        """
 
     def rotate(self, input: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor: ...
 
@@ -161,7 +179,7 @@ class Backend(Protocol):
         """The int32 words that `keep` needs for a row."""
 
     def keep(self, values: Tensor, rows: Tensor, kept: Tensor) -> None:
-        """Store `values` at `rows` of `kept`, to 15 bits or better."""
+        """Store `values` at `rows` of `kept`, in about 16 bits."""
 
     def recall(self, kept: Tensor, rows: Tensor, width: int) -> Tensor: ...
 

@@ -21,6 +21,7 @@ from posttrain.kernels.contract import (
     FusedLayer,
     Norm,
     Packed,
+    Sizes,
 )
 
 logger = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ def _expert(packed: Packed, expert: int) -> tuple[Any, Any]:
 
 
 class CpuBackend:
-    device = memory.CPU
+    device, sizes, has_fp8 = memory.CPU, Sizes(), False
 
     def __init__(self, kernels: Any) -> None:
         self.name = f"cpu-{kernels.name}"
@@ -124,6 +125,7 @@ class CpuBackend:
         places: Tensor,
         shape: Attention,
         gradient: Tensor,
+        rough: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor]:
         outs = _empty(*queries.shape), _empty(*keys.shape), _empty(*values.shape)
         inputs = _view(queries), _view(keys), _view(values), places.numpy()

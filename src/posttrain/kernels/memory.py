@@ -1,9 +1,11 @@
-"""Large buffers, mapped so that pages cost nothing until touched, and are huge where the system allows."""
+"""Large buffers, and the room that there is for them."""
 
 import math
 import mmap
 from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import torch
 
 CPU = torch.device("cpu")
@@ -11,6 +13,7 @@ _HUGE_PAGE = 2 << 20
 
 
 def zeros(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device = CPU) -> torch.Tensor:
+    """On the CPU, mapped so that pages cost nothing until touched, and are huge where the system allows."""
     size = math.prod(shape) * dtype.itemsize
     if size < _HUGE_PAGE or device != CPU:
         return torch.zeros(shape, dtype=dtype, device=device)
@@ -19,3 +22,14 @@ def zeros(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device 
         with suppress(OSError):  # a kernel built without them
             memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def free_bytes(device: torch.device) -> int:
+    """What the card, the machine or a container's limit leaves for this process, with what it holds now."""
+    if device != CPU:
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        if Path(limit).is_file() and (text := Path(limit).read_text().strip()).isdigit():
+            free = min(free, int(text))
+    return int(free)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from posttrain.kernels.contract import (
+    FP8,
     GROUP,
     Activation,
     AdamWStep,
@@ -15,6 +16,7 @@ from posttrain.kernels.contract import (
     DenseLayer,
     Norm,
     Packed,
+    Sizes,
     round_up,
 )
 from posttrain.kernels.memory import CPU
@@ -35,10 +37,19 @@ def _rounded(groups: Tensor, scales: Tensor, lowest: int, highest: int, width: i
     return ((groups * factors).round().clamp(lowest, highest).double() * scales).flatten(1)[:, :width]
 
 
+def _as_fp8(matrix: Tensor, scale_dtype: torch.dtype) -> Tensor:
+    groups = _grouped(matrix)
+    scales = (groups.abs().amax(2, keepdim=True) / 448).to(scale_dtype).float()
+    levels = (groups * torch.where(scales < 1e-30, 0, 1 / scales)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return (levels.double() * scales).flatten(1)[:, : matrix.shape[1]]
+
+
 def quantize_weights(matrix: Tensor, bits: int) -> Tensor:
     """The values that Q8_0 or Q4_0 would hold. At 4 bits a group's largest weight becomes level -8."""
     if bits == 32:
         return matrix
+    if bits == FP8:
+        return _as_fp8(matrix, torch.float16).float()
     groups = _grouped(matrix)
     peaks = groups.abs().amax(2, keepdim=True)
     if bits == 8:
@@ -48,6 +59,8 @@ def quantize_weights(matrix: Tensor, bits: int) -> Tensor:
 
 
 def quantize_activations(rows: Tensor, bits: int) -> Tensor:
+    if bits == FP8:
+        return _as_fp8(rows, torch.float32)
     groups, limit = _grouped(rows), 2 ** (bits - 1) - 1
     return _rounded(groups, groups.abs().amax(2, keepdim=True) / limit, -limit, limit, rows.shape[1])
 
@@ -99,7 +112,7 @@ def _score(logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
 
 class ReferenceBackend:
     name = "reference"
-    device = CPU
+    device, sizes, has_fp8 = CPU, Sizes(), True
 
     def allocate(self, experts: int, outputs: int, inputs: int, bits: int) -> Packed:
         return Packed(experts, outputs, inputs, bits, torch.zeros(experts, outputs, inputs))
@@ -120,7 +133,8 @@ class ReferenceBackend:
         bias: Tensor | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        rows = input.double() if packed.bits == 32 else quantize_activations(input, activation_bits)
+        bits = FP8 if packed.bits == FP8 else activation_bits
+        rows = input.double() if packed.bits == 32 else quantize_activations(input, bits)
         spans = itertools.pairwise([0, len(input)] if expert_ends is None else [0, *expert_ends.tolist()])
         products = [rows[start:end] @ packed.storage[e].double().T for e, (start, end) in enumerate(spans)]
         return sum((extra for extra in (bias, residual) if extra is not None), torch.cat(products).float())
@@ -147,6 +161,7 @@ class ReferenceBackend:
         places: Tensor,
         shape: Attention,
         gradient: Tensor,
+        rough: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor]:
         slots = places[:, 2] + places[:, 3]
         row_of_slot = torch.zeros(round_up(int(slots.max()) + 1), dtype=torch.int64)

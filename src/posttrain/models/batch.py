@@ -1,5 +1,6 @@
 """Sequences packed end to end with no padding. Neighbours with one prompt compute it once."""
 
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Protocol, Self
@@ -51,6 +52,7 @@ class PackedBatch:
 
         self.tokens = torch.tensor(tokens)
         self.places = torch.tensor(places, dtype=torch.int32)
+        self.reach = reach_of(self.places)
         self.tape_rows = None if tape_rows is None else torch.tensor(on_tape)
         self.lengths = [len(example.token_ids) for example in examples]
         # The rest have one entry for each scored token. A source is the row whose logits predict it.
@@ -65,12 +67,24 @@ class PackedBatch:
             support for each in examples for support in each.supports or [b""] * len(each.token_ids)
         ]
 
+    def to(self, device: torch.device) -> Self:
+        moved = copy.copy(self)
+        vars(moved).update(
+            {name: each.to(device) for name, each in vars(self).items() if torch.is_tensor(each)}
+        )
+        return moved
+
     def only(self, scored: Tensor) -> Self:
         """Feed every token as before, but score only those that the mask keeps. `lengths` no longer holds."""
         self.sources, self.targets = self.sources[scored], self.targets[scored]
         self.temperatures = self.temperatures[scored]
         self.supports = list(itertools.compress(self.supports, scored.tolist()))
         return self
+
+
+def reach_of(places: Tensor) -> int:
+    """The length of the longest sequence, with its prompt."""
+    return int((places[:, 1] + places[:, 3]).max()) + 1
 
 
 def split_by_budget(examples: Sequence[Example], budget: int) -> Iterator[slice]:

@@ -24,7 +24,7 @@ def mix(
     """Tokens are grouped by expert, so each expert's weights are read once."""
     tokens, count = choices.shape
     routing = ops.Routing.of(choices, gate_up.experts)
-    inner = ops.expert_linear(gate_up, hidden.index_select(0, routing.order // count), routing)
+    inner = ops.expert_linear(gate_up, ops.take(hidden, routing.order // count), routing)
     results = ops.expert_linear(down, ops.activate(activation, inner, gated=True), routing)
     weighted = results.index_select(0, routing.inverse).view(tokens, count, -1) * weights[:, :, None]
     return functools.reduce(operator.add, weighted.unbind(1))  # `sum` would pick its order by the shape

@@ -41,8 +41,12 @@ class Adapters:
         for name, weight in self._weights.items():
             experts, outputs, inputs = weight.shape
             bound = 1 / math.sqrt(inputs)
-            a = torch.empty(experts, lora.rank, inputs).uniform_(-bound, bound, generator=generator)
-            b = torch.zeros(experts, outputs, lora.rank)
+            a = (
+                torch.empty(experts, lora.rank, inputs)
+                .uniform_(-bound, bound, generator=generator)
+                .to(weight.parameter.device)
+            )
+            b = a.new_zeros(experts, outputs, lora.rank)
             weight.adapter = LowRank(a.requires_grad_(), b.requires_grad_(), lora.alpha / lora.rank)
             self.parameters |= {f"{name}.lora_A": a, f"{name}.lora_B": b}
 

@@ -12,9 +12,10 @@ from transformers import GenerationConfig
 
 from posttrain import kernels
 from posttrain.models import ops, recognise, support
-from posttrain.models.batch import Example, PackedBatch, split_by_budget
+from posttrain.models.batch import Example, PackedBatch, reach_of, split_by_budget
 from posttrain.models.cache import Cache
 from posttrain.models.gallery import Gallery
+from posttrain.models.graphs import Graphs
 from posttrain.models.lora import Adapters, Lora
 from posttrain.models.passes import Pass
 from posttrain.models.size import logit_rows
@@ -23,14 +24,16 @@ from posttrain.models.tape import Recording, Replaying, Surveying, Tape, Track
 from posttrain.models.vision import Vision
 from posttrain.quant import Matrix, Scheme, gradient_of
 
+_LEAST_GRAPH_REACH = 2048  # a graph serves the positions that the rotary table held when it was captured
+
 
 class Network:
     def __init__(
         self, model: Any, lora: Lora | None = None, *, frozen: bool = False, gallery: Gallery | None = None
     ) -> None:
         """Takes over `model`, which from here on runs only through this class."""
-        self.model = model.eval()  # no dropout
         self.backend = kernels.backend()
+        self.model = model.eval().to(self.backend.device)  # no dropout
         self._decoder, output = recognise.decoder_of(model), model.get_output_embeddings()
         prefix, head = recognise.name_of(model, self._decoder), recognise.name_of(model, output)
         self.vision = Vision(model, gallery) if gallery else None
@@ -73,10 +76,9 @@ class Network:
 
     def survey(self, scheme: Scheme) -> Surveying:
         """Run one token, and note each costly operation. This comes before any tape is made."""
-        deck, zero = Surveying(), torch.zeros(1, dtype=torch.int64)
-        now = Pass(self.backend, scheme, deck, None, torch.zeros(1, 4, dtype=torch.int32), Cache(1))
+        deck, place = Surveying(), torch.zeros(1, 4, dtype=torch.int32, device=self.backend.device)
         with torch.no_grad():
-            self._hidden(zero, now)
+            self._hidden(place[:, 0].long(), Pass(self.backend, scheme, deck, None, place, Cache(1)))
         self._tracks = deck.tracks
         return deck
 
@@ -95,26 +97,39 @@ class Network:
         tape_rows: Tensor | None = None,
     ) -> Tensor:
         """Add tokens to the cache, and return the logits that follow those at `sources`."""
-        deck = None if tape is None or tape_rows is None else Recording(tape, tape_rows)
-        hidden = self._hidden(tokens, Pass(self.backend, scheme, deck, None, places, cache))
-        with Pass(self.backend, scheme).running():
-            return self._logits(hidden.index_select(0, sources))
+        device, reach = self.backend.device, reach_of(places)
+        if as_graph := device.type == "cuda" and not scheme.on_masters and bool(places[:, 1].all()):
+            reach = max(_LEAST_GRAPH_REACH, 1 << (reach - 1).bit_length())
+
+        def run(tokens: Tensor, places: Tensor, tape_rows: Tensor | None = None) -> Tensor:
+            deck = None if tape is None or tape_rows is None else Recording(tape, tape_rows)
+            hidden = self._hidden(
+                tokens, Pass(self.backend, scheme, deck, None, places, cache, reach), as_graph
+            )
+            with Pass(self.backend, scheme).running():
+                return self._logits(hidden if as_graph else hidden.index_select(0, sources.to(device)))
+
+        inputs = [each for each in (tokens, places, tape_rows) if each is not None]
+        if not as_graph:
+            return run(*(each.to(device) for each in inputs))
+        cache.graphs = cache.graphs or Graphs(device)
+        return cache.graphs.run((scheme, tape, reach), run, inputs)
 
     def logprobs(self, batch: PackedBatch, scheme: Scheme, tape: Tape | None = None) -> Tensor:
-        """Of the batch's scored tokens. Their gradient, if enabled, goes straight to the parameters' `.grad`.
+        """Of the batch's scored tokens, on the CPU. Their gradient goes straight to the parameters' `.grad`.
 
         A batch that has `tape_rows` is replayed from `tape`. Its values are known already, so zeros stand in
         for them and carry the gradient. Any other is computed, and written over `tape` if there is one.
         """
         if torch.is_grad_enabled():
             tape = tape or self.tape(len(batch.tokens), scheme)
-        chunks = []
+        batch, chunks = batch.to(self.backend.device), []
         with Pass(self.backend, scheme).running():
             # Logits are too large to keep, so each chunk's are computed again on the way back.
             for span, states in self._chunks(self._states(batch, scheme, tape)):
-                known = None if batch.tape_rows is None else torch.zeros(len(states))
+                known = None if batch.tape_rows is None else states.new_zeros(len(states))
                 chunks.append(ops.replayed(partial(self._score, batch, span), states, known))
-        return torch.cat(chunks) if chunks else torch.empty(0)
+        return torch.cat(chunks).cpu() if chunks else torch.empty(0)
 
     @torch.enable_grad()
     def backward(self, batch: PackedBatch, scheme: Scheme, weight: float, tape: Tape | None) -> Tensor:
@@ -122,6 +137,7 @@ class Network:
 
         The weight being known, logits are computed only once. With no tape, each layer is computed twice.
         """
+        batch = batch.to(self.backend.device)
         hidden, chunks, gradients = self._states(batch, scheme, tape), [], list[Tensor]()
         with Pass(self.backend, scheme).running():
             for span, states in self._chunks(hidden.detach()):
@@ -129,7 +145,7 @@ class Network:
                 gradients += torch.autograd.grad(values, states, torch.full_like(values, weight))
                 chunks.append(values.detach())
         hidden.backward(torch.cat(gradients))
-        return torch.cat(chunks)
+        return torch.cat(chunks).cpu()
 
     def score(self, examples: Sequence[Example], scheme: Scheme, budget: int) -> list[Tensor]:
         """The log-probabilities of each example, computed at most `budget` tokens at a time."""
@@ -139,10 +155,10 @@ class Network:
     @contextmanager
     def disturbed(self, scheme: Scheme, size: float) -> Iterator[None]:
         """Run as if every matrix had taken a random step of `size`, as a useless optimiser step would."""
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator(self.backend.device).manual_seed(0)
 
         def disturb(values: Tensor) -> Tensor:
-            return values + torch.empty(values.shape).uniform_(-2 * size, 2 * size, generator=generator)
+            return values + values.new_empty(values.shape).uniform_(-2 * size, 2 * size, generator=generator)
 
         try:
             for matrix in self.matrices:
@@ -167,24 +183,32 @@ class Network:
         if torch.is_grad_enabled():
             for parameter in self.parameters().values():
                 gradient_of(parameter)  # or an embedding's would start out sparse
-        rows = torch.arange(len(batch.tokens)) if batch.tape_rows is None else batch.tape_rows
+        rows = (
+            torch.arange(len(batch.tokens), device=self.backend.device)
+            if batch.tape_rows is None
+            else batch.tape_rows
+        )
         replay = None if tape is None else Replaying(tape, rows)
         deck = Recording(tape, rows) if tape and batch.tape_rows is None else replay
-        now = Pass(self.backend, scheme, deck, replay, batch.places, Cache(batch.slots, lasting=False))
-        return self._hidden(batch.tokens, now).index_select(0, batch.sources)
+        now = Pass(
+            self.backend, scheme, deck, replay, batch.places, Cache(batch.slots, lasting=False), batch.reach
+        )
+        return ops.take(self._hidden(batch.tokens, now), batch.sources)
 
     def _chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        step = logit_rows(self.head.widths[0])
+        step = logit_rows(self.head.widths[0], self.backend)
         spans = (slice(start, start + step) for start in range(0, len(hidden), step))
         return zip(spans, hidden.split(step), strict=False)
 
-    def _hidden(self, tokens: Tensor, now: Pass) -> Tensor:
+    def _hidden(self, tokens: Tensor, now: Pass, only_text: bool = False) -> Tensor:
         assert now.places is not None
         for matrix in self.matrices:
             matrix.refresh(now.scheme)
         positions = (now.places[:, 1] + now.places[:, 3]).long()
         inputs = (
-            {"inputs_embeds": self.vision.embed(tokens)[None]} if self.vision else {"input_ids": tokens[None]}
+            {"inputs_embeds": self.vision.embed(tokens, only_text)[None]}
+            if self.vision
+            else {"input_ids": tokens[None]}
         )
         with now.running():
             output = self._decoder(**inputs, position_ids=positions[None], use_cache=False)

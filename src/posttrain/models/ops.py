@@ -53,6 +53,11 @@ def replayed(function: Callable[[Tensor], Tensor], input: Tensor, stand_in: Tens
     return _op(lambda: function(input) if stand_in is None else stand_in, backward, input)
 
 
+def take(rows: Tensor, indices: Tensor) -> Tensor:
+    """`rows[indices]`. Only an embedding adds a repeated row's gradients in one order on every device."""
+    return torch.nn.functional.embedding(indices, rows)
+
+
 def linear(matrix: Matrix, input: Tensor, residual: Tensor | None = None) -> Tensor:
     now = current()
 
@@ -78,10 +83,9 @@ class Routing:
 
     @classmethod
     def of(cls, choices: Tensor, experts: int) -> "Routing":
-        order = choices.flatten().argsort(stable=True)
-        return cls(
-            len(choices), order, order.argsort(), choices.flatten().bincount(minlength=experts).cumsum(0)
-        )
+        ranked, order = choices.flatten().sort(stable=True)
+        ends = torch.searchsorted(ranked, torch.arange(experts, device=choices.device), right=True)
+        return cls(len(choices), order, order.argsort(), ends)
 
 
 def expert_linear(matrix: Matrix, input: Tensor, routing: Routing) -> Tensor:
@@ -113,7 +117,7 @@ def attend(layer: Hashable, queries: Tensor, keys: Tensor, values: Tensor, shape
         return now.backend.attend(*inputs, now.cache_of(layer, keys.shape[1], shape.head_width))
 
     def backward(gradient: Tensor) -> Gradients:
-        return now.backend.attend_backward(*inputs, gradient)
+        return now.backend.attend_backward(*inputs, gradient, now.scheme.integer_backward)
 
     return _op(lambda: now.costly(layer, attention), backward, queries, keys, values)
 

@@ -25,13 +25,17 @@ class Pass:
     """Replays this pass when its gradients are wanted."""
     places: Tensor | None = None
     cache: Cache | None = None
+    reach: int = 1
+    """Above every position, and known without asking the device."""
 
     def costly(self, key: Hashable, compute: Callable[[], Tensor], exact: bool = False) -> Tensor:
         return compute() if self.deck is None else self.deck.through(key, compute, exact)
 
     def cache_of(self, layer: Hashable, key_width: int, head_width: int) -> Tensor:
         assert self.cache is not None
-        return self.cache.of(layer, key_width // head_width, head_width, self.scheme.cache_dtype)
+        return self.cache.of(
+            layer, key_width // head_width, head_width, self.scheme.cache_dtype, self.backend.device
+        )
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -68,7 +68,7 @@ def norm_of(module: Any) -> NormKind | None:
     epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     if not type(module).__name__.endswith("Norm") or weight is None or weight.dim() != 1 or epsilon is None:
         return None
-    probe = torch.linspace(-1, 3, len(weight))[None]
+    probe = torch.linspace(-1, 3, len(weight), device=weight.device)[None]
     with torch.no_grad():
         result = module(probe)
         for centred, function in ((False, functional.rms_norm), (True, functional.layer_norm)):

@@ -1,9 +1,12 @@
 """Rotary angles, computed once for each position and then looked up."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
+
+from posttrain.models.passes import current
 
 _BLOCK = 64  # always the same positions together, so a value never depends on how far the table has grown
 
@@ -11,19 +14,20 @@ _BLOCK = 64  # always the same positions together, so a value never depends on h
 class RotaryTable:
     def __init__(self, compute: Callable[..., tuple[Tensor, Tensor]]) -> None:
         self._compute = compute
-        self._tables: dict[Hashable, Tensor] = {}
+        self._tables: dict[Hashable, list[Tensor]] = defaultdict(list)
+        """Each is at least twice as long as the last, which a CUDA graph may still read."""
 
     def __call__(
         self, hidden: Tensor, position_ids: Tensor, layer_type: str | None = None
     ) -> tuple[Tensor, Tensor]:
-        table = self._tables.get(layer_type)
-        known, needed = 0 if table is None else table.shape[1], int(position_ids.max()) + 1
-        if table is None or known < needed:
+        tables, needed = self._tables[layer_type], current().reach
+        if (known := tables[-1].shape[1] if tables else 0) < needed:
             kind = () if layer_type is None else (layer_type,)
-            blocks = [
-                torch.cat(self._compute(hidden, torch.arange(start, start + _BLOCK)[None], *kind))
-                for start in range(known, needed, _BLOCK)
+            block = torch.arange(_BLOCK, device=hidden.device)[None]
+            added = [
+                torch.cat(self._compute(hidden, block + start, *kind))
+                for start in range(known, max(needed, 2 * known), _BLOCK)
             ]
-            table = self._tables[layer_type] = torch.cat(blocks if table is None else [table, *blocks], dim=1)
-        cos, sin = table[:, position_ids]
+            tables.append(torch.cat([*tables[-1:], *added], dim=1))
+        cos, sin = tables[-1][:, position_ids]
         return cos, sin

@@ -3,15 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from posttrain.kernels import round_up
+from posttrain.kernels import Backend, round_up
 from posttrain.models import recognise
 
-_LOGITS_AT_ONCE = 1 << 24
 
-
-def logit_rows(vocabulary: int) -> int:
+def logit_rows(vocabulary: int, backend: Backend) -> int:
     """The tokens whose logits the learner holds at once."""
-    return max(128, _LOGITS_AT_ONCE // vocabulary // 128 * 128)
+    return max(128, backend.sizes.logits // vocabulary // 128 * 128)
 
 
 @dataclass(frozen=True)

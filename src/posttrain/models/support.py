@@ -18,7 +18,7 @@ def allowed(backend: Backend, logits: Tensor, temperature: float, top_k: int | N
     if top_p == 1:
         return logits > -torch.inf
     probabilities = backend.softmax(logits / temperature)
-    return probabilities >= torch.tensor([[_edge(row, top_p)] for row in probabilities.numpy()])
+    return probabilities >= logits.new_tensor([[_edge(row, top_p)] for row in probabilities.cpu().numpy()])
 
 
 def _edge(probabilities: NDArray[np.float32], top_p: float) -> float:
@@ -41,4 +41,4 @@ def restrict(logits: Tensor, supports: Sequence[bytes]) -> Tensor:
     for row, support in zip(hidden, supports, strict=True):
         if support:
             row[:] = np.unpackbits(np.frombuffer(zlib.decompress(support), np.uint8), count=len(row)) == 0
-    return logits.masked_fill(torch.from_numpy(hidden), -torch.inf)
+    return logits.masked_fill(torch.from_numpy(hidden).to(logits.device), -torch.inf)

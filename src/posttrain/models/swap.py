@@ -59,7 +59,8 @@ def _own_op(module: Any, matrix: Callable[..., Matrix]) -> Callable[..., Any] | 
     if type(module).__name__.endswith("RotaryEmbedding"):
         return RotaryTable(module.forward)
     if isinstance(module, torch.nn.Embedding):
-        module.sparse = True  # a dense gradient would be the size of the table, for every micro-batch
+        # A dense gradient is the size of the table, but a GPU adds a sparse one in no fixed order.
+        module.sparse = module.weight.is_cpu
     return None
 
 

@@ -33,7 +33,10 @@ class Tape:
         words = [
             each.width if each.exact else backend.kept_words(each.width) for each in self._tracks.values()
         ]
-        columns = memory.zeros(rows, sum(words), dtype=torch.int32).split(words, dim=1)
+        # What is written to row -1 is lost in a spare one.
+        columns = memory.zeros(rows + 1, sum(words), dtype=torch.int32, device=backend.device).split(
+            words, dim=1
+        )
         self._columns = dict(zip(tracks, columns, strict=True))
 
     def write(self, key: Hashable, rows: Tensor, values: Tensor) -> None:
@@ -58,9 +61,9 @@ class Deck(Protocol):
 class Recording:
     def __init__(self, tape: Tape, rows: Tensor) -> None:
         """`rows` holds each token's row of the tape, or -1 for one that is not kept."""
-        kept = rows >= 0
-        self._tape, self._rows = tape, rows[kept]
-        self._tokens = None if kept.all() else kept.nonzero()[:, 0]
+        # On a GPU, leaving those out would mean waiting to learn how many there are.
+        self._tokens = (rows >= 0).nonzero()[:, 0] if rows.is_cpu and rows.min() < 0 else None
+        self._tape, self._rows = tape, rows if self._tokens is None else rows[self._tokens]
 
     def through(self, key: Hashable, compute: Callable[[], Tensor], exact: bool) -> Tensor:
         values = compute()

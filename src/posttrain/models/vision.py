@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import BatchFeature
 
 from posttrain.core.errors import explaining_storage_errors
+from posttrain.models import ops
 from posttrain.models.gallery import Gallery, keys_and_places
 
 _PROJECTORS = ("multi_modal_projector", "connector")
@@ -24,31 +26,30 @@ class Vision:
         self.projector = getattr(model.base_model, names[0])
         self._features = _FeatureFile()
 
-    def embed(self, tokens: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor, only_text: bool) -> Tensor:
         """Each image goes through alone, so that its embeddings do not depend on the batch."""
-        rows = (tokens < 0).nonzero()[:, 0]
         embeddings: Tensor = self._model.get_input_embeddings()(tokens.clamp(min=0))
-        if not len(rows):
+        if only_text or not len(rows := (tokens < 0).nonzero()[:, 0]):
             return embeddings
         keys, places = keys_and_places(tokens[rows])
         distinct, which = keys.unique(return_inverse=True)
         images = [self._embed_image(key).flatten(0, -2) for key in distinct.tolist()]
-        starts = torch.tensor([0, *map(len, images)]).cumsum(0)
-        return embeddings.index_copy(0, rows, torch.cat(images).index_select(0, starts[which] + places))
+        starts = rows.new_tensor([0, *map(len, images)]).cumsum(0)
+        return embeddings.index_copy(0, rows, ops.take(torch.cat(images), starts[which] + places))
 
     def _embed_image(self, key: int) -> Tensor:
         if next(self.tower.parameters()).requires_grad:
             return self.projector(self._see(key))
         if key not in self._features:
             with torch.no_grad():
-                self._features.write(key, self._see(key))
-        return self.projector(self._features.read(key))
+                self._features.write(key, self._see(key).cpu())
+        return self.projector(self._features.read(key).to(self._model.device))
 
     def _see(self, key: int) -> Tensor:
         """What the projector is given. Which of the tower's layers and tokens that is, the model decides."""
-        given: list[Tensor] = []
+        given, pixels = list[Tensor](), BatchFeature(self._gallery.pixels(key)).to(self._model.device)
         with self.projector.register_forward_pre_hook(lambda module, inputs: given.extend(inputs)):
-            self._model.get_image_features(**self._gallery.pixels(key))
+            self._model.get_image_features(**pixels)
         return given[0]
 
 

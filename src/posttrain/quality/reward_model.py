@@ -7,6 +7,7 @@ import torch
 from jinja2 import TemplateError
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from posttrain import kernels
 from posttrain.core.errors import UserError
 from posttrain.data import Conversation, UnusableRow
 from posttrain.data.messages import text_of
@@ -28,7 +29,7 @@ class RewardModel:
                 trust_remote_code=False,
                 output_loading_info=True,
             )
-            self._model, report = loaded
+            self._model, report = loaded[0].to(kernels.backend().device), loaded[1]
             self._tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if report["missing_keys"]:
             raise UserError(f"{_FLAG} {name} has no trained scoring head, so its scores would be random.")
@@ -52,6 +53,6 @@ class RewardModel:
         options = {"add_special_tokens": not tokenizer.chat_template, "verbose": False}
         whole = len(tokenizer(*texts, **options)["input_ids"])
         inputs = tokenizer(*texts, **options, truncation=True, max_length=self._limit, return_tensors="pt")
-        logits = self._model(**inputs).logits[0]
+        logits = self._model(**inputs.to(self._model.device)).logits[0]
         reward = logits[0] if len(logits) == 1 else logits[1] - logits[0]
         return {"reward": float(reward), "reward_cut_tokens": max(0, whole - self._limit)}

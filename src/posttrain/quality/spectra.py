@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
@@ -61,7 +61,7 @@ class Spectra:
             raise UnusableRow("its gradient is not finite")
 
         window = batch.sources[: self._window] if count >= self._window else None
-        with _one_thread_each() as in_parallel:
+        with _one_thread_each() if factors[0].input.is_cpu else nullcontext(map) as in_parallel:
             parts = list(in_parallel(partial(_measure, window, count), factors))
         layers = _mean_over_experts(parts)
         if self._similarities:

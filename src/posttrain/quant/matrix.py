@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from posttrain.kernels import Backend, Packed
+from posttrain.kernels import FP8, Backend, Packed
 from posttrain.quant.schemes import Scheme
 from posttrain.quant.weights import Weight
 
@@ -32,10 +32,18 @@ class Matrix:
         self.widths = [weight.shape[1] for weight in weights]
         self._packed: dict[int, Packed] = {}
         self._versions: dict[int, int] = {}
-        self.bias = None if weights[0].bias is None else torch.empty(sum(self.widths), dtype=torch.float32)
+        self.bias = (
+            None
+            if weights[0].bias is None
+            else torch.empty(sum(self.widths), dtype=torch.float32, device=backend.device)
+        )
 
     def bits(self, scheme: Scheme) -> int:
-        return {"body": scheme.weight_bits, "head": scheme.head_bits, "router": 32}[self.role]
+        return {
+            "body": FP8 if scheme.floating else scheme.weight_bits,
+            "head": scheme.head_bits,
+            "router": 32,
+        }[self.role]
 
     def packed(self, scheme: Scheme) -> Packed:
         return self._packed[self.bits(scheme)]

@@ -13,6 +13,8 @@ class Scheme:
     """Whether the backward pass runs on integer products and 16-bit kept activations, or all in fp32."""
     on_masters: bool = False
     """Torch multiplies by the masters. No copy is packed, and a result's last bits depend on the batch."""
+    floating: bool = False
+    """The 8 bits are floats, except in the head."""
 
     @property
     def head_bits(self) -> int:
@@ -30,5 +32,7 @@ SCHEMES = {
     "w4a16": Scheme(4, 16, integer_backward=True),
     "w8a8": Scheme(8, 8, integer_backward=True),
     "w4a8": Scheme(4, 8, integer_backward=True),
+    "fp8": Scheme(8, 8, integer_backward=True, floating=True),
     "none": FULL_PRECISION,
 }
+CPU_SCHEMES = {name: scheme for name, scheme in SCHEMES.items() if not scheme.floating}

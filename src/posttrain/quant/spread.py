@@ -5,8 +5,8 @@ update, however small, then moves the quantized model as far as a learning rate 
 bits), and later ones hardly at all. Once spread, weights cross boundaries in proportion to the step.
 """
 
+import functools
 from collections.abc import Iterable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,14 +18,14 @@ from posttrain.quant.schemes import Scheme
 
 def spread_masters(matrices: Iterable[Matrix], scheme: Scheme) -> None:
     """Move each trained weight within the precision it was saved at. Its quantized value stays the same."""
-    generator = torch.Generator().manual_seed(0)
+    generator = functools.cache(lambda device: torch.Generator(device).manual_seed(0))
     for matrix in matrices:
         if matrix.role != "body" or matrix.bits(scheme) == 32:
             continue
-        quantized = partial(_quantized, matrix.backend, matrix.bits(scheme))
+        quantized = functools.partial(_quantized, matrix.backend, matrix.bits(scheme))
         for weight in (each for each in matrix.weights if each.parameter.requires_grad):
             for values in map(weight.values, range(matrix.experts)):
-                if (moved := _moved_within_cells(values, generator)) is None:
+                if (moved := _moved_within_cells(values, generator(values.device))) is None:
                     continue
                 levels = quantized(values)
                 crossed_to = quantized(moved)
@@ -42,7 +42,7 @@ def _moved_within_cells(values: Tensor, generator: torch.Generator) -> Tensor | 
         return None
     groups = torch.nn.functional.pad(values, (0, -values.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     cells = groups.abs().log2().floor().exp2() * torch.finfo(saved_as[0]).eps
-    steps = cells * (torch.rand(groups.shape, generator=generator) - 0.5)
+    steps = cells * (torch.rand(groups.shape, generator=generator, device=values.device) - 0.5)
     highest, lowest = groups.amax(2, keepdim=True), groups.amin(2, keepdim=True)
     peaks = torch.where(highest >= -lowest, highest, lowest)
     steps = torch.where(groups == -peaks, steps.abs() * peaks.sign(), steps)

@@ -3,11 +3,9 @@
 import logging
 from dataclasses import dataclass, replace
 
-from posttrain.kernels import round_up
+from posttrain.kernels import backend, round_up
 from posttrain.models import ModelSize
 from posttrain.quant import FULL_PRECISION, SCHEMES, Scheme
-from posttrain.rollout.sampler import BATCH
-from posttrain.rollout.scheduler import PREFILL_TOKENS
 from posttrain.settings import RLSettings, TaskSettings
 from posttrain.training import memory
 from posttrain.training.memory import GB, free_bytes
@@ -37,13 +35,13 @@ def for_sampling(size: ModelSize, settings: TaskSettings, longest_prompt: int) -
         memory.PROGRAM
         + 4 * size.parameters
         + memory.packed(size, scheme)
-        + memory.one_pass(size, PREFILL_TOKENS + longest_prompt)
+        + memory.one_pass(size, backend().sizes.prefill_tokens + longest_prompt)
     )
     least += sequence * slot
     budget = memory.require(
         least, settings.memory_gb, "Use a lower-bit --quant, a lower --max-new-tokens, or a smaller model."
     )
-    more = int(min((BATCH - 1) * sequence, (budget - least) / slot))
+    more = int(min((backend().sizes.sequences - 1) * sequence, (budget - least) / slot))
     return Plan(sequence + more, least + more * slot)
 
 
@@ -63,12 +61,12 @@ def for_training(size: ModelSize, settings: RLSettings, longest_prompt: int) -> 
         rows = rows_at_once(micro_batch)
         return fixed + memory.one_pass(size, rows) + rows * (kept_row + 4 * size.layers * size.width)
 
-    choices = (settings.micro_batch_tokens,) if settings.micro_batch_tokens else memory.MICRO_BATCHES
+    choices = memory.micro_batches(settings.micro_batch_tokens)
     budget = memory.require(least(choices[-1]), settings.memory_gb, _advice(settings))
     micro_batch = next(each for each in choices if least(each) <= budget)
     spare = budget - least(micro_batch)
 
-    sequences = min(BATCH, settings.prompts_per_step * settings.group_size)
+    sequences = min(backend().sizes.sequences, settings.prompts_per_step * settings.group_size)
     wanted_slots = (-(-sequences // settings.group_size) * prompt) + (sequences - 1) * response
     more_slots = int(min(wanted_slots, spare / slot))
     spare -= more_slots * slot

@@ -48,15 +48,15 @@ class Draws:
         if sampling.temperature and (sampling.top_k or sampling.top_p < 1):
             allowed = support.allowed(self._backend, logits, temperature, sampling.top_k, sampling.top_p)
             logits = logits.masked_fill(~allowed, -torch.inf)
-            for record, row in zip(records, allowed, strict=True):
+            for record, row in zip(records, allowed.cpu(), strict=True):
                 record.supports.append(support.encode(row))
         uniforms = [record.random.random() if sampling.temperature else -1 for record in records]
         tokens, logprobs, entropies = self._backend.draw(
             logits,
-            torch.full((len(records),), temperature, dtype=torch.float32),
-            torch.tensor(uniforms, dtype=torch.float64),
+            torch.full((len(records),), temperature, dtype=torch.float32, device=logits.device),
+            torch.tensor(uniforms, dtype=torch.float64).to(logits.device, non_blocking=True),
         )
-        if not logprobs.isfinite().all():
+        if not (logprobs := logprobs.cpu()).isfinite().all():
             raise UserError(
                 "The model's logits are not finite. Its weights are damaged, or training diverged: "
                 "if so, start again with a lower --lr."

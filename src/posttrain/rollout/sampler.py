@@ -1,7 +1,7 @@
 """The sampling loop: each pass advances the running sequences and computes newly started prompts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -14,8 +14,6 @@ from posttrain.rollout.keeper import Keeper
 from posttrain.rollout.records import Rollout, Sampling
 from posttrain.rollout.scheduler import Group, Scheduler, Sequence
 
-BATCH = 128  # products are at full speed from about 32 rows; more only evens out the tail
-
 
 @dataclass
 class Sampler:
@@ -24,7 +22,8 @@ class Sampler:
     scheme: Scheme
     cache_slots: int
     """The most tokens to cache at once. It limits the batch, and never changes a sample."""
-    batch: int = BATCH
+    batch: int
+    _kept_cache: Cache | None = field(default=None, init=False)
 
     def sample(
         self,
@@ -37,8 +36,11 @@ class Sampler:
         if not prompts:
             return []
         draws = Draws(self.network.backend, self.tokens, sampling, prompts)
-        cache = Cache(self._slots_for(prompts, sampling))
-        scheduler = Scheduler(draws.groups, sampling.max_new_tokens, self.batch, cache.slots)
+        cache, prefill = (
+            self._cache(self._slots_for(prompts, sampling)),
+            self.network.backend.sizes.prefill_tokens,
+        )
+        scheduler = Scheduler(draws.groups, sampling.max_new_tokens, self.batch, cache.slots, prefill)
         while any(work := scheduler.next_pass()):
             advancing, starting = work
             logits = self._logits(advancing, starting, cache, keeper, sampling.max_new_tokens)
@@ -60,6 +62,14 @@ class Sampler:
             for sequence in sequences:
                 keeper.note(sequence)
         return [draws.rollout(sequence) for sequence in sequences]
+
+    def _cache(self, slots: int) -> Cache:
+        """On a GPU it is kept for the next call, with room to spare, as its graphs are slow to capture."""
+        if self.network.backend.device.type != "cuda":
+            return Cache(slots)
+        if not self._kept_cache or self._kept_cache.slots < slots:
+            self._kept_cache = Cache(max(slots, min(slots * 5 // 4, self.cache_slots)))
+        return self._kept_cache
 
     def _slots_for(self, prompts: list[list[int]], sampling: Sampling) -> int:
         lengths = sorted((round_up(len(prompt)) for prompt in prompts), reverse=True)

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from posttrain.kernels import round_up
 from posttrain.rollout.records import FinishReason
 
-PREFILL_TOKENS = 1024  # a pass takes no further prompt once it has this many
-
 
 @dataclass(eq=False)
 class Sequence:
@@ -52,8 +50,12 @@ class Slots:
 class Scheduler:
     """Finished sequences leave the batch, and waiting ones take their place."""
 
-    def __init__(self, groups: Iterable[Group], new_tokens: int, batch: int, slots: int) -> None:
-        """`slots` must hold the longest prompt and one whole response."""
+    def __init__(
+        self, groups: Iterable[Group], new_tokens: int, batch: int, slots: int, prefill: int = 1024
+    ) -> None:
+        """`slots` must hold the longest prompt and one whole response. A pass takes no further prompt once it
+        has `prefill` tokens."""
+        self._prefill = prefill
         self._unstarted = deque(groups)
         self._new_tokens, self._batch, self._slots = new_tokens, batch, Slots(slots)
         self._started: list[Group] = []
@@ -69,7 +71,7 @@ class Scheduler:
             self._unstarted
             and not self._waiting
             and len(self._running) < self._batch
-            and sum(len(group.prompt_ids) for group in prompts) < PREFILL_TOKENS
+            and sum(len(group.prompt_ids) for group in prompts) < self._prefill
             and self._start(self._unstarted[0])
         ):
             prompts.append(self._unstarted.popleft())

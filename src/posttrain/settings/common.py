@@ -6,18 +6,23 @@ from pydantic import Field, field_validator
 
 from posttrain.core.settings import Settings
 
-Quant = Literal["w8a16", "w4a16", "w8a8", "w4a8", "none"]
+Quant = Literal["w8a16", "w4a16", "w8a8", "w4a8", "fp8", "none"]
 
 
-class ModelSettings(Settings):
+class DeviceSettings(Settings):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is an NVIDIA GPU if there is one, else the CPU."""
+
+
+class ModelSettings(DeviceSettings):
     model: str = Field(min_length=1)
     """A Hugging Face Hub id, a model's folder, or a run folder."""
     quant: Quant = "w8a16"
-    """Bits of the weights and of the activations; `none` is fp32."""
+    """Bits of the weights and of the activations; `none` is fp32, and `fp8` needs a recent GPU."""
     split_images: bool | None = None
     """Cut each image into tiles, at many times the tokens. Default: off, or as the run was trained."""
     memory_gb: float | None = Field(default=None, gt=0)
-    """The memory to stay within. Default: nine tenths of what is free."""
+    """The memory to stay within, which on a GPU is the card's. Default: nine tenths of what is free."""
 
 
 class ReadingSettings(Settings):

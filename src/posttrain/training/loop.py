@@ -26,6 +26,7 @@ MAY_CHANGE = (
     "data",
     "eval_data",
     "image_folder",
+    "device",
     "memory_gb",
     "micro_batch_tokens",
 )

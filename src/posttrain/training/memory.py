@@ -1,10 +1,8 @@
 """What a job will take of the memory, from the model's config alone, and what there is."""
 
-from pathlib import Path
-
-import psutil
-
+from posttrain import kernels
 from posttrain.core.errors import UserError
+from posttrain.kernels import memory
 from posttrain.models import ModelSize
 from posttrain.models.size import logit_rows
 from posttrain.quant import Scheme
@@ -12,16 +10,16 @@ from posttrain.settings import TrainingSettings
 
 GB = 1e9
 PROGRAM = 0.7 * GB  # Python, torch, transformers and the data
-MICRO_BATCHES = (1024, 512, 256, 128)
 
 
 def free_bytes() -> int:
-    """What the machine, or a container's limit, leaves for this process. That includes what it holds now."""
-    free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        if Path(limit).is_file() and (text := Path(limit).read_text().strip()).isdigit():
-            free = min(free, int(text))
-    return int(free)
+    return memory.free_bytes(kernels.backend().device)
+
+
+def micro_batches(chosen: int | None) -> list[int]:
+    """The sizes to try, fastest first."""
+    fastest = kernels.backend().sizes.micro_batch_tokens
+    return [chosen] if chosen else [fastest >> halvings for halvings in range((fastest // 128).bit_length())]
 
 
 def default_gb() -> float:
@@ -53,7 +51,11 @@ def packed(size: ModelSize, scheme: Scheme) -> float:
 def one_pass(size: ModelSize, rows: int) -> float:
     """One layer's activations and their gradients, a chunk of logits, and the head's backward operands."""
     layer = size.kept_per_token / size.layers
-    return 20 * rows * layer + 12 * min(rows, logit_rows(size.vocabulary)) * size.vocabulary + 2 * size.head
+    return (
+        20 * rows * layer
+        + 12 * min(rows, logit_rows(size.vocabulary, kernels.backend())) * size.vocabulary
+        + 2 * size.head
+    )
 
 
 def require(needed: float, memory_gb: float | None, advice: str) -> float:

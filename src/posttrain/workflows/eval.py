@@ -38,7 +38,14 @@ def eval(settings: EvalSettings) -> EvalResult:
         raise UserError(f"--responses {responses} must be a new file in a folder that exists.")
     inputs = {data: Inputs.read(settings, data, "test") for data in settings.data}
 
-    from posttrain.models import ModelSize, ModelSource  # these take seconds, for torch
+    from posttrain import kernels  # takes seconds, for torch
+
+    with kernels.on(settings.device):
+        return _evaluate(settings, inputs, responses)
+
+
+def _evaluate(settings: EvalSettings, inputs: dict[str, Inputs], responses: Path | None) -> EvalResult:
+    from posttrain.models import ModelSize, ModelSource
     from posttrain.policy import Policy
     from posttrain.reinforce import budget, samples, task
 

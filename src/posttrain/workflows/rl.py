@@ -16,11 +16,11 @@ def rl(settings: RLSettings) -> "RLResult | DryRunResult":
     """Train a model by reinforcement learning on its own graded responses."""
     inputs = Inputs.read(settings, settings.data, "train", settings.eval_data)
 
-    from posttrain.reinforce import dry_run, job, run  # these take seconds, for torch
+    from posttrain import kernels  # these take seconds, for torch
+    from posttrain.reinforce import dry_run, job, run
 
-    checked = job.Job.of(settings, inputs)
-    return (
-        dry_run.dry_run(checked)
-        if settings.dry_run or not settings.out
-        else run.run_in(settings.out, checked)
-    )
+    with kernels.on(settings.device):
+        checked = job.Job.of(settings, inputs)
+        if settings.dry_run or not settings.out:
+            return dry_run.dry_run(checked)
+        return run.run_in(settings.out, checked)

@@ -12,10 +12,12 @@ if TYPE_CHECKING:
 @command(ScoreSettings)
 def score(settings: ScoreSettings) -> "ScoreResult":
     """Score each row by the spectra of its gradients, or by IFD, InsTag, Difficulty and Reward."""
+    from posttrain import kernels
     from posttrain.quality.scoring import score_into_folder
 
     try:
-        return score_into_folder(settings)
+        with kernels.on(settings.device):
+            return score_into_folder(settings)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(
             f"The scores so far are in {settings.out}. Run the same command to resume."

@@ -11,6 +11,8 @@ def sft(settings: SFTSettings) -> SFTResult:
     """Fine-tune a text or vision-language model on the assistant's turns of conversations."""
     inputs = Inputs.read(settings)
 
-    from posttrain.finetune.run import run  # takes seconds, for torch
+    from posttrain import kernels  # these take seconds, for torch
+    from posttrain.finetune.run import run
 
-    return run(settings, inputs)
+    with kernels.on(settings.device):
+        return run(settings, inputs)

@@ -1,0 +1,183 @@
+"""Norms, rotation and activations."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from posttrain.kernels.contract import Activation, Norm
+from posttrain.kernels.gpu.common import (
+    aligned,
+    by_rows,
+    kernel,
+    launch,
+    launch_patches,
+    patch,
+    power_of_two,
+    tanh,
+)
+
+_NORM_GRADIENT_PARTS = 512
+
+
+def normalize(input: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
+    out, constants = input.new_empty(input.shape), _norm_constants(input, norm)
+    operands = aligned(input), aligned(weight), None if bias is None else aligned(bias), out, len(input)
+    launch(_normalize, (-(-len(input) // constants["ROWS"]),), *operands, **constants)
+    return out
+
+
+def normalize_backward(input: Tensor, weight: Tensor, norm: Norm, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    out, constants = input.new_empty(input.shape), _norm_constants(input, norm)
+    parts = input.new_empty(min(_NORM_GRADIENT_PARTS, -(-len(input) // constants["ROWS"])), input.shape[1])
+    operands = *map(aligned, (input, weight, gradient)), out, parts, len(input)
+    launch(_normalize_backward, (len(parts),), *operands, **constants)
+    return out, parts.sum(0)
+
+
+def _norm_constants(input: Tensor, norm: Norm) -> dict[str, Any]:
+    columns = power_of_two(input.shape[1])
+    shape = {"WIDTH": input.shape[1], "ROWS": max(1, 1024 // columns), "COLUMNS": columns}
+    return shape | {"EPSILON": norm.epsilon, "CENTRED": norm.centred, "num_warps": 4 if columns < 2048 else 8}
+
+
+@triton.jit
+def _standardized(
+    x: tl.tensor, exists: tl.tensor, WIDTH: tl.constexpr, EPSILON: tl.constexpr, CENTRED: tl.constexpr
+) -> Any:
+    if CENTRED:
+        x = tl.where(exists, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0.0)
+    factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + EPSILON)
+    return x * factor, factor
+
+
+@kernel
+def _normalize(
+    input: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EPSILON: tl.constexpr,
+    CENTRED: tl.constexpr,
+) -> None:
+    row, column, exists = patch(rows, WIDTH, ROWS, COLUMNS)
+    x = tl.load(input + row * WIDTH + column, exists, other=0.0)
+    y = _standardized(x, exists, WIDTH, EPSILON, CENTRED)[0] * tl.load(weight + column, column < WIDTH)
+    if bias is not None:
+        y += tl.load(bias + column, column < WIDTH)
+    tl.store(out + row * WIDTH + column, y, exists)
+
+
+@kernel
+def _normalize_backward(
+    input: tl.tensor,
+    weight: tl.tensor,
+    gradients: tl.tensor,
+    out: tl.tensor,
+    parts: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EPSILON: tl.constexpr,
+    CENTRED: tl.constexpr,
+) -> None:
+    column = tl.arange(0, COLUMNS)[None, :]
+    scale, for_weight = (
+        tl.load(weight + column, column < WIDTH, other=0.0),
+        tl.zeros((ROWS, COLUMNS), tl.float32),
+    )
+    for first in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
+        row = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+        cell, exists = row * WIDTH + column, (row < rows) & (column < WIDTH)
+        x, factor = _standardized(tl.load(input + cell, exists, other=0.0), exists, WIDTH, EPSILON, CENTRED)
+        gradient = tl.load(gradients + cell, exists, other=0.0)
+        for_weight += gradient * x
+        gradient *= scale
+        for_input = gradient - x * tl.sum(gradient * x, 1, keep_dims=True) / WIDTH
+        if CENTRED:
+            for_input -= tl.sum(gradient, 1, keep_dims=True) / WIDTH
+        tl.store(out + cell, for_input * factor, exists)
+    tl.store(parts + tl.program_id(0) * WIDTH + column, tl.sum(for_weight, 0, keep_dims=True), column < WIDTH)
+
+
+def rotate(input: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
+    out = input.new_empty(input.shape)
+    operands = *by_rows(input), aligned(cos), aligned(sin), out
+    launch_patches(_rotate, *input.shape, *operands, HEAD=cos.shape[1], SIGN=-1 if backward else 1)
+    return out
+
+
+@kernel
+def _rotate(
+    input: tl.tensor,
+    stride: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    HEAD: tl.constexpr,
+    SIGN: tl.constexpr,
+) -> None:
+    row, column, exists = patch(rows, WIDTH, ROWS, COLUMNS)
+    side, angle = tl.where(column % HEAD < HEAD // 2, -1, 1), row * HEAD + column % HEAD
+    x = tl.load(input + row * stride + column, exists)
+    turned = tl.load(input + row * stride + column - side * (HEAD // 2), exists) * (side * SIGN)
+    y = x * tl.load(cos + angle, exists) + turned * tl.load(sin + angle, exists)
+    tl.store(out + row * WIDTH + column, y, exists)
+
+
+def activate(kind: Activation, input: Tensor, gated: bool, gradient: Tensor | None) -> Tensor:
+    """With the result's `gradient`, the input's."""
+    rows, width = len(input), input.shape[1] >> gated
+    out = input.new_empty((rows, width) if gradient is None else input.shape)
+    operands = aligned(input), None if gradient is None else aligned(gradient), out
+    launch_patches(_activate, rows, width, *operands, KIND=kind, GATED=gated)
+    return out
+
+
+@triton.jit
+def _value_and_slope(x: tl.tensor, KIND: tl.constexpr) -> Any:
+    if KIND == "tanh":
+        value = tanh(x)
+        slope = 1 - value * value
+    else:
+        # Both are x * sigmoid(u). For GELU, u = sqrt(8 / pi) * (x + 0.044715 x^3).
+        LINEAR: tl.constexpr = 1.0 if KIND == "silu" else 1.5957691216057308
+        CUBIC: tl.constexpr = 0.0 if KIND == "silu" else 0.07135481627260025
+        gate = tl.sigmoid(x * (LINEAR + CUBIC * x * x))
+        value, slope = x * gate, gate * (1 + x * (1 - gate) * (LINEAR + 3 * CUBIC * x * x))
+    return value, slope
+
+
+@kernel
+def _activate(
+    input: tl.tensor,
+    gradients: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    KIND: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:
+    row, column, exists = patch(rows, WIDTH, ROWS, COLUMNS)
+    cell = row * (2 * WIDTH if GATED else WIDTH) + column
+    value, slope = _value_and_slope(tl.load(input + cell, exists), KIND)
+    up = tl.load(input + cell + WIDTH, exists) if GATED else 1.0
+    if gradients is None:
+        tl.store(out + row * WIDTH + column, value * up, exists)
+    else:
+        gradient = tl.load(gradients + row * WIDTH + column, exists)
+        tl.store(out + cell, gradient * slope * up, exists)
+        if GATED:
+            tl.store(out + cell + WIDTH, gradient * value, exists)
