@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+GPU_PYTHON ?= $(BIN)/python
 # Questions and answers for the benchmarks. The published figures use SVAMP (docs/performance.md).
 DATA ?= builtin:arithmetic
 
-.PHONY: install install-peers demo test test-slow lint bench study
+.PHONY: install install-peers demo test test-slow test-gpu test-install lint bench bench-gpu study
 
 install: .venv/installed
 
@@ -34,6 +35,16 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -q -m slow
+
+# These two use whichever torch has CUDA. GPU_PYTHON=python3 takes the machine's own, and installs nothing.
+test-gpu: $(if $(filter $(BIN)/%,$(GPU_PYTHON)),install)
+	POSTTRAIN_TEST_GPU=1 PYTHONPATH=src:$$PYTHONPATH $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 16 tests/gpu $(ARGS)
+
+bench-gpu: $(if $(filter $(BIN)/%,$(GPU_PYTHON)),install)
+	PYTHONPATH=src:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+test-install: install
+	.ci/installs
 
 lint: install
 	$(BIN)/ruff check .

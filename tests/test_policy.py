@@ -13,6 +13,7 @@ from peft import AutoPeftModelForCausalLM
 from torch.testing import assert_close
 
 from posttrain import Policy, UserError, self_check
+from posttrain.kernels import choice
 from posttrain.kernels.reference import quantize_weights
 from posttrain.models import fused
 from posttrain.quant import CPU_SCHEMES
@@ -114,6 +115,7 @@ def test_a_fused_layer_gives_the_bits_of_a_plain_one(tiny_model, monkeypatch, fa
 def test_the_reference_back_end_runs_a_model_and_says_so(tiny_model, monkeypatch, caplog):
     rollouts = sample(Policy.load(tiny_model()), max_new_tokens=4)
     monkeypatch.setenv("POSTTRAIN_KERNELS", "reference")
+    choice._choose.cache_clear()  # it warns only once
     policy = Policy.load(tiny_model())
     assert (policy.backend, "many times slower" in caplog.text) == ("reference", True)
     assert_close(

@@ -13,6 +13,7 @@ __all__ = [
     "__version__",
     "check",
     "compare",
+    "doctor",
     "eval",
     "fit",
     "forecast",
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from posttrain.rollout import Rollout
     from posttrain.workflows.check import check
     from posttrain.workflows.compare import compare
+    from posttrain.workflows.doctor import doctor
     from posttrain.workflows.eval import eval
     from posttrain.workflows.fit import fit
     from posttrain.workflows.forecast import forecast

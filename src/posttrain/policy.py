@@ -55,11 +55,12 @@ class Policy:
         lora_rank: int | None = None,
         lora_alpha: float | None = None,
         device: str = "auto",
+        trust_remote_code: bool = False,
     ) -> Self:
         """`model` is a Hub id, or a folder with a model, a run or a LoRA adapter."""
         lora = Lora(lora_rank, lora_alpha or 2 * lora_rank) if lora_rank else None
         with kernels.on(device):
-            return cls(ModelSource(model), quant, lora)
+            return cls(ModelSource(model, trust_remote_code=trust_remote_code), quant, lora)
 
     @property
     def backend(self) -> str:

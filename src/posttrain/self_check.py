@@ -39,7 +39,7 @@ _TOLERANCE = 2e-3
 def faithful_network(
     source: ModelSource, scheme: Scheme, lora: Lora | None = None, *, frozen: bool = False
 ) -> Network:
-    text_is_tested = source.config.get_text_config().model_type in TESTED_FAMILIES
+    text_is_tested = source.config.get_text_config().model_type in TESTED_FAMILIES and not source.has_own_code
     if not text_is_tested or (source.sees and source.config.model_type not in TESTED_VISION_FAMILIES):
         _compare_with_transformers(source)
     model = source.load(as_saved=lora is not None, merge_adapter=lora is None)

@@ -103,4 +103,10 @@ COMMANDS = (
         function="posttrain.workflows.sweep:sweep",
         positional="file",
     ),
+    Command(
+        "doctor",
+        "Show the back end, instruction set, threads and memory, and try the kernels.",
+        settings="posttrain.settings:DeviceSettings",
+        function="posttrain.workflows.doctor:doctor",
+    ),
 )

@@ -90,13 +90,13 @@ def _defaults(settings: SFTSettings) -> dict[str, Any]:
 
 
 def _source(settings: SFTSettings, scratch: Path) -> ModelSource:
-    source = ModelSource(settings.model, split_images=bool(settings.split_images))
+    source = ModelSource.of(settings)
     if settings.vision_tower:
         from posttrain.models.join import join  # slow to import
 
         with progress.task(f"Joining {settings.vision_tower} to {settings.model}"):
             join(source, settings.vision_tower, settings.image_tokens, settings.seed, scratch)
-        source = ModelSource(scratch)
+        source = ModelSource(scratch, trust_remote_code=source.trusted)
     for name in ("vision_lr", "projector_lr"):
         if getattr(settings, name) and not source.sees:
             raise UserError(f"{flag(name)} needs a vision-language --model, or --vision-tower.")

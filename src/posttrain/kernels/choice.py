@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 _device = ContextVar("device", default="auto")
 _OLDEST_CARD = (8, 0)
-_SLOW = ("cpu-portable", "reference", "triton-interpreter")
+SLOW = ("cpu-portable", "reference", "triton-interpreter")
 
 
 @contextmanager
@@ -57,7 +57,7 @@ def backends() -> dict[str, Backend]:
 @functools.cache
 def _choose(device: str, name: str | None) -> Backend:
     chosen = _named(name) if name else _fastest(device)
-    if chosen.name in _SLOW:
+    if chosen.name in SLOW:
         logger.warning(
             "Running on the %s kernels, which are many times slower than the vector ones.", chosen.name
         )

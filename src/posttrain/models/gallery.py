@@ -35,8 +35,8 @@ class Gallery:
         self._told_of_shrinking = False
 
     @classmethod
-    def load(cls, location: str, image_id: int, split_images: bool) -> Self:
-        processor = AutoProcessor.from_pretrained(location, trust_remote_code=False)
+    def load(cls, location: str, image_id: int, split_images: bool, trusted: bool) -> Self:
+        processor = AutoProcessor.from_pretrained(location, trust_remote_code=trusted)
         processor.tokenizer.chat_template = processor.chat_template or processor.tokenizer.chat_template
         if hasattr(processor.image_processor, "do_image_splitting"):
             processor.image_processor.do_image_splitting = split_images

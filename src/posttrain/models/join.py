@@ -79,7 +79,9 @@ def _load_tower(name: str) -> tuple[Any, Any]:
         config = getattr(config, "vision_config", config)  # CLIP and SigLIP come with a text encoder
         if not isinstance(getattr(config, "patch_size", None), int):
             raise UserError(f"{_FLAG} {name} is a {config.model_type} model, not a vision transformer.")
-        tower = AutoModel.from_pretrained(name, config=config, dtype=torch.float32, use_safetensors=True)
+        tower = AutoModel.from_pretrained(
+            name, config=config, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+        )
         images = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     if getattr(images, "do_center_crop", False):  # a crop would hide what a question may be about
         images.size, images.do_center_crop = images.crop_size, False

@@ -31,6 +31,11 @@ def explaining_load(flag: str, name: str, location: str | None = None) -> Iterat
         with quiet_transformers():
             yield
     except _FAILURES as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{flag} {name} needs Python code of its own. That runs only with --trust-remote-code, and "
+                "never for a --vision-tower."
+            ) from error
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         if not Path(location).exists():
             cause = (

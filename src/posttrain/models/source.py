@@ -5,7 +5,7 @@ import json
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from transformers import (
@@ -25,6 +25,7 @@ from posttrain.models.gallery import Gallery
 from posttrain.models.loading import explaining_load, require_model_folder
 from posttrain.models.tokens import Tokens
 from posttrain.runs import resolve_model
+from posttrain.settings import ModelSettings
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _BLOCK = 4096
@@ -32,9 +33,17 @@ _GENERATION = "generation_config.json"
 
 
 class ModelSource:
-    def __init__(self, model: str | Path, *, split_images: bool = False, flag: str = "--model") -> None:
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        split_images: bool = False,
+        trust_remote_code: bool = False,
+        flag: str = "--model",
+    ) -> None:
         """`model` is a Hub id, or a folder with a model, a run or a LoRA adapter."""
         self.name, self._split_images, self._flag = str(model), split_images, flag
+        self.trusted = trust_remote_code
         location = resolve_model(model)
         folder = Path(location).expanduser()
         self.adapter = folder if (folder / _ADAPTER_CONFIG).is_file() else None
@@ -43,16 +52,22 @@ class ModelSource:
             self.adapter_config = json.loads((folder / _ADAPTER_CONFIG).read_bytes()) if self.adapter else {}
             self.base = self.adapter_config["base_model_name_or_path"] if self.adapter else self.location
             require_model_folder(self.base)
-            self.config: Any = AutoConfig.from_pretrained(self.base, trust_remote_code=False)
+            self.config: Any = AutoConfig.from_pretrained(self.base, trust_remote_code=self.trusted)
         self.sees = hasattr(self.config, "vision_config")
         self._class: Any = AutoModelForImageTextToText if self.sees else AutoModelForCausalLM
         known = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if self.sees else MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        if self.config.model_type not in known or self.config.is_encoder_decoder:
+        self.has_own_code = self.trusted and self._class.__name__ in getattr(self.config, "auto_map", {})
+        if not (self.config.model_type in known or self.has_own_code) or self.config.is_encoder_decoder:
             raise UserError(
                 f"{flag} {self.name} is a {self.config.model_type} model, not a causal language model."
             )
         if getattr(self.config, "quantization_config", None):
             raise UserError(f"{flag} {self.name} is already quantized. Name the model that it was made from.")
+
+    @classmethod
+    def of(cls, settings: ModelSettings) -> Self:
+        split_images, trusted = bool(settings.split_images), settings.trust_remote_code
+        return cls(settings.model, split_images=split_images, trust_remote_code=trusted)
 
     @cached_property
     def tokens(self) -> Tokens:
@@ -60,12 +75,14 @@ class ModelSource:
         with self._explaining():
             where = self.location if has_own else self.base
             gallery = (
-                Gallery.load(where, self.config.image_token_id, self._split_images) if self.sees else None
+                Gallery.load(where, self.config.image_token_id, self._split_images, self.trusted)
+                if self.sees
+                else None
             )
             tokenizer = (
                 gallery.processor.tokenizer
                 if gallery
-                else AutoTokenizer.from_pretrained(where, trust_remote_code=False)
+                else AutoTokenizer.from_pretrained(where, trust_remote_code=self.trusted)
             )
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # what it builds when the files are absent
             raise UserError(
@@ -99,7 +116,7 @@ class ModelSource:
     def skeleton(self) -> Any:
         """The model with no memory behind its weights."""
         with self._explaining(), torch.device("meta"):
-            return self._class.from_config(self.config, trust_remote_code=False)
+            return self._class.from_config(self.config, trust_remote_code=self.trusted)
 
     def load(self, *, as_saved: bool = False, merge_adapter: bool = True) -> Any:
         """The plain `transformers` model, in fp32 unless `as_saved`."""
@@ -110,7 +127,7 @@ class ModelSource:
                 dtype="auto" if as_saved and not merge else torch.float32,
                 attn_implementation=None if self.sees else "eager",  # a tower keeps torch's fast attention
                 use_safetensors=True,
-                trust_remote_code=False,
+                trust_remote_code=self.trusted,
                 output_loading_info=True,
             )
             model, report = loaded

@@ -16,11 +16,11 @@ _WORDING_TOKENS = 256
 
 
 class LocalJudge:
-    def __init__(self, model: str, max_tokens: int) -> None:
-        source = ModelSource(model, flag="--judge")
+    def __init__(self, source: ModelSource, max_tokens: int) -> None:
         if not source.tokens.has_chat_template:
             raise UserError(
-                f"A judge must be a chat model, and {model} has no chat template. Name one with --judge."
+                f"A judge must be a chat model, and {source.name} has no chat template. Name one with "
+                "--judge."
             )
         self._policy = Policy(source, exact=False)
         context = source.tokens.context or max_tokens + _WORDING_TOKENS
@@ -28,9 +28,8 @@ class LocalJudge:
         if self._policy.network.size < _SMALL:
             logger.warning(
                 "%s is a small judge. One of 360M parameters agreed only loosely with a large one "
-                "(docs/studies.md). "
-                "Check a sample of its ratings, or use --judge-url.",
-                model,
+                "(docs/studies.md). Check a sample of its ratings, or use --judge-url.",
+                source.name,
             )
 
     def __call__(self, question: Question, instructions: Sequence[str]) -> list[str]:

@@ -19,18 +19,18 @@ _FLAG = "--reward-model"
 
 
 class RewardModel:
-    def __init__(self, name: str, max_tokens: int) -> None:
+    def __init__(self, name: str, max_tokens: int, trusted: bool) -> None:
         with explaining_load(_FLAG, name):
             require_model_folder(name)
             loaded: Any = AutoModelForSequenceClassification.from_pretrained(
                 name,
                 dtype=torch.float32,
                 use_safetensors=True,
-                trust_remote_code=False,
+                trust_remote_code=trusted,
                 output_loading_info=True,
             )
             self._model, report = loaded[0].to(kernels.backend().device), loaded[1]
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=trusted)
         if report["missing_keys"]:
             raise UserError(f"{_FLAG} {name} has no trained scoring head, so its scores would be random.")
         if (labels := self._model.config.num_labels) > 2:

@@ -34,7 +34,7 @@ class Scorer:
 class Scorers:
     def __init__(self, settings: ScoreSettings, spaced: bool) -> None:
         self._settings, self._spaced = settings, spaced
-        self.source = ModelSource(settings.model)
+        self.source = self._source(settings.model, "--model")
         self.template = self._template(self.source)
 
     def load(self, metric: str) -> Scorer:
@@ -47,12 +47,14 @@ class Scorers:
         if metric == "ifd":
             return self._ifd()
         if metric == "reward":
-            return _row_by_row(RewardModel(settings.reward_model or "", settings.max_tokens))
+            return _row_by_row(
+                RewardModel(settings.reward_model or "", settings.max_tokens, settings.trust_remote_code)
+            )
         return Scorer(partial(_judged, self._judge, QUESTIONS[metric]), _JUDGED_AT_ONCE)
 
     def _ifd(self) -> Scorer:
         other = self._settings.ifd_model not in (None, self._settings.model)
-        source = ModelSource(self._settings.ifd_model or "", flag="--ifd-model") if other else self.source
+        source = self._source(self._settings.ifd_model or "", "--ifd-model") if other else self.source
         network, template = self._frozen(source) if other else self._network, self._template(source)
 
         def score(row: Conversation) -> Values:
@@ -74,7 +76,10 @@ class Scorers:
             return Endpoint(
                 settings.judge_url, name, settings.judge_timeout, Path(settings.out).expanduser() / "replies"
             )
-        return LocalJudge(name, settings.max_tokens)
+        return LocalJudge(self._source(name, "--judge"), settings.max_tokens)
+
+    def _source(self, model: str, flag: str) -> ModelSource:
+        return ModelSource(model, trust_remote_code=self._settings.trust_remote_code, flag=flag)
 
     def _template(self, source: ModelSource) -> Template:
         return Template(source.tokens, self._settings.template, spaced=self._spaced, ends=False)

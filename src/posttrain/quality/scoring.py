@@ -18,7 +18,16 @@ from posttrain.settings.score import METRIC_OPTIONS, ScoreSettings
 
 logger = logging.getLogger(__name__)
 
-_MAY_CHANGE = ("data", "device", "image_folder", "metrics", "limit", "judge_url", "judge_timeout")
+_MAY_CHANGE = (
+    "data",
+    "device",
+    "trust_remote_code",
+    "image_folder",
+    "metrics",
+    "limit",
+    "judge_url",
+    "judge_timeout",
+)
 _ADVICE = "Use the same --data, or another --out."
 
 

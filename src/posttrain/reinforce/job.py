@@ -36,7 +36,7 @@ class Job:
     def of(cls, settings: RLSettings, inputs: Inputs) -> Self:
         data, eval_data = inputs.data, inputs.eval_data
         settings = with_defaults(settings, _defaults(settings, data.defaults))
-        source = ModelSource(settings.model, split_images=bool(settings.split_images))
+        source = ModelSource.of(settings)
         train = Task.of(data, source.tokens, settings, settings.limit)
         held_out = Task.of(eval_data, source.tokens, settings, settings.eval_limit) if eval_data else None
         if held_out:

@@ -1,6 +1,12 @@
 """Each setting, declared once. Nothing here imports torch, so `--help` and typos are answered at once."""
 
-from posttrain.settings.common import DataSettings, ReadingSettings, TrainingSettings
+from posttrain.settings.common import (
+    DataSettings,
+    DeviceSettings,
+    ModelSettings,
+    ReadingSettings,
+    TrainingSettings,
+)
 from posttrain.settings.rl import RLSettings
 from posttrain.settings.score import ScoreSettings
 from posttrain.settings.sft import SFTSettings
@@ -8,7 +14,9 @@ from posttrain.settings.task import EvalSettings, SamplingSettings, TaskSettings
 
 __all__ = [
     "DataSettings",
+    "DeviceSettings",
     "EvalSettings",
+    "ModelSettings",
     "RLSettings",
     "ReadingSettings",
     "SFTSettings",

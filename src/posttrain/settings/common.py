@@ -14,7 +14,12 @@ class DeviceSettings(Settings):
     """`auto` is an NVIDIA GPU if there is one, else the CPU."""
 
 
-class ModelSettings(DeviceSettings):
+class CodeSettings(Settings):
+    trust_remote_code: bool = False
+    """Run the Python that a model ships with. It can do all that you can, so read it first."""
+
+
+class ModelSettings(CodeSettings, DeviceSettings):
     model: str = Field(min_length=1)
     """A Hugging Face Hub id, a model's folder, or a run folder."""
     quant: Quant = "w8a16"

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, field_validator, model_validator
 
 from posttrain.core.settings import Settings
-from posttrain.settings.common import DataSettings, DeviceSettings
+from posttrain.settings.common import CodeSettings, DataSettings, DeviceSettings
 
 METRIC_OPTIONS = {
     "spectrum": ("window", "mlp", "similarities"),
@@ -41,7 +41,7 @@ class OtherModelSettings(Settings):
     """Seconds to wait for each of its replies."""
 
 
-class ScoreSettings(OtherModelSettings, SpectrumSettings, DeviceSettings, DataSettings):
+class ScoreSettings(OtherModelSettings, SpectrumSettings, CodeSettings, DeviceSettings, DataSettings):
     model: str = Field(min_length=1)
     """A Hugging Face Hub id, a model's folder, or a run folder."""
     out: str = Field(min_length=1)

@@ -27,6 +27,7 @@ MAY_CHANGE = (
     "eval_data",
     "image_folder",
     "device",
+    "trust_remote_code",
     "memory_gb",
     "micro_batch_tokens",
 )

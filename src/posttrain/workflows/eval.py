@@ -50,7 +50,7 @@ def _evaluate(settings: EvalSettings, inputs: dict[str, Inputs], responses: Path
     from posttrain.reinforce import budget, samples, task
 
     settings = with_defaults(settings, _defaults(settings))
-    source = ModelSource(settings.model, split_images=bool(settings.split_images))
+    source = ModelSource.of(settings)
     size = ModelSize.of(source.skeleton())
     planned = []
     for data, read in inputs.items():
