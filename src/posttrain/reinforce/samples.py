@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -22,6 +22,7 @@ class Sample:
     rollout: Rollout
     grade: Grade | None
     """None if the row has no gold answer."""
+    decode: Callable[[Sequence[int]], str]
     reward: float | None = None
     advantage: float = 0.0
     tape_rows: list[int] | None = None
@@ -57,10 +58,19 @@ class Sample:
             "correct": self.correct,
             "tokens": len(self.rollout.token_ids),
             "error_spans": [vars(span) for span in self.error_spans],
+            "error_characters": [
+                [self._offset(span.start), self._offset(span.end)] for span in self.error_spans
+            ],
         }
 
     def logged(self) -> dict[str, Any]:
         return self.record() | {"advantage": self.advantage}
+
+    def _offset(self, token: int) -> int:
+        """Where a token starts in the text. A stop string may have cut it off, or a character may span it."""
+        before = self.decode(self.rollout.token_ids[:token])
+        whole = before if self.rollout.text.startswith(before) else before.rstrip("\N{REPLACEMENT CHARACTER}")
+        return min(len(whole), len(self.rollout.text))
 
 
 def draw(
@@ -72,7 +82,7 @@ def draw(
     owners = [item for item in items for _ in range(sampling.n)]
     kept = keeper.rows[-len(rollouts) :] if keeper else [None] * len(rollouts)
     return [
-        Sample(item, rollout, item.grade(rollout.text), tape_rows=rows)
+        Sample(item, rollout, item.grade(rollout.text), sampler.tokens.decode, tape_rows=rows)
         for item, rollout, rows in zip(owners, rollouts, kept, strict=True)
     ]
 
