@@ -14,12 +14,20 @@ from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.tables.files import table_suffix
 from posttrain.tables.row import Row
 
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _FORMULA = re.compile(r"[=@\t\r]|[-+](?![\d.]+([eE][-+]?\d+)?$)")
+# A copy adds nothing to its source, so there a list's "- item" may stay, and only what computes may not.
+_ACTIVE_FORMULA = re.compile(r"\s*(=|[-+@](.*\w\w\(|[^|]*\|.*!))", re.DOTALL)
 
 
-def write_rows(rows: Sequence[Row], path: Path) -> None:
-    """The format is the one that `path` is named for; if it names none, that of the rows."""
+def write_rows(rows: Sequence[Row], path: Path, *, for_people: bool = True) -> None:
+    """The format is the one that `path` is named for; if it names none, that of the rows.
+
+    People open CSV and TSV in a spreadsheet, so a file for them may hold no formula.
+    """
     suffix = table_suffix(path) or own_suffix(rows[0])
+    if for_people and suffix in _SEPARATORS:
+        _refuse_formulas(rows, _ACTIVE_FORMULA if _is_copy(rows, suffix) else _FORMULA)
     try:
         contents = _parquet(rows) if suffix == ".parquet" else _text(rows, suffix)
     except (TypeError, ValueError) as error:
@@ -37,16 +45,31 @@ def own_suffix(row: Row) -> str:
     return table_suffix(row.file) or (".csv" if row.header else ".jsonl")
 
 
+def _refuse_formulas(rows: Sequence[Row], formula: re.Pattern[str]) -> None:
+    for row in rows:
+        for name, value in row.values.items():
+            for cell in (name, value):
+                if isinstance(cell, str) and formula.match(cell):
+                    raise UserError(
+                        f"{row.where}, column {name!r}: a spreadsheet would run {cell[:20]!r} as a formula, "
+                        "and escaping would change it. End --out in .jsonl."
+                    )
+
+
+def _is_copy(rows: Sequence[Row], suffix: str) -> bool:
+    header = rows[0].header
+    return bool(header) and own_suffix(rows[0]) == suffix and all(row.header == header for row in rows)
+
+
 def _text(rows: Sequence[Row], suffix: str) -> bytes:
-    if suffix not in (".csv", ".tsv"):
+    if suffix not in _SEPARATORS:
         lines = [_json(row, one_line=suffix != ".json") for row in rows]
         text = "[\n" + ",\n".join(lines) + "\n]" if suffix == ".json" else "\n".join(lines)
         return f"{text}\n".encode()
-    header = rows[0].header
-    if header and own_suffix(rows[0]) == suffix and all(row.header == header for row in rows):
-        text = "\n".join([header, *(row.text or "" for row in rows), ""])
+    if _is_copy(rows, suffix):
+        text = "\n".join([rows[0].header or "", *(row.text or "" for row in rows), ""])
     else:
-        text = _delimited(rows, "," if suffix == ".csv" else "\t")
+        text = _delimited(rows, _SEPARATORS[suffix])
     return text.encode("utf-8" if text.isascii() else "utf-8-sig")  # or Excel would guess the encoding
 
 
@@ -58,13 +81,7 @@ def _json(row: Row, one_line: bool) -> str:
 
 def _delimited(rows: Sequence[Row], separator: str) -> str:
     def cell(value: Any) -> Any:
-        if isinstance(value, dict | list | bytes):
-            return json.dumps(value, ensure_ascii=False)
-        if isinstance(value, str) and _FORMULA.match(value):
-            raise ValueError(
-                f"a spreadsheet would run {value[:20]!r} as a formula, and escaping would change it"
-            )
-        return value
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list | bytes) else value
 
     text, names = io.StringIO(), _names(rows)
     lines: list[list[Any]] = [names, *([row.values.get(name) for name in names] for row in rows)]
