@@ -1,11 +1,12 @@
 """Draws fits: the points, each curve with its band, and which points the back-tests held out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps, rc_context
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -13,8 +14,9 @@ from matplotlib.lines import Line2D
 from posttrain.core import durable
 from posttrain.core.errors import explaining_storage_errors
 from posttrain.scaling.backtest import largest_size, late_steps
-from posttrain.scaling.forecasting import Forecaster
-from posttrain.scaling.points import Points, members
+from posttrain.scaling.forecasting import Forecaster, Inputs
+from posttrain.scaling.law import Law
+from posttrain.scaling.points import Array, Points, members
 from posttrain.scaling.quantities import shown
 from posttrain.scaling.result import Fit
 
@@ -45,17 +47,27 @@ def draw(fits: Mapping[str, Fit]) -> Figure:
         for number, (title, fit) in enumerate(fits.items(), 1):
             axes = figure.add_subplot(down, across, number)
             axes.set_title(title, parse_math=False)  # a group's name may hold dollar signs
-            _panel(axes, Forecaster.of(fit))
+            handles = draw_panel(axes, Forecaster.of(fit))
+            axes.legend(
+                handles=handles,
+                loc="upper left",
+                bbox_to_anchor=(1, 1),
+                frameon=False,
+                fontsize=8,
+                title="fit, 90% band",
+            )
     return figure
 
 
-def _panel(axes: Axes, forecaster: Forecaster) -> None:
+def draw_panel(axes: Axes, forecaster: Forecaster) -> list[Artist]:
+    """Returns what belongs in its legend."""
     law, points, tested = forecaster.curves.law, forecaster.curves.points, forecaster.backtest
     kind = np.where(
         largest_size(law, points) & bool(tested.size), 2, late_steps(law, points) & bool(tested.steps)
     )
     curves = members(points.labels(law.setup))
-    drawn = np.linspace(0, len(curves) - 1, _MAX_CURVES).round()
+    drawn, best = np.linspace(0, len(curves) - 1, _MAX_CURVES).round(), _best(forecaster, curves)
+    drawn[np.abs(drawn - best).argmin()] = best
     for number, rows in enumerate(curves):
         colour = colormaps["viridis"](0.85 * number / len(curves)) if number in drawn else (0.8, 0.8, 0.8, 1)
         for index, style in enumerate(_MARKS.values()):
@@ -72,15 +84,27 @@ def _panel(axes: Axes, forecaster: Forecaster) -> None:
         for index, (label, style) in enumerate(_MARKS.items())
         if index in kind
     ]
-    handles = [*axes.get_legend_handles_labels()[0], *keys]
-    axes.legend(
-        handles=handles,
-        loc="upper left",
-        bbox_to_anchor=(1, 1),
-        frameon=False,
-        fontsize=8,
-        title="fit, 90% band",
-    )
+    return [*axes.get_legend_handles_labels()[0], *keys]
+
+
+def end_of_best_curve(forecaster: Forecaster) -> Inputs:
+    """Where the band of the curve that did best is drawn to."""
+    law, points = forecaster.curves.law, forecaster.curves.points
+    curves = members(points.labels(law.setup))
+    best = points.where(curves[_best(forecaster, curves)])
+    return {role: float(best[role][0]) for role in law.setup} | {
+        law.progress: _horizon(law, best[law.progress])
+    }
+
+
+def _best(forecaster: Forecaster, curves: Sequence[Array]) -> int:
+    merit = forecaster.curves.law.better * forecaster.curves.best(forecaster.curves.points.columns)
+    return int(np.argmax([merit[rows].max() for rows in curves]))
+
+
+def _horizon(law: Law, progress: Array) -> float:
+    """How far a curve is drawn past the progress that was measured."""
+    return float(progress.max() * 4 if law.direction > 0 else progress.min() * 0.85)
 
 
 def _curve(
@@ -89,8 +113,8 @@ def _curve(
     """Drawn on past the data, to show how the band opens."""
     law, everything = forecaster.curves.law, forecaster.curves.points
     setup = {role: float(own[role][0]) for role in law.setup}
-    least, most = (own if len(own) > 1 else everything)[law.progress].min(), own[law.progress].max()
-    along = np.geomspace(least, most * 4, 60) if law.direction > 0 else np.geomspace(least * 0.85, most, 60)
+    ends = np.array([(own if len(own) > 1 else everything)[law.progress].min(), own[law.progress].max()])
+    along = np.geomspace(ends[0 if law.direction > 0 else 1], _horizon(law, ends), 60)
     forecasts = [forecaster.forecast(setup | {law.progress: value}) for value in along]
     label = ", ".join(shown(value) for role, value in setup.items() if role in ("params", "pretrain_tokens"))
     low, high = np.transpose([each.interval for each in forecasts])
