@@ -1,0 +1,92 @@
+"""A training run as it stands. Its lock is never taken, so the run may be going on."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from posttrain.core import strict_json
+from posttrain.reporting.logs import MetricsLine, lines_of
+from posttrain.runs.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    folder: Path
+    manifest: Manifest
+    lines: list[MetricsLine]
+
+    @classmethod
+    def read(cls, name: str, folder: Path, manifest: Manifest) -> Self:
+        return cls(name, folder, manifest, list(lines_of(folder / "metrics.jsonl", MetricsLine)))
+
+    @property
+    def is_rl(self) -> bool:
+        return self.manifest.command == "rl"
+
+    @property
+    def seed(self) -> int:
+        return self.manifest.settings.get("seed", 0)
+
+    @property
+    def step(self) -> int:
+        return self.lines[-1].step if self.lines else 0
+
+    @property
+    def finished(self) -> bool:
+        settings = self.manifest.settings
+        if steps := settings.get("steps"):
+            return self.step >= steps
+        epoch = self.series("epoch").get(self.step, 0)
+        return self.step > 0 and epoch * (1 + 0.5 / self.step) >= (
+            settings.get("epochs") or 1
+        )  # steps are rounded
+
+    @property
+    def position(self) -> str:
+        steps = self.manifest.settings.get("steps")
+        return f"step {self.step:,}" + (f" of {steps:,}" if steps else "")
+
+    def series(self, field: str) -> dict[int, float]:
+        """By step, where it has a value."""
+        return {line.step: value for line in self.lines if (value := getattr(line, field)) is not None}
+
+    def total(self, field: str) -> float:
+        return math.fsum(self.series(field).values())
+
+
+def arms_of(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    """The runs by name, with those that differ only in their seed together."""
+    alike: dict[str, list[Run]] = {}
+    for run in runs:
+        alike.setdefault(_apart_from_seed(run), []).append(run)
+    arms: dict[str, list[Run]] = {}
+    for members in alike.values():
+        if len({run.seed for run in members}) == len(members) > 1:
+            stem, *others = {_without_seed(run) for run in members}
+            name = f"{stem} ({len(members)} seeds)"
+            if others or not stem or name in arms:
+                name = f"{members[0].name} and its other seeds"
+            arms[name] = members
+        else:
+            arms |= {run.name: [run] for run in members}
+    return arms
+
+
+def _without_seed(run: Run) -> str:
+    return re.sub(rf"[\W_]*(seed[\W_]?{run.seed}(?!\d)|(?<!\d){run.seed}$)", "", run.name).lstrip(",_-")
+
+
+def _apart_from_seed(run: Run) -> str:
+    holder = run.folder.resolve().parent.parent
+    if (manifest := Manifest.read(holder)) and manifest.command == "trial":  # each seed selects its own rows
+        return str(holder / run.folder.resolve().name.rpartition("-")[0])
+    settings = {
+        name: value
+        for name, value in run.manifest.settings.items()
+        if name not in ("seed", "out", "memory_gb")
+    }
+    return strict_json.dumps([run.manifest.command, settings, run.manifest.fingerprints])
