@@ -28,6 +28,7 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/posttrain rl --config examples/demo.toml
+	$(BIN)/posttrain report runs/demo --out runs/demo/report.html
 
 test: install
 	$(BIN)/pytest -q -m 'not slow'

@@ -18,6 +18,7 @@ __all__ = [
     "forecast",
     "grade",
     "plan",
+    "report",
     "rl",
     "score",
     "select",
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from posttrain.workflows.forecast import forecast
     from posttrain.workflows.grade import grade
     from posttrain.workflows.plan import plan
+    from posttrain.workflows.report import report
     from posttrain.workflows.rl import rl
     from posttrain.workflows.score import score
     from posttrain.workflows.select import select

@@ -63,7 +63,7 @@ def test_random_follows_its_seed(folder, tmp_path):
 
 def test_rows_are_written_as_they_stood(folder, tmp_path):
     files = {
-        "rows.csv": ["Instruction;Output;note", *(f'Q{n};"two\nlines {n}";=1+{n}' for n in range(5))],
+        "rows.csv": ["Instruction;Output;note", *(f'Q{n};"two\nlines {n}";- 1+{n}' for n in range(5))],
         "odd.jsonl": [
             "",
             *(f'{{"output":"\\u00e9 ",  "instruction": "Q{n}", "x": 1.0e{n}}}' for n in range(5)),

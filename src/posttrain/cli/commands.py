@@ -103,4 +103,11 @@ COMMANDS = (
         function="posttrain.workflows.sweep:sweep",
         positional="file",
     ),
+    Command(
+        "report",
+        "Write one HTML page about any mix of runs, scores and fits.",
+        settings="posttrain.workflows.report:ReportSettings",
+        function="posttrain.workflows.report:report",
+        positional="sources",
+    ),
 )

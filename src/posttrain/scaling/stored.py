@@ -19,7 +19,7 @@ def write_fit(fit: Fit | GroupedFit, path: Path) -> None:
 
 
 def read_fit(name: str, group: str | None = None) -> Fit:
-    stored = _read(Path(os.path.expanduser(name)))  # noqa: PTH111 (Path.expanduser raises on an unknown ~name)
+    stored = read_fits(Path(os.path.expanduser(name)))  # noqa: PTH111 (Path.expanduser raises on an unknown ~name)
     if isinstance(stored, Fit):
         if group is not None:
             raise UserError(f"{name} holds one fit and no groups. Leave out --group.")
@@ -33,7 +33,7 @@ def read_fit(name: str, group: str | None = None) -> Fit:
     return stored.groups[group]
 
 
-def _read(path: Path) -> Fit | GroupedFit:
+def read_fits(path: Path) -> Fit | GroupedFit:
     try:
         document = json.loads("".join(read_pieces(path, 1 << 20)))
         if document["format"] > FORMAT:

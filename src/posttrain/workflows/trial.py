@@ -62,7 +62,7 @@ def trial(settings: TrialSettings) -> TrialResult:
         for (by, seed), lines in chosen.items():
             rows = [each.source for each in selection.originals(scores, lines) if each.source]
             data = folder.path / "selections" / f"{by}-{seed}{own_suffix(rows[0])}"
-            write_rows(rows, data)
+            write_rows(rows, data, for_people=False)
             own = {"data": str(data), "seed": seed, "batch_size": math.ceil(len(lines) / settings.steps)}
             images = {"image_folder": str(rows[0].file.parent)} if rows[0].file else {}
             jobs.append(Job(f"{by}-{seed}", "sft", images | shared | own | {"eval_before": not jobs}))
