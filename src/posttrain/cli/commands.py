@@ -104,6 +104,13 @@ COMMANDS = (
         positional="file",
     ),
     Command(
+        "report",
+        "Write one HTML page about any mix of runs, scores and fits.",
+        settings="posttrain.workflows.report:ReportSettings",
+        function="posttrain.workflows.report:report",
+        positional="sources",
+    ),
+    Command(
         "doctor",
         "Show the back end, instruction set, threads and memory, and try the kernels.",
         settings="posttrain.settings:DeviceSettings",
