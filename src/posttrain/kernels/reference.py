@@ -30,26 +30,38 @@ def _grouped(matrix: Tensor) -> Tensor:
     return functional.pad(matrix, (0, -matrix.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
 
 
-def _rounded(groups: Tensor, scales: Tensor, lowest: int, highest: int, width: int) -> Tensor:
+def _levels(groups: Tensor, scales: Tensor, lowest: int, highest: int) -> Tensor:
     factors = torch.where(scales.abs() < 1e-30, 0, 1 / scales)
-    return ((groups * factors).round().clamp(lowest, highest).double() * scales).flatten(1)[:, :width]
+    return (groups * factors).round().clamp(lowest, highest)
 
 
-def quantize_weights(matrix: Tensor, bits: int) -> Tensor:
-    """The values that Q8_0 or Q4_0 would hold. At 4 bits a group's largest weight becomes level -8."""
-    if bits == 32:
-        return matrix
+def weight_levels(matrix: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """What every back end packs: int8 levels [outputs, groups, GROUP] and fp16 scales [outputs, groups, 1].
+
+    They are those of Q8_0 or Q4_0. At 4 bits a group's largest weight becomes level -8, so a scale may be
+    negative.
+    """
     groups = _grouped(matrix)
     peaks = groups.abs().amax(2, keepdim=True)
     if bits == 8:
-        return _rounded(groups, (peaks / 127).half().float(), -127, 127, matrix.shape[1]).float()
-    scales = peaks / torch.where(groups.amax(2, keepdim=True) == peaks, -8, 8)
-    return _rounded(groups, scales.half().float(), -8, 7, matrix.shape[1]).float()
+        scales, limits = (peaks / 127).half(), (-127, 127)
+    else:
+        scales, limits = (peaks / torch.where(groups.amax(2, keepdim=True) == peaks, -8, 8)).half(), (-8, 7)
+    return _levels(groups, scales.float(), *limits).to(torch.int8), scales
+
+
+def quantize_weights(matrix: Tensor, bits: int) -> Tensor:
+    """Each level times its scale, which fp32 holds exactly."""
+    if bits == 32:
+        return matrix
+    levels, scales = weight_levels(matrix, bits)
+    return (levels * scales.float()).flatten(1)[:, : matrix.shape[1]]
 
 
 def quantize_activations(rows: Tensor, bits: int) -> Tensor:
     groups, limit = _grouped(rows), 2 ** (bits - 1) - 1
-    return _rounded(groups, groups.abs().amax(2, keepdim=True) / limit, -limit, limit, rows.shape[1])
+    scales = groups.abs().amax(2, keepdim=True) / limit
+    return (_levels(groups, scales, -limit, limit).double() * scales).flatten(1)[:, : rows.shape[1]]
 
 
 def _gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor], gradient: Tensor) -> list[Tensor]:
