@@ -1,0 +1,1 @@
+"""`export`: a trained policy in the formats of other engines."""

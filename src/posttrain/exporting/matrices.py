@@ -1,0 +1,54 @@
+"""The matrices that a scheme quantizes, and their integers."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from posttrain.core import progress
+from posttrain.core.errors import UserError
+from posttrain.kernels.reference import quantize_weights, weight_levels
+from posttrain.models import recognise
+from posttrain.quant import Scheme, Weight
+
+
+class LowBit(NamedTuple):
+    name: str
+    weight: Weight
+    bits: int
+
+    def levels(self) -> tuple[Tensor, Tensor]:
+        levels, scales = weight_levels(self.weight.values(0), self.bits)
+        self._require_finite(scales)
+        return levels, scales
+
+    def round_in_place(self) -> None:
+        for values in map(self.weight.values, range(self.weight.shape[0])):
+            self._require_finite(values.copy_(quantize_weights(values, self.bits)))
+
+    def _require_finite(self, values: Tensor) -> None:
+        if not values.isfinite().all():
+            raise UserError(f"Cannot export {self.name}: its weights are too large for fp16 scales.")
+
+
+def body_of(model: Any, scheme: Scheme) -> list[LowBit]:
+    """Routers and vision towers are not quantized."""
+    decoder = recognise.decoder_of(model)
+    return [
+        LowBit(f"{owner}.{name}", weight, scheme.weight_bits)
+        for owner, module in decoder.named_modules(prefix=recognise.name_of(model, decoder))
+        if not recognise.is_router(module)
+        for name, weight in recognise.weights_of(module).items()
+    ]
+
+
+def head_of(model: Any, scheme: Scheme) -> LowBit:
+    head = model.get_output_embeddings()
+    return LowBit(f"{recognise.name_of(model, head)}.weight", Weight(head.weight), scheme.head_bits)
+
+
+def counted(matrices: list[LowBit]) -> Iterator[LowBit]:
+    with progress.task("Rounding the weights", total=len(matrices)) as task:
+        for matrix in matrices:
+            yield matrix
+            task.advance()

@@ -1,0 +1,51 @@
+"""`posttrain export`: the policy that was trained, for transformers, llama.cpp or vLLM."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from posttrain.core import progress
+from posttrain.core.errors import UserError
+from posttrain.core.settings import command
+from posttrain.exporting.destination import Destination
+from posttrain.exporting.history import History
+from posttrain.exporting.plan import Plan
+from posttrain.exporting.result import ExportResult
+from posttrain.exporting.settings import ExportSettings
+from posttrain.runs import resolve_model
+
+
+@command(ExportSettings, positional="folder")
+def export(settings: ExportSettings) -> ExportResult:
+    """Write a trained policy for transformers, llama.cpp or vLLM."""
+    out = Destination(Path(os.path.realpath(Path(settings.out).expanduser())), settings.format == "gguf")
+    out.require_free()
+    history = History.read(settings.folder)
+    if history and out.path.is_relative_to(Path(resolve_model(settings.folder)).expanduser().resolve()):
+        raise UserError(f"--out {out.path} is in the run's model/, which training replaces. Name another.")
+    # A run is judged at once. Anything else may be a misspelling, which loading explains better.
+    plan = Plan.of(settings, history) if history else None
+
+    from posttrain.exporting.card import model_card  # these take seconds, for torch
+    from posttrain.exporting.formats import writer_for
+    from posttrain.models import ModelSource
+    from posttrain.quant import SCHEMES
+
+    split_images = bool(history and history.settings.get("split_images"))
+    source = ModelSource(settings.folder, split_images=split_images, flag="the model")
+    plan = plan or Plan.of(settings, None)
+    writer = writer_for(settings, source, SCHEMES[plan.quant])
+    notes = [*(history.notes() if history else []), *plan.notes, *writer.notes]
+    result = ExportResult(
+        settings.folder, str(out.path), str(out.card), settings.format, plan.quant, writer.weights, notes
+    )
+    with out.writing() as unfinished:
+        with progress.task(f"Loading {settings.folder}"):
+            model = source.load()
+        for name, parameter in model.named_parameters():
+            if not parameter.isfinite().all():
+                raise UserError(f"Cannot export {settings.folder}: {name} holds values that are not finite.")
+        with progress.task(f"Writing {out.path}"):
+            writer.write(model, unfinished.path)
+        unfinished.card.write_text(model_card(result, history, sees=source.sees), "utf-8")
+    return replace(result, bytes=out.size())
