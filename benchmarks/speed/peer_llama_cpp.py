@@ -37,14 +37,10 @@ def prepare(workload: Workload, quant: str) -> None:
     if full.exists() and trial.exists():
         return
     # Imported here to keep torch out of the measured process.
-    from transformers import AutoModelForCausalLM
+    from benchmarks.speed.gguf_file import write_files
 
-    from benchmarks.speed.gguf_file import write_gguf
-
-    model = AutoModelForCausalLM.from_pretrained(workload.model, use_safetensors=True)
     full.parent.mkdir(parents=True, exist_ok=True)
-    write_gguf(model, full, quant, model.config.num_hidden_layers)
-    write_gguf(model, trial, quant, min(TRIAL_LAYERS, model.config.num_hidden_layers))
+    write_files(workload.model, quant, {full: None, trial: TRIAL_LAYERS})
 
 
 def decode(workload: Workload, batches: list[Batch], record: Record, quant: str) -> None:

@@ -4,12 +4,13 @@ import json
 from contextlib import closing
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.speed import peer_generate, results
+from benchmarks.speed import gguf_file, peer_generate, results
 from benchmarks.speed.__main__ import main
 from benchmarks.speed.workload import Workload, make_batches
 
@@ -44,6 +45,16 @@ def test_trl(measure, precision):
     assert measure(peer_trl.step, precision=precision) == [(0, 30), (1, 30)]
 
 
+def test_a_trial_file_keeps_the_first_layers(tiny_llama, tmp_path):
+    gguf_file.write_files(tiny_llama, "Q4_0", {tmp_path / "trial": 2, tmp_path / "full": None})
+    for name, layers in (("trial", 2), ("full", 3)):
+        file = gguf.GGUFReader(tmp_path / name)
+        kinds = {each.name: each.tensor_type.name for each in file.tensors}
+        assert file.fields["llama.block_count"].contents() == layers
+        assert len(kinds) == 2 + 9 * layers
+        assert (kinds["token_embd.weight"], kinds["blk.1.ffn_up.weight"]) == ("Q8_0", "Q4_0")
+
+
 def test_llama_cpp_with_more_sequences_than_a_context_holds(measure, tiny_llama):
     peer = pytest.importorskip("benchmarks.speed.peer_llama_cpp")
     peer.prepare(Workload(tiny_llama, 1), "Q4_0")
@@ -52,9 +63,8 @@ def test_llama_cpp_with_more_sequences_than_a_context_holds(measure, tiny_llama)
 
 def test_llama_cpp_computes_the_same_model_under_every_setting(tiny_llama, tmp_path):
     peer = pytest.importorskip("benchmarks.speed.peer_llama_cpp")
-    gguf_file = pytest.importorskip("benchmarks.speed.gguf_file")
     original = AutoModelForCausalLM.from_pretrained(tiny_llama)
-    gguf_file.write_gguf(original, tmp_path / "model.gguf", "Q8_0", layers=3)
+    gguf_file.write_files(tiny_llama, "Q8_0", {tmp_path / "model.gguf": None})
     prompts, steps = [[2, 9, 30, 11, 3], [2, 40, 3]], [[7, 8, 9, 10], [20, 21, 22, 23]]
     sequences = [prompts[i // 2] + [step[i] for step in steps] for i in range(4)]
     expected = np.stack([original(torch.tensor([ids])).logits[0, -1].detach() for ids in sequences])
