@@ -1,0 +1,1 @@
+"""Whether other engines run the policy that `posttrain export` gave them."""
