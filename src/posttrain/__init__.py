@@ -14,6 +14,7 @@ __all__ = [
     "check",
     "compare",
     "eval",
+    "export",
     "fit",
     "forecast",
     "grade",
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from posttrain.workflows.check import check
     from posttrain.workflows.compare import compare
     from posttrain.workflows.eval import eval
+    from posttrain.workflows.export import export
     from posttrain.workflows.fit import fit
     from posttrain.workflows.forecast import forecast
     from posttrain.workflows.grade import grade

@@ -35,6 +35,13 @@ COMMANDS = (
         function="posttrain.workflows.eval:eval",
     ),
     Command(
+        "export",
+        "Write a trained policy for transformers, llama.cpp or vLLM.",
+        settings="posttrain.exporting.settings:ExportSettings",
+        function="posttrain.workflows.export:export",
+        positional="folder",
+    ),
+    Command(
         "grade",
         "Grade a file of responses against their answers.",
         settings="posttrain.workflows.grade:GradeSettings",
