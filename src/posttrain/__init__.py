@@ -15,6 +15,7 @@ __all__ = [
     "compare",
     "doctor",
     "eval",
+    "export",
     "fit",
     "forecast",
     "grade",
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from posttrain.workflows.compare import compare
     from posttrain.workflows.doctor import doctor
     from posttrain.workflows.eval import eval
+    from posttrain.workflows.export import export
     from posttrain.workflows.fit import fit
     from posttrain.workflows.forecast import forecast
     from posttrain.workflows.grade import grade
