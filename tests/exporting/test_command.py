@@ -88,6 +88,7 @@ def test_a_run_in_fp32_is_rounded_only_when_asked(edited, tmp_path):
     ("settings", "message"),
     [
         ({"format": "compressed-tensors"}, "cannot hold w4a8.*--format gguf.*--quant w4a16"),
+        ({"format": "gguf", "quant": "fp8"}, "cannot hold fp8.*--quant w8a16"),
         ({"format": "gguf", "quant": "none"}, "--format hf"),
         ({"format": "hf", "weights": "dequantized", "quant": "none"}, "holds 8-bit or 4-bit"),
         ({"format": "hf", "weights": "master", "quant": "w8a8"}, "are unrounded"),

@@ -35,7 +35,7 @@ def body_of(model: Any, scheme: Scheme) -> list[LowBit]:
     """Routers and vision towers are not quantized."""
     decoder = recognise.decoder_of(model)
     return [
-        LowBit(f"{owner}.{name}", weight, scheme.weight_bits)
+        LowBit(f"{owner}.{name}", weight, scheme.body_bits)
         for owner, module in decoder.named_modules(prefix=recognise.name_of(model, decoder))
         if not recognise.is_router(module)
         for name, weight in recognise.weights_of(module).items()

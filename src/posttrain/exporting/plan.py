@@ -36,6 +36,12 @@ def _require_fit(settings: ExportSettings, quant: str, trained: str | None) -> N
             f"{asked} holds 8-bit or 4-bit weights, and {cause}. Use --quant w8a16 or --quant w4a16 to round "
             "them now, or --format hf --weights master to keep them in fp32."
         )
+    if quant == "fp8" and settings.format != "hf":
+        raise UserError(
+            f"--format {settings.format} cannot hold fp8 with a scale to every 32 weights. Use --format "
+            "hf, or "
+            "--quant w8a16 to round the master weights to integers."
+        )
     if settings.format == "compressed-tensors" and quant in _WEIGHTS_ALONE:
         raise UserError(
             f"--format compressed-tensors cannot hold {quant}: vLLM does not round activations to integers "
@@ -54,7 +60,7 @@ def _weight_notes(quant: str, trained: str | None) -> list[str]:
 
 
 def _activation_notes(settings: ExportSettings, quant: str, trained: str | None) -> list[str]:
-    rounded_in_training = (trained or quant) in _WEIGHTS_ALONE
+    rounded_in_training = (trained or quant) in (*_WEIGHTS_ALONE, "fp8")
     if settings.format == "gguf" and not rounded_in_training:
         return [
             f"On a CPU, llama.cpp rounds activations to 8 bits, which --quant {trained or quant} does not."

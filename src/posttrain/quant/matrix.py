@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from posttrain.kernels import FP8, Backend, Packed
+from posttrain.kernels import Backend, Packed
 from posttrain.quant.schemes import Scheme
 from posttrain.quant.weights import Weight
 
@@ -40,7 +40,7 @@ class Matrix:
 
     def bits(self, scheme: Scheme) -> int:
         return {
-            "body": FP8 if scheme.floating else scheme.weight_bits,
+            "body": scheme.body_bits,
             "head": scheme.head_bits,
             "router": 32,
         }[self.role]

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from posttrain.kernels import FP8
+
 
 @dataclass(frozen=True)
 class Scheme:
@@ -15,6 +17,10 @@ class Scheme:
     """Torch multiplies by the masters. No copy is packed, and a result's last bits depend on the batch."""
     floating: bool = False
     """The 8 bits are floats, except in the head."""
+
+    @property
+    def body_bits(self) -> int:
+        return FP8 if self.floating else self.weight_bits
 
     @property
     def head_bits(self) -> int:
