@@ -1,6 +1,7 @@
 """Reads TOML files as editors on any system save them."""
 
 import codecs
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -21,13 +22,25 @@ def read_toml(path: Path) -> dict[str, Any]:
 
     is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return tomllib.loads(raw.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        text = re.sub(r"\r\n?", "\n", raw.decode("utf-16" if is_utf16 else "utf-8-sig"))
     except UnicodeDecodeError:
         raise UserError(f"{path} is neither UTF-8 nor UTF-16 text. Save it as UTF-8.") from None
+    try:
+        return tomllib.loads(text)
     except RecursionError:
         raise UserError(f"{path} is nested too deeply. Settings are plain values or flat lists.") from None
     except ValueError as error:
-        raise UserError(
-            f"{path} is not valid TOML: {error}. "
-            "Write one `key = value` a line, with text in quotes (single quotes if it holds backslashes)."
-        ) from None
+        raise UserError(f"{path} is not valid TOML: {error}. {_advice(text, str(error))}") from None
+
+
+def _advice(text: str, error: str) -> str:
+    """What copying from a web page or a chat leaves behind is hard to see, so it is named."""
+    number = re.search(r"at line (\d+)", error)
+    line = text.split("\n")[int(number[1]) - 1] if number else ""
+    if line.lstrip().startswith("```"):
+        return "Remove the Markdown code fence."
+    if re.search(r"[^\S \t]", line):
+        return "The line has a no-break or other special space. Type plain spaces."
+    if re.search(r"= *\[? *[“”‘’„]", line):
+        return "The line has curly quotes. Type straight ones."
+    return "Write one `key = value` a line, with text in quotes (single quotes if it holds backslashes)."
