@@ -164,3 +164,22 @@ def test_help_and_version_import_no_torch(arguments):
     assert "posttrain" in done.stdout
     assert "posttrain.cli" in imported
     assert not imported & {"torch", "transformers", "sympy", "pyarrow"}
+
+
+@pytest.mark.parametrize("arguments", ["-h", "check -h", "fit --law nonsense --help"])
+def test_help_is_listed_as_a_switch_and_comes_before_any_check(arguments, capfd):
+    assert main(arguments.split()) == 0
+    shown = capfd.readouterr().out
+    assert "--help" in shown
+    assert "<bool>" not in shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [("check --data a.csv", "`posttrain check FILE`"), ("fit --source a.csv", "`posttrain fit SOURCE`")],
+)
+def test_a_flag_in_place_of_a_bare_argument_is_explained(arguments, advice, capfd):
+    assert main(arguments.split()) == 2
+    message = capfd.readouterr().err
+    assert advice in message
+    assert "--eval-data" not in message

@@ -98,6 +98,9 @@ def test_every_fault_is_reported_at_once():
         ("[rl]\nlr = 1", "top level"),
         ('config = "other.toml"', "cannot include another"),
         ('lr = 1\nmodel = "C:\\Users"', "line 2.*single quotes"),
+        ("```toml\nlr = 1\n```", "line 1.*code fence"),
+        ("lr = 1\nmodel\xa0= 'm'", "line 2.*no-break"),
+        ("model = “m”", "line 1.*curly quotes"),
         ('model = "é"'.encode("cp1252"), "Save it as UTF-8"),
         pytest.param("stop = " + "[" * 5000, "nested too deeply|not valid TOML", id="deep"),
         pytest.param("#" * (2**20 + 1), "over 1 MiB", id="large"),
@@ -106,6 +109,21 @@ def test_every_fault_is_reported_at_once():
 def test_a_bad_file_is_named_with_its_fault(config, content, message):
     with pytest.raises(UserError, match=message):
         Job(model="m", config=config(content))
+
+
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_any_line_end_is_read(config, end):
+    job = Job(config=config(end.join(["# A job", 'model = """a', 'b"""', "lr = 0.5"])))
+    assert (job.model, job.lr) == ("a\nb", 0.5)
+
+
+def test_a_missing_choice_lists_the_choices():
+    class Fit(Settings):
+        law: Literal["power", "sigmoid"]
+        """The law."""
+
+    with pytest.raises(UserError, match=r"^--law is required. The law. One of power, sigmoid.$"):
+        Fit()
 
 
 def test_a_command_takes_its_settings_as_keywords():

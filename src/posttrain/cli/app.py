@@ -16,6 +16,7 @@ from posttrain.cli.display import printable, reporting_to, say
 from posttrain.core import strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.interrupts import die_with_parent
+from posttrain.core.settings import flag
 
 DONE, USER_FAULT, INTERRUPTED = 0, 2, 130
 
@@ -29,12 +30,26 @@ _AS_JSON = inspect.Parameter(
 )
 
 
+def _show_help(context: typer.Context, wanted: bool) -> None:
+    if wanted:
+        typer.echo(context.get_help())
+        raise typer.Exit
+
+
+# In place of typer's own, which is listed as if it took a value.
+_Help = Annotated[
+    bool,
+    typer.Option("--help", "-h", metavar="", help="Show this and exit.", callback=_show_help, is_eager=True),
+]
+_HELP = inspect.Parameter("wants_help", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_Help)
+
+
 def main(arguments: Sequence[str] | None = None, commands: Sequence[Command] = COMMANDS) -> int:
     """Run one command line, and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
     console = Console(stderr=True)
     die_with_parent()
-    app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["--help", "-h"]})
+    app = typer.Typer(add_completion=False, context_settings={"help_option_names": []})
     app.callback()(_root)
     for command in commands:
         callback = _callback(command, console) if command.name in arguments else lambda: None  # only listed
@@ -45,9 +60,26 @@ def main(arguments: Sequence[str] | None = None, commands: Sequence[Command] = C
         say(console, f"error: {error}", "red")
         return USER_FAULT
     except typer.TyperException as error:
-        say(console, f"error: {error.format_message()}\nAdd --help to see the choices.", "red")
+        say(
+            console,
+            f"error: {_usage_fault(error, arguments, commands)}\nAdd --help to see the choices.",
+            "red",
+        )
         return USER_FAULT
     return int(status or DONE)
+
+
+def _usage_fault(error: typer.TyperException, arguments: Sequence[str], commands: Sequence[Command]) -> str:
+    """Some commands take their input as `--data`, so that is a likely slip on those that take it bare."""
+    unknown = getattr(error, "option_name", None)
+    for command in commands:
+        if (
+            command.name in arguments[:1]
+            and (bare := command.positional)
+            and unknown in ("--data", flag(bare))
+        ):
+            return f"{command.name} has no {unknown}. Write `posttrain {command.name} {bare.upper()}`."
+    return error.format_message()
 
 
 def _show_version(wanted: bool) -> None:
@@ -60,6 +92,7 @@ def _root(
     version: Annotated[
         bool, typer.Option("--version", metavar="", help="Show the version and exit.", callback=_show_version)
     ] = False,
+    wants_help: _Help = False,
 ) -> None:
     """Post-train Hugging Face models on your own machine."""
 
@@ -67,7 +100,7 @@ def _root(
 def _callback(command: Command, console: Console) -> Callable[..., int]:
     settings_class = resolve_name(command.settings)
 
-    def run(as_json: bool, **values: Any) -> int:
+    def run(as_json: bool, wants_help: bool, **values: Any) -> int:
         typed = {name: value for name, value in values.items() if value is not None}
         if command.positional and not typed.keys() & {command.positional, "config"}:
             raise typer.TyperException(f"{command.positional.upper()} is required.")
@@ -82,7 +115,7 @@ def _callback(command: Command, console: Console) -> Callable[..., int]:
             return INTERRUPTED
         return DONE
 
-    parameters = [*flags.parameters(settings_class, command.positional), _AS_JSON]
+    parameters = [*flags.parameters(settings_class, command.positional), _AS_JSON, _HELP]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {}
     return run

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 from rich.markup import escape
 
-from posttrain.core.settings import Settings, alternatives, flag, is_repeatable
+from posttrain.core.settings import Settings, alternatives, describe, flag, is_repeatable
 
 
 def parameters(settings_class: type[Settings], positional: str | None) -> list[inspect.Parameter]:
@@ -24,7 +24,9 @@ def parameters(settings_class: type[Settings], positional: str | None) -> list[i
 
 
 def _argument(settings_class: type[Settings], name: str) -> Any:
-    argument = typer.Argument(help=_help(settings_class, name), metavar=name.upper(), show_default=False)
+    argument = typer.Argument(
+        help=escape(help_of(settings_class, name)), metavar=name.upper(), show_default=False
+    )
     kind: Any = list[str] if is_repeatable(settings_class.model_fields[name].annotation) else str
     return Annotated[kind | None, argument]
 
@@ -34,29 +36,29 @@ def _option(settings_class: type[Settings], name: str) -> Any:
     is_switch = alternatives(annotation) == (bool,)
     option = typer.Option(
         f"{flag(name)}/{flag('no_' + name)}" if is_switch else flag(name),
-        help=_help(settings_class, name),
-        metavar="" if is_switch else _metavar(annotation),
+        help=escape(help_of(settings_class, name)),
+        metavar=metavar(annotation),
         show_default=False,
-        rich_help_panel=_group(settings_class, name),
+        rich_help_panel=group_of(settings_class, name),
     )
     kind = bool if is_switch else list[str] if is_repeatable(annotation) else str
     return Annotated[kind | None, option]
 
 
-def _metavar(annotation: Any) -> str:
+def metavar(annotation: Any) -> str:
+    """What stands for the value after a flag; nothing after a switch."""
+    if alternatives(annotation) == (bool,):
+        return ""
     kind = alternatives(annotation)[0]
     if get_origin(kind) is Annotated:
         kind = get_args(kind)[0]
     return "NAME" if get_origin(kind) is Literal else {int: "N", float: "X"}.get(kind, "TEXT")
 
 
-def _help(settings_class: type[Settings], name: str) -> str:
+def help_of(settings_class: type[Settings], name: str) -> str:
     field = settings_class.model_fields[name]
     default = field.get_default(call_default_factory=True)
-    sentences = (field.description or "").split()
-    for kind in alternatives(field.annotation):
-        if get_origin(kind) is Literal:
-            sentences.append(f"One of {', '.join(map(str, get_args(kind)))}.")
+    sentences = [describe(field)]
     if is_repeatable(field.annotation):
         sentences.append("Repeatable.")
     if field.is_required():
@@ -65,10 +67,10 @@ def _help(settings_class: type[Settings], name: str) -> str:
         sentences.append(f"Default: {'on' if default else 'off'}.")
     elif default not in (None, (), ""):
         sentences.append(f"Default: {default!r}.")
-    return escape(" ".join(sentences))
+    return " ".join(sentences).strip()
 
 
-def _group(settings_class: type[Settings], name: str) -> str | None:
+def group_of(settings_class: type[Settings], name: str) -> str | None:
     """The first class to declare the field, in words: `RewardModelSettings` gives "Reward model"."""
     owner = next(base for base in reversed(settings_class.__mro__) if name in inspect.get_annotations(base))
     title = re.sub(r"(?<=[a-z])[A-Z]", lambda m: " " + m[0].lower(), owner.__name__.removesuffix("Settings"))

@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import UnionType
-from typing import Any, ParamSpec, TypeVar, Union, cast, get_args, get_origin
+from typing import Any, Literal, ParamSpec, TypeVar, Union, cast, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
@@ -117,6 +117,20 @@ def is_repeatable(annotation: Any) -> bool:
     return any(get_origin(member) is tuple for member in alternatives(annotation))
 
 
+def choices(annotation: Any) -> tuple[Any, ...]:
+    """The values that a setting is limited to; empty if it is not."""
+    kinds = (kind for kind in alternatives(annotation) if get_origin(kind) is Literal)
+    return tuple(value for kind in kinds for value in get_args(kind))
+
+
+def describe(field: FieldInfo) -> str:
+    """A setting's docstring on one line, with its choices."""
+    words = (field.description or "").split()
+    if allowed := choices(field.annotation):
+        words.append(f"One of {', '.join(map(str, allowed))}.")
+    return " ".join(words)
+
+
 def _default(field: FieldInfo) -> Any:
     return inspect.Parameter.empty if field.is_required() else field.get_default(call_default_factory=True)
 
@@ -172,7 +186,7 @@ def _explain(error: ValidationError, settings_class: type[Settings], sources: Ma
         if not name:  # a rule between several settings, whose own message names them
             line = reason
         elif fault["type"] == "missing":
-            line = f"{flag(name)} is required. {settings_class.model_fields[name].description or ''}"
+            line = f"{flag(name)} is required. {describe(settings_class.model_fields[name])}"
         else:
             line = f"{flag(name)} {reprlib.repr(fault['input'])}{sources.get(name, '')}: {reason}"
         lines.setdefault(name, line.strip())
