@@ -4,9 +4,15 @@ from collections.abc import Sequence
 
 
 def text_table(rows: Sequence[Sequence[str]]) -> str:
-    """The first column is flush left, and the others flush right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
-        for name, *cells in rows
-    )
+    """The first row is the heading, and a column with nothing under it is left out.
+
+    The first column is flush left, and the others flush right.
+    """
+    names, *others = zip(*rows, strict=True)
+    columns = [_padded(names, "<"), *(_padded(cells, ">") for cells in others if any(cells[1:]))]
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+
+
+def _padded(cells: Sequence[str], side: str) -> list[str]:
+    width = max(map(len, cells))
+    return [f"{cell:{side}{width}}" for cell in cells]

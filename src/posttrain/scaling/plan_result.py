@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from posttrain.core.statistics import Interval
+from posttrain.core.text_table import text_table
 from posttrain.scaling.quantities import shown
-from posttrain.scaling.text import aligned, some_of, span
+from posttrain.scaling.text import some_of, span
 
 _OPTIONS_SHOWN = 10
 
@@ -57,12 +58,12 @@ class Plan:
         rows.append([self.outcome, shown(best.value), span(*best.interval), ""])
         sections = [
             f"{goal}: {best.name}".removesuffix(": "),
-            aligned(["", "Plan", "90% interval", ""], *rows),
+            text_table([["", "Plan", "90% interval", ""], *rows]),
         ]
         if self.others:
             options = [best, *self.others][:_OPTIONS_SHOWN]
             heading = ["Model", "Chance best", self.outcome, "90% interval", "flops", *_practical(best)]
-            sections.append(aligned(heading, *map(_row, options)))
+            sections.append(text_table([heading, *map(_row, options)]))
         if (hidden := len(self.others) + 1 - _OPTIONS_SHOWN) > 0:
             sections.append(f"--json lists {hidden} more.")
         if self.left_out:

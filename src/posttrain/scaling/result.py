@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from posttrain.core.text_table import text_table
 from posttrain.scaling.backtest import Backtest, Trial
 from posttrain.scaling.curves import Curves
 from posttrain.scaling.findings import Efficiency
@@ -14,7 +15,7 @@ from posttrain.scaling.parameters import Parameter
 from posttrain.scaling.points import Points
 from posttrain.scaling.quantities import short, shown
 from posttrain.scaling.reading import Rejected
-from posttrain.scaling.text import aligned, span
+from posttrain.scaling.text import span
 
 FORMAT = 1
 
@@ -77,22 +78,26 @@ class Fit:
         sections = [
             f"{self.law}: {self.formula}\n{self.points:,} points{''.join(f', {each}' for each in renamed)}. "
             f"R² {self.r2:.3f}{baseline}.",
-            aligned(
-                ["", "Value", f"90% interval, by {self.resampled_by}", ""],
-                *(
-                    [
-                        name,
-                        shown(each.value),
-                        span(*each.interval),
-                        "" if each.identified else "not identified",
-                    ]
-                    for name, each in self.parameters.items()
-                ),
+            text_table(
+                [
+                    ["", "Value", f"90% interval, by {self.resampled_by}", ""],
+                    *(
+                        [
+                            name,
+                            shown(each.value),
+                            span(*each.interval),
+                            "" if each.identified else "not identified",
+                        ]
+                        for name, each in self.parameters.items()
+                    ),
+                ]
             ),
-            aligned(
-                ["Held out", "Error", "Naive forecast's"],
-                ["Late steps", *_errors(self.backtest.steps)],
-                ["Largest size", *_errors(self.backtest.size)],
+            text_table(
+                [
+                    ["Held out", "Error", "Naive forecast's"],
+                    ["Late steps", *_errors(self.backtest.steps)],
+                    ["Largest size", *_errors(self.backtest.size)],
+                ]
             ),
             _efficiency_table(self.efficiency),
             "\n".join(self.findings),
@@ -115,14 +120,16 @@ class GroupedFit:
         fits = list(self.groups.values())
         names = dict.fromkeys(name for fit in fits for name in fit.parameters)
         sizes = sorted({each.params for fit in fits for each in fit.efficiency})
-        table = aligned(
-            [self.group, *self.groups],
-            ["Points", *(f"{fit.points:,}" for fit in fits)],
-            *([name, *(_parameter(fit.parameters.get(name)) for fit in fits)] for name in names),
-            *([f"k at {short(size)}", *(_efficiency_at(fit, size) for fit in fits)] for size in sizes),
-            ["R²", *(f"{fit.r2:.3f}" for fit in fits)],
-            ["Late steps", *(_beside_naive(fit.backtest.steps) for fit in fits)],
-            ["Largest size", *(_beside_naive(fit.backtest.size) for fit in fits)],
+        table = text_table(
+            [
+                [self.group, *self.groups],
+                ["Points", *(f"{fit.points:,}" for fit in fits)],
+                *([name, *(_parameter(fit.parameters.get(name)) for fit in fits)] for name in names),
+                *([f"k at {short(size)}", *(_efficiency_at(fit, size) for fit in fits)] for size in sizes),
+                ["R²", *(f"{fit.r2:.3f}" for fit in fits)],
+                ["Late steps", *(_beside_naive(fit.backtest.steps) for fit in fits)],
+                ["Largest size", *(_beside_naive(fit.backtest.size) for fit in fits)],
+            ]
         )
         legend = "In brackets, 90% intervals; ? means not identified. The last two rows are held-out errors."
         findings = [f"{name}: {line}" for name, fit in self.groups.items() for line in fit.findings]
@@ -158,4 +165,4 @@ def _efficiency_table(sizes: Sequence[Efficiency]) -> str:
         for each in sizes
     ]
     heading = ["Size", "Efficiency k", "90% interval", "Measured per sample", "Measured per FLOP"]
-    return aligned(heading, *rows) if rows else ""
+    return text_table([heading, *rows]) if rows else ""
