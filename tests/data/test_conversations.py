@@ -113,3 +113,37 @@ def test_a_stray_row_of_another_layout_is_the_one_left_out(jsonl):
     *chats, stray = Conversations(str(jsonl([LAYOUTS["messages"]] * 3 + [LAYOUTS["alpaca"]])))
     assert [each.messages for each in chats] == [PLAIN] * 3
     assert stray.reason == "empty prompt: the row has no 'messages'"
+
+
+@pytest.mark.parametrize("spelling", ["Human:", "human.", "ｕｓｅｒ"])
+def test_a_role_is_known_however_it_is_typed(jsonl, spelling):
+    [row] = Conversations(str(jsonl([{"messages": [PLAIN[0] | {"role": spelling}, PLAIN[1]]}])))
+    assert row.messages == PLAIN
+
+
+def test_an_unknown_role_is_kept_and_named_once(jsonl, caplog):
+    chat = {"messages": [PLAIN[0], {"role": "asistant", "content": "2"}, *PLAIN]}
+    assert [len(row.messages) for row in Conversations(str(jsonl([chat] * 3)))] == [4] * 3
+    [warning] = caplog.messages
+    assert "line 1: the role 'asistant'" in warning
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        ({"messages": [{"role": "user", "content": None}, PLAIN[1], *PLAIN]}, "an empty user turn"),
+        ({"question": "q", "answer": "#DIV/0!"}, "the response is the placeholder #DIV/0!"),
+        ({"question": "q", "answer": "a", "image": "\ud800"}, "is not valid text"),
+        ({"question": "q", "answer": "a", "image": "data:image/png;base64,é"}, "not base64"),
+        ({"prompt": "[{'role': 'user', 'content': {1, 2}}]", "answer": "a"}, "not valid JSON"),
+    ],
+)
+def test_a_damaged_row_is_left_out_with_its_cause(jsonl, row, reason):
+    [rejected] = Conversations(str(jsonl([row])))
+    assert reason in rejected.reason
+
+
+def test_cells_printed_by_python_read_as_their_json_would(jsonl):
+    row = {"prompt": "[{'role': 'user', 'content': 'q', 1: 2}]", "history": "[('Hi', 'Yo')]", "answer": "a"}
+    [read] = Conversations(str(jsonl([row])))
+    assert [each["content"] for each in read.messages] == ["Hi", "Yo", "q", "a"]

@@ -1,7 +1,10 @@
 import subprocess
 import sys
 
+import pytest
+
 import posttrain
+from posttrain.data import Conversations
 
 ROWS = [
     {"question": "One?", "answer": "1"},
@@ -26,6 +29,20 @@ def test_with_a_model_it_counts_tokens_and_shows_the_cut(jsonl, tiny_model, monk
     result = posttrain.check(jsonl(ROWS), model=tiny_model(chat=True), max_tokens=30, show=3)
     assert (result.unit, result.cut, result.shown_row) == ("tokens", [4], 4)
     assert str(result).endswith("user: Three?<turn>assistant:⟦ 333333⟧")
+
+
+def test_a_file_for_grade_can_be_checked_but_not_trained_on(jsonl):
+    path = jsonl([{"completion": "So 4.", "ground_truth": "4"}, {"completion": "5", "ground_truth": ""}])
+    result = posttrain.check(path)
+    assert (result.layout, result.rows, result.usable) == ("completion/ground_truth", 2, 1)
+    with pytest.raises(posttrain.UserError, match="no prompt column"):
+        Conversations(str(path))
+
+
+def test_decimal_commas_are_warned_of_before_training(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("question;answer\nOne?;1\nHalf of five?;2,5\n")
+    posttrain.check(tmp_path / "a.csv")
+    assert "line 3: the answer '2,5' seems to have a decimal comma" in caplog.text
 
 
 def test_without_a_model_it_needs_no_torch(jsonl):

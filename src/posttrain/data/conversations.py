@@ -54,9 +54,13 @@ class Conversations:
         reading: Reading | None = None,
         *,
         need_replies: bool = True,
+        or_graded: bool = False,
     ) -> None:
-        """Without `need_replies`, a table that holds only prompts is read as it is."""
-        self.layout = Layout(source, split, reading or Reading(), roles.REPLY)
+        """Without `need_replies`, a table that holds only prompts is read as it is.
+
+        `or_graded` also takes a file for `grade`, as `Layout` does.
+        """
+        self.layout = Layout(source, split, reading or Reading(), roles.REPLY, or_graded=or_graded)
         self.has_replies = bool(self.layout.reply_column) or self.layout.is_chat
         if need_replies and not self.has_replies:
             self.layout.table.require(roles.REPLY)

@@ -10,7 +10,7 @@ from posttrain.data import roles
 from posttrain.data.builtin import find_builtin
 from posttrain.data.choices import ChoiceReader
 from posttrain.data.illustrate import illustrate
-from posttrain.data.messages import Message, as_messages, as_text_or_messages, pictures_in
+from posttrain.data.messages import SPEAKERS, Message, as_messages, as_text_or_messages, pictures_in, text_of
 from posttrain.data.prompt_format import PromptFormat
 from posttrain.data.prompts import PromptReader
 from posttrain.data.rejected import UnusableRow
@@ -19,6 +19,8 @@ from posttrain.data.values import as_list, as_text
 from posttrain.tables import Row, Split, fold, lookup, parse_roles, read_rows
 
 logger = logging.getLogger(__name__)
+
+_ROLES_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,13 @@ class Exchange:
 
 
 class Layout:
-    def __init__(self, source: str, split: Split, reading: Reading, reply: Role) -> None:
-        """`reply` is the role that the caller wants beside the prompt: a gold answer, or text to train on."""
+    def __init__(
+        self, source: str, split: Split, reading: Reading, reply: Role, *, or_graded: bool = False
+    ) -> None:
+        """`reply` is the role that the caller wants beside the prompt: a gold answer, or text to train on.
+
+        With `or_graded`, a file for `grade` is read too. It has no prompts, so its responses stand in.
+        """
         chosen = parse_roles(reading.columns, [role.name for role in roles.OF_EXAMPLES])
         template = None if reading.prompt_format is None else PromptFormat(reading.prompt_format)
         self.defaults: Mapping[str, object] = {}
@@ -61,6 +68,8 @@ class Layout:
             rows = read_rows(source, split=split, expected=[*names, *(template.fields if template else ())])
 
         self.table = table = Columns(source, rows, chosen)
+        if or_graded and not (chosen or template):
+            table.chosen = _graded_columns(table)
         self.formatted = template is not None
         self.reply_column = table.find(
             reply, stand_in=roles.RESPONSE if reply is roles.ANSWER else roles.ANSWER
@@ -72,6 +81,7 @@ class Layout:
         )
         self._image_folders = [Path(reading.image_folder).expanduser()] if reading.image_folder else []
         self._warned_of_instances = False
+        self._speakers = set(SPEAKERS)
         first = self._prompts.column and table.first_value(self._prompts.column)
         self.is_chat = isinstance(first, list) or (isinstance(first, str) and first.lstrip().startswith("[{"))
         self._is_sharegpt = self.is_chat and any(key in str(first)[:2000] for key in ("'from':", '"from":'))
@@ -103,6 +113,7 @@ class Layout:
             asked = len(turns) - len(later)
             if opening or pictures_in(turns):
                 prompt, later = turns[:asked], turns[asked:]
+        self._check_turns(as_messages(prompt) + later, row)
         return Exchange(prompt, later, as_list(lookup(row, self._tools)) if self._tools else [], choices)
 
     def _chat_column(self) -> str | None:
@@ -129,9 +140,29 @@ class Layout:
                 raise UnusableRow("the history is not a list of [prompt, response] pairs")
         return turns
 
+    def _check_turns(self, turns: list[Message], row: Row) -> None:
+        """A misspelt role would keep a reply from being trained on, but some templates have their own."""
+        for turn in turns:
+            if turn["role"] == "user" and not text_of(turn).strip():
+                raise UnusableRow("an empty user turn")
+            if turn["role"] not in self._speakers and len(self._speakers) < len(SPEAKERS) + _ROLES_NAMED:
+                self._speakers.add(turn["role"])
+                logger.warning(
+                    "%s: the role %.40r is not user, assistant, system or tool. Such turns go to the chat "
+                    "template as they are, and are not trained on.",
+                    *(row.where, turn["role"]),
+                )
+
     def _warn_of_instances(self, row: Row) -> None:
         if self._warned_of_instances or self.reply_column != "instances.0.output":
             return
         if len(as_list(lookup(row, "instances"))) > 1:
             self._warned_of_instances = True
             logger.warning("%s has several instances. Only the first is read, here and later.", row.where)
+
+
+def _graded_columns(table: Columns) -> dict[str, str]:
+    if any(map(table.has, roles.expected_names([roles.PROMPT], {}))):
+        return {}
+    response, answer = table.find(roles.RESPONSE), table.find(roles.GOLD)
+    return {roles.PROMPT.name: response, roles.REPLY.name: answer} if response and answer else {}

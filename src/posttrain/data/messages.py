@@ -5,6 +5,7 @@ A message's content is text, unless it holds an image: then it is a list of text
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from posttrain.data.values import as_text, parse_printed
 Message = dict[str, Any]
 
 IMAGE_MARK = "<image>"
+SPEAKERS = ("user", "assistant", "system", "developer", "tool", "function", "ipython")
 _PRINTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _SHAREGPT_ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -61,7 +63,8 @@ def pictures_in(messages: Iterable[Mapping[str, Any]]) -> list[Picture]:
 def _as_message(item: Any) -> Message:
     if not isinstance(item, dict) or not isinstance(role := item.get("role") or item.get("from"), str):
         raise UnusableRow("a list or object where text, or messages with role and content, should be")
-    role, content = role.strip().lower(), item.get("content", item.get("value"))
+    role = unicodedata.normalize("NFKC", role).strip().lower().rstrip(".:")
+    content = item.get("content", item.get("value"))
     # Parquet gives every message all the fields that any has, as nulls.
     rest = {
         key: value for key, value in item.items() if value not in (None, []) and key not in ("from", "value")

@@ -1,7 +1,6 @@
 """A row's images: found, checked and decoded to upright RGB, however they were saved."""
 
 import base64
-import binascii
 import functools
 import hashlib
 import io
@@ -44,7 +43,7 @@ def find_picture(value: Any, *folders: Path) -> Picture:
     if isinstance(value, str) and value.startswith("data:"):
         try:
             value = base64.b64decode(value.partition(",")[2])
-        except binascii.Error:
+        except ValueError:
             raise UnusableRow("an image's data URL is not base64") from None
     if isinstance(value, bytes):
         return Picture(value, *_inspect(value, "an inline image"))
@@ -59,6 +58,8 @@ def find_picture(value: Any, *folders: Path) -> Picture:
         return _from_file(path, path.stat().st_mtime_ns)
     except OSError as error:
         raise UnusableRow(f"the image {path} cannot be read: {error.strerror}") from None
+    except UnicodeError:
+        raise UnusableRow(f"the image path {name!a:.80} is not valid text on this system") from None
 
 
 @functools.lru_cache(maxsize=1 << 14)  # rows often share an image

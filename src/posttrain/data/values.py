@@ -17,7 +17,8 @@ from posttrain.tables import MISSING
 _TYPESET_NUMBER = re.compile(r"[-−]?(\d+|\d{1,3}([\xa0\u202f]\d{3})+)(\.\d+)?")
 _WHOLE_WITH_POINT = re.compile(r"-?(0|[1-9]\d*)\.0+", re.ASCII)
 _WITH_EXPONENT = re.compile(r"-?\d(\.\d+)?[eE][-+]\d\d?", re.ASCII)
-_PLACEHOLDER = re.compile(r"nan|null|#?n/a|#(div/0|value|ref|num|null)!|#name\?", re.IGNORECASE)
+_FAILED_CELL = re.compile(r"nan|#n/a|#(div/0|value|ref|num|null)!|#name\?", re.IGNORECASE)
+_PLACEHOLDER = re.compile(rf"{_FAILED_CELL.pattern}|null|n/a", re.IGNORECASE)
 # In JSON, the undoubled backslash of \frac, \boxed, \times or \text makes a control character.
 _EATEN_BACKSLASH = re.compile(r"[\x08\x0c][a-z]|\t(imes|ext|heta)")
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -69,6 +70,8 @@ def as_answer(value: Any) -> str:
 
 def as_reply(text: str) -> str:
     """A response is kept as written, unless it is only a number, which spreadsheets respell."""
+    if _FAILED_CELL.fullmatch(text):
+        raise UnusableRow(f"the response is the placeholder {text}")
     is_number = any(form.fullmatch(text) for form in (_TYPESET_NUMBER, _WITH_EXPONENT))
     return as_answer(text) if is_number else text
 
@@ -86,7 +89,7 @@ def parse_printed(text: str) -> Any:
         return json.loads(text)
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError), warnings.catch_warnings():
         warnings.simplefilter("error")  # an undoubled backslash is no Python literal
-        return ast.literal_eval(text.strip())
+        return json.loads(json.dumps(ast.literal_eval(text.strip())))  # only what JSON could have held
     return text
 
 

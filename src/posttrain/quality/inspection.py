@@ -11,6 +11,7 @@ import numpy as np
 
 from posttrain.core import progress
 from posttrain.data import Conversation, Conversations, Rejected, UnusableRow
+from posttrain.data.answers import DecimalCommas
 from posttrain.data.messages import is_trained, pictures_in, text_of
 from posttrain.data.rejected import summarise
 
@@ -113,7 +114,7 @@ def inspect(
     prompts, responses, counts = array("q"), array("q"), Counter[str]()
     rejected, overlap, cut = list[Rejected](), list[int](), list[int]()
     seen_rows, seen_prompts = set[bytes](), set[bytes]()
-    shown_row, view = None, []
+    shown_row, view, commas = None, [], DecimalCommas()
     template = template if data.has_replies else None
     with progress.task("Reading") as task:
         for row in data:
@@ -134,6 +135,7 @@ def inspect(
             counts["duplicates" if whole in seen_rows else "repeated_prompts"] += prompt in seen_prompts
             counts["multi_turn"] += sum(each["role"] == "user" for each in row.messages) > 1
             counts["with_images"] += bool(pictures_in(row.messages))
+            commas.note(row.response, row.where)
             seen_rows.add(whole)
             seen_prompts.add(prompt)
             overlap += [row.row] if held_out and prompt in held_out else []
@@ -143,6 +145,7 @@ def inspect(
                     row.row,
                     template.show(transcript) if template and transcript else _turns(row),
                 )
+    commas.warn()
     return CheckResult(
         layout=data.layout.name,
         rows=task.done,

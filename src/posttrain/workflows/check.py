@@ -1,8 +1,5 @@
 """`posttrain check`: what a data set holds, before any time is spent on it."""
 
-from contextlib import suppress
-from dataclasses import replace
-
 from pydantic import Field
 
 from posttrain.core.errors import UserError
@@ -29,7 +26,8 @@ class CheckSettings(ReadingSettings):
 def check(settings: CheckSettings) -> CheckResult:
     """Report a data set's layout, lengths, duplicates and unusable rows."""
     reading = Reading.of(vars(settings))
-    data, held_out, template = _open(settings.file, reading), None, None
+    data = Conversations(settings.file, "train", reading, need_replies=False, or_graded=True)
+    held_out, template = None, None
     if settings.eval_data:
         others = Conversations(settings.eval_data, "test", reading, need_replies=False)
         held_out = {prompt_key(row) for row in others if isinstance(row, Conversation)}
@@ -43,15 +41,3 @@ def check(settings: CheckSettings) -> CheckResult:
     if settings.show >= result.rows:
         raise UserError(f"--show {settings.show}: the rows of {settings.file} are 0 to {result.rows - 1}.")
     return result
-
-
-def _open(source: str, reading: Reading) -> Conversations:
-    try:
-        return Conversations(source, "train", reading, need_replies=False)
-    except UserError:
-        with suppress(UserError):  # a file for `grade` has no prompts: its responses are what is read
-            if not reading.columns:
-                return Conversations(
-                    source, "train", replace(reading, columns=["prompt=response", "response=answer"])
-                )
-        raise
