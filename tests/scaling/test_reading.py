@@ -34,6 +34,7 @@ def file(tmp_path):
     "text",
     [
         CLEAN,
+        f"```csv\n{CLEAN}```\n",
         "My runs\n\nSize;Samples;Loss\n0,5B;1.024;0,875\n500M;2.048;0,75\n7B;1.024;0,625\n7B;2.048;0,5\n",
         'Size (B),samples,accuracy\n0.5,"1,024",12.5%\n0.5,"2,048",25%\n7,"1,024",37.5%\n7,"2,048",50%\n',
         "params,samples,score\n5e8,1024,12.5\n5e8,2048,25\n7e9,1024,37.5\n7e9,2048,50\n",
@@ -161,6 +162,53 @@ def test_a_verl_log_among_other_output_and_after_a_restart(file, caplog):
     assert "logged twice" in caplog.text
 
 
+VERL = "step:1 - critic/score/mean:0.25 - lr:1e-06\n"
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        b"step:2 - critic/score/mean:0.5Training Progress: 5%\n",
+        b"step:2 - critic/score/mean:tensor(0.5) - timing_s/step:7 - lr:0\n",
+        b"step:0 - lr:0(pid=7) step:2 - critic/score/mean:5e-1\n",
+        "█ 5%".encode() + b"\xe2\x96\rstep:2 - critic/score/mean:0.5\r\n",
+        b"step:" + b"9" * 5000 + b" - lr:0\nstep:2 - critic/score/mean:0.5\n",
+    ],
+    ids=["glued", "wrapped", "two in a line", "half a character", "endless step"],
+)
+def test_a_verl_log_that_other_processes_wrote_into(tmp_path, more):
+    (tmp_path / "job.log").write_bytes(VERL.encode() + more)
+    assert values(read(tmp_path / "job.log", "rl-sigmoid")) == [(1, 0.25), (2, 0.5)]
+
+
+def test_a_number_that_a_kill_cut_short_is_not_read(file, caplog):
+    path = file(VERL + "step:2 - critic/score/mean:0.", "job.log")
+    assert values(read(path, "rl-sigmoid")) == [(1, 0.25)]
+    assert "job.log line 2 has no line end" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Step,a - b - eval/accuracy,a - b - _step,a - b - _step__MIN\n1,0.25,1,1\n2,0.5,2,2\n",
+        "Wall time,Step,Value\n1.5,1,0.25\n2.5,2,0.5\n",
+    ],
+    ids=["wandb", "tensorboard"],
+)
+def test_a_chart_as_its_tracker_downloads_it(file, text):
+    assert values(read(file(text), "rl-sigmoid")) == [(1, 0.25), (2, 0.5)]
+
+
+def test_a_loss_with_a_decimal_comma_settles_how_the_counts_are_read(file):
+    path = file("params (B);tokens;loss\n1,500;2.048;2,125\n")
+    assert values(read(path, "chinchilla")) == [(1.5e9, 2048, 2.125)]
+
+
+def test_a_trainer_that_has_logged_nothing(file):
+    with pytest.raises(UserError, match="holds no measurements yet"):
+        read(file('{"epoch": 0, "log_history": []}', "trainer_state.json"))
+
+
 def test_a_wandb_export_holds_several_runs_of_different_lengths(file, caplog):
     path = file(
         '"Step","small - eval/accuracy","small - eval/accuracy__MIN","large - eval/accuracy"\n'
@@ -180,7 +228,7 @@ def test_a_compressed_log_that_was_cut_short(tmp_path):
         read(tmp_path / "job.log.gz")
 
 
-def test_tensorboard_events(tmp_path):
+def test_tensorboard_events(tmp_path, caplog):
     pytest.importorskip("tensorboard")
     from torch.utils.tensorboard import SummaryWriter
 
@@ -191,6 +239,11 @@ def test_tensorboard_events(tmp_path):
             writer.add_scalar("eval/loss", 2.5, 2, new_style=new_style)
             writer.add_scalar("train/num_input_tokens_seen", 4096, 2)
     assert values(read(tmp_path, "chinchilla")) == [(1e9, 4096, 2.5), (7e9, 4096, 2.5)]
+    assert not caplog.messages
+    [events] = (tmp_path / "qwen-1B").iterdir()
+    events.write_bytes(events.read_bytes()[:-5])
+    assert values(read(events, "fine-tuning")) == [(1e9, 2, 2.5)]
+    assert "damaged or unfinished after step 2" in caplog.text
     (tmp_path / "events.out.tfevents.1").write_bytes(b"not events at all, but long enough")
     with pytest.raises(UserError, match="holds no TensorBoard events"):
         read(tmp_path / "events.out.tfevents.1")

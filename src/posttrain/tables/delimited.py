@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_LINES = 50
+_FENCE = "```"
 
 
 class _Header(NamedTuple):
@@ -41,8 +42,11 @@ def read_delimited(path: Path, expected: Collection[str]) -> Iterator[Row]:
         logger.warning("%s: line %d is the header; skipped the text above it.", path, header.lines_above + 1)
 
     body = chain(sample[header.lines_above :], lines)
+    is_fenced = any(line.startswith(_FENCE) for line in sample[: header.lines_above])
     names: list[str] = []
     for where, cells, text in _records(body, header, path):
+        if is_fenced and text.strip() == _FENCE:
+            continue
         if not names:
             names, header_text = _names(cells, where), text
         elif any(cell.strip() for cell in cells[len(names) :]):

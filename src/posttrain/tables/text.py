@@ -31,9 +31,9 @@ _UTF8_CHARACTER = re.compile("[^\x00-\x7f\udc80-\udcff]")
 _NOT_WINDOWS_1252 = re.compile("[\udcc0-\udcff]{4}|[\udc81\udc8d\udc8f\udc90\udc9d]")
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """Whole lines, with every kind of line end as "\\n"."""
-    for number, line in enumerate(read_pieces(path, MAX_ROW_CHARACTERS + 1), 1):
+def read_lines(path: Path, *, lossy: bool = False) -> Iterator[str]:
+    """Whole lines, with every kind of line end as "\\n". If `lossy`, bytes that are no text become U+FFFD."""
+    for number, line in enumerate(read_pieces(path, MAX_ROW_CHARACTERS + 1, lossy=lossy), 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise too_large(f"{path} line {number}")
         yield line
@@ -53,14 +53,14 @@ def first_lines(path: Path, count: int) -> list[str]:
     return [*lines, line.strip()] if line.strip() else lines
 
 
-def read_pieces(path: Path, size: int, *, quiet: bool = False) -> Iterator[str]:
+def read_pieces(path: Path, size: int, *, quiet: bool = False, lossy: bool = False) -> Iterator[str]:
     """Lines, with those longer than `size` in several pieces."""
     line = 1
     seen_utf8 = seen_windows = False
     with path.open("rb") as file:
         binary = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
         encoding = _encoding(binary.peek(64), path)
-        errors = "surrogateescape" if encoding == "utf-8" else "strict"
+        errors = "replace" if lossy else "surrogateescape" if encoding == "utf-8" else "strict"
         with io.TextIOWrapper(binary, encoding, errors) as text:
             while piece := text.readline(size):
                 if not piece.isascii():

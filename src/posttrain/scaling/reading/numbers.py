@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import PurePath
 
 import numpy as np
@@ -30,8 +31,7 @@ class Numbers:
         self.table, self._chosen, self._constants = table, chosen, constants
         self.origins: dict[str, str] = {}
         """Where each role that was found came from."""
-        cells = (cell for row in table.rows for cell in row.values.values() if isinstance(cell, str))
-        self._decimal_comma = any(map(_DECIMAL_COMMA.fullmatch, cells))
+        self._decimal_comma = _has_decimal_commas(table, chosen)
 
     def find(self, role: str) -> Array | None:
         if role in self._constants:
@@ -66,8 +66,8 @@ class Numbers:
             lacks_loss = self.table.is_log or "score" in self._chosen or self.find("loss") is None
             role = "score" if lacks_loss and self.find("score") is not None else role
         values = self.find(role)
-        if values is None and roles.CELL in self.table.columns:
-            values, self.origins[role] = self.read(roles.CELL, role), roles.CELL
+        if values is None and (cell := roles.named(self.table, roles.CELL)):
+            values, self.origins[role] = self.read(cell, role), cell
         if values is None:
             raise self._absent(role)
         if role == "loss":
@@ -127,6 +127,17 @@ class Numbers:
     def _absent(self, role: str) -> UserError:
         advice = f"Name it with --column {role}=NAME"
         if role in ("params", "pretrain_tokens"):
-            advice += f", or give its value, as in --set {role}=7B"
+            advice = f"Give its value, as in --set {role}=7B, or name it with --column {role}=NAME"
         columns = ", ".join(self.table.columns[:60])
         return UserError(f"{self.table.name} has no column for {role}. {advice}. Its columns: {columns}.")
+
+
+def _has_decimal_commas(table: Table, chosen: Mapping[str, str]) -> bool:
+    """`1,234` could be either as a count, but as a loss it settles how the table's counts are written."""
+    cells = (cell for row in table.rows for cell in row.values.values() if isinstance(cell, str))
+    if any(map(_DECIMAL_COMMA.fullmatch, cells)):
+        return True
+    with suppress(UserError):  # raised again, if the law needs a loss
+        losses = table.cells(roles.column_for(table, "loss", chosen) or roles.CELL)
+        return any(re.fullmatch(r"\s*\d,\d{3}\s*", cell) for cell in losses if isinstance(cell, str))
+    return False

@@ -10,7 +10,7 @@ from pathlib import Path
 from posttrain.core.errors import UserError
 from posttrain.scaling.reading import trainers
 from posttrain.scaling.reading.run_folders import CONFIG, METRICS, read_run
-from posttrain.scaling.reading.table import Table, log_of
+from posttrain.scaling.reading.table import Table
 from posttrain.tables import read_rows
 from posttrain.tables.files import table_suffix
 from posttrain.tables.text import first_lines
@@ -43,7 +43,7 @@ def _runs_in(folder: Path) -> list[Table] | None:
         # Every checkpoint repeats the log so far, so each run's longest is the one to read.
         by_length = sorted(states, key=lambda state: state.stat().st_size)
         longest = {re.sub(r"[/\\]?checkpoint-\d+$", "", str(state.parent)): state for state in by_length}
-        return [log_of(run, read_rows(state)) for run, state in sorted(longest.items())]
+        return [trainers.read_trainer_state(run, state) for run, state in sorted(longest.items())]
     if events := sorted(filter(Path.is_file, folder.rglob(_EVENTS)), key=lambda file: file.parent):
         runs = itertools.groupby(events, lambda file: file.parent)
         return [trainers.read_tensorboard(run, list(files)) for run, files in runs]
@@ -56,11 +56,11 @@ def _runs_of(file: Path) -> list[Table] | None:
     if file.name == METRICS or (file.name == CONFIG and file.with_name(METRICS).is_file()):
         return read_run(file.parent)
     if table_suffix(file) == ".json" and '"log_history"' in "".join(first_lines(file, 50)):
-        return [log_of(str(file), read_rows(file))]
+        return [trainers.read_trainer_state(str(file), file)]
     if table_suffix(file):
         return None
     if log := trainers.read_verl(file):
         return [log]
-    if file.suffix in (".log", ".out"):
+    if file.suffix.lower() in (".log", ".out"):
         raise UserError(f"{file} has no metric lines like verl's `step:1 - critic/score/mean:0.4 - ...`.")
     return None

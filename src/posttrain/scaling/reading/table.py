@@ -34,7 +34,9 @@ def log_of(name: str, rows: Iterable[Row]) -> Table:
     steps: dict[Any, Row] = {}
     redone = []
     for row in rows:
-        earlier = steps.get(step := str(row.values.get("step")), row).values
+        step = row.values.get("step")
+        step = step if isinstance(step, int | float | str) else row.where
+        earlier = steps.get(step, row).values
         if any(earlier.get(key, value) != value for key, value in row.values.items() if value == value):
             redone.append(row)
         steps[step] = replace(row, values=earlier | row.values)

@@ -1,28 +1,43 @@
 """The logs of other trainers: `transformers` and TRL, verl, Weights & Biases, and TensorBoard."""
 
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from posttrain.core.errors import UserError
 from posttrain.scaling.reading.table import Table, log_of
-from posttrain.tables import Row
+from posttrain.tables import Row, fold, read_rows
 from posttrain.tables.text import read_lines
 
+logger = logging.getLogger(__name__)
+
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_VERL_STEP = re.compile(r"\bstep:(\d+) - (.*)")
-_VERL_METRIC = re.compile(r"(.+):(?:np\.\w+\()?([-+\w.]+)\)?")
+_VERL_STEP = re.compile(r"(?<![\w/])step:(\d{1,15}) - ")
+# A value may be wrapped, as in np.float64(0.5), and another process's output may follow it directly.
+_VERL_METRIC = re.compile(r"(.+?):(?:[\w.]{1,20}\()?([-+]?\.?\d[\d.]*(?:[eE][-+]?\d+)?|[-+]?\w+)")
 _WANDB_HEADING = re.compile(r"(.+) - (.+)")
+_RECORD_FRAME_BYTES = 16
+"""An event file has a length and two checksums around each record."""
+
+
+def read_trainer_state(name: str, path: Path) -> Table:
+    """With an empty history, the file reads as one row, which is no measurement."""
+    return log_of(name, (row for row in read_rows(path) if "log_history" not in row.values))
 
 
 def read_verl(path: Path) -> Table | None:
     """The lines like `step:3 - critic/score/mean:0.41 - ...`, among whatever else the job printed."""
     rows = []
-    for number, line in enumerate(read_lines(path), 1):
-        if found := _VERL_STEP.search(_COLOUR.sub("", line)):
-            metrics = (_VERL_METRIC.match(part.strip()) for part in found[2].split(" - "))
-            values = {"step": int(found[1])} | {metric[1]: metric[2] for metric in metrics if metric}
-            rows.append(Row(values, f"{path} line {number}"))
+    # Processes that share a console cut into each other's progress bars, in the middle of a character.
+    for number, line in enumerate(read_lines(path, lossy=True), 1):
+        where, (_, *steps) = f"{path} line {number}", _VERL_STEP.split(_COLOUR.sub("", line))
+        if steps and not line.endswith("\n"):
+            logger.warning("%s has no line end, so its last value may be cut short, and is left out.", where)
+            steps[-1] = steps[-1].rpartition(" - ")[0]
+        for step, text in zip(steps[::2], steps[1::2], strict=True):
+            metrics = filter(None, (_VERL_METRIC.match(part.strip()) for part in text.split(" - ")))
+            rows.append(Row({"step": int(step)} | {metric[1]: metric[2] for metric in metrics}, where))
     return log_of(str(path), rows) if rows else None
 
 
@@ -34,7 +49,8 @@ def wandb_runs(table: Table) -> list[Table]:
         return []
     runs: dict[str, dict[str, str]] = {}
     for heading in headings:
-        if not heading[2].endswith(("__MIN", "__MAX")):
+        repeats_axis = heading[2] == "_step" and "step" in map(fold, shared)
+        if not (repeats_axis or heading[2].endswith(("__MIN", "__MAX"))):
             runs.setdefault(heading[1], dict(shared))[heading[2]] = heading[0]
     return [
         Table(
@@ -57,17 +73,26 @@ def read_tensorboard(name: Path, files: list[Path]) -> Table:
 
 def _scalars(path: Path) -> Iterator[Row]:
     try:
-        from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+        from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+        from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.util.tensor_util import make_ndarray
     except ImportError:
         raise UserError(f"Reading {path} needs TensorBoard: pip install tensorboard") from None
 
-    found = False
-    for event in EventFileLoader(str(path)).Load():
-        found = True
+    size, read = path.stat().st_size, 0
+    for record in RawEventFileLoader(str(path)).Load():
+        read += len(record) + _RECORD_FRAME_BYTES
+        event = Event.FromString(record)
         for value in event.summary.value:
-            number = make_ndarray(value.tensor) if value.HasField("tensor") else None
-            if number is not None and number.shape == () and number.dtype.kind in "fiu":
-                yield Row({"step": event.step, value.tag: number.item()}, f"{path} step {event.step}")
-    if not found:
+            number = value.simple_value if value.HasField("simple_value") else None
+            if value.HasField("tensor") and (tensor := make_ndarray(value.tensor)).shape == ():
+                number = tensor.item() if tensor.dtype.kind in "fiu" else None
+            if number is not None:
+                yield Row({"step": event.step, value.tag: number}, f"{path} step {event.step}")
+    if not read:
         raise UserError(f"{path} holds no TensorBoard events. Check that it was copied in full.")
+    if read < size:  # the loader stops at the first bad record, and says nothing
+        logger.warning(
+            f"{path} is damaged or unfinished after step {event.step}. "
+            f"The last {size - read:,} of its {size:,} bytes are left out."
+        )
