@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from posttrain.core.formats import FORMATS
 from posttrain.core.text_table import text_table
 from posttrain.scaling.backtest import Backtest, Trial
 from posttrain.scaling.curves import Curves
@@ -17,7 +18,7 @@ from posttrain.scaling.quantities import short, shown
 from posttrain.scaling.reading import Rejected
 from posttrain.scaling.text import span
 
-FORMAT = 1
+FORMAT = FORMATS["fit"]
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,7 +9,8 @@ from pydantic import TypeAdapter
 
 from posttrain.core import durable, strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
-from posttrain.scaling.result import FORMAT, Fit, GroupedFit
+from posttrain.core.formats import refuse_newer
+from posttrain.scaling.result import Fit, GroupedFit
 from posttrain.tables.text import read_pieces
 
 
@@ -34,13 +35,11 @@ def read_fit(name: str, group: str | None = None) -> Fit:
 
 
 def _read(path: Path) -> Fit | GroupedFit:
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Fit it first: `posttrain fit {path} --law LAW --out fit.json`.")
     try:
         document = json.loads("".join(read_pieces(path, 1 << 20)))
-        if document["format"] > FORMAT:
-            raise UserError(
-                f"{path} was written by a newer posttrain (fit format {document['format']}; this one reads "
-                f"{FORMAT}). Upgrade posttrain, or fit again."
-            )
+        refuse_newer("fit", document["format"], path, "fit again")
         stored: Fit | GroupedFit = TypeAdapter(GroupedFit if "groups" in document else Fit).validate_python(
             document
         )

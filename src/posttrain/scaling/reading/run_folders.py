@@ -1,10 +1,13 @@
 """Our own runs."""
 
+import json
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from posttrain.core.errors import UserError
+from posttrain.core.formats import MANIFEST, refuse_newer
 from posttrain.core.toml import read_toml
 from posttrain.scaling.reading.table import Table
 from posttrain.tables import Row, read_rows
@@ -16,6 +19,9 @@ METRICS, CONFIG, LABELS = "metrics.jsonl", "config.toml", "labels.json"
 
 def read_run(folder: Path) -> list[Table]:
     """The run's table, or none if it has recorded nothing, as a failed job of a sweep may not have."""
+    with suppress(OSError, ValueError, LookupError, TypeError):  # metrics copied out of a run will do
+        stored = json.loads((folder / MANIFEST).read_bytes())
+        refuse_newer("run", stored["format"], folder, "give its measurements as a table")
     labels = {}
     if (folder / LABELS).is_file() and (folder / LABELS).read_bytes().strip() != b"{}":
         labels = next(read_rows(folder / LABELS)).values
