@@ -118,7 +118,7 @@ def test_one_amount_of_pre_training_leaves_the_other_exponents_identified():
 
 
 def test_too_few_points_and_a_flat_line_are_refused(saved_fit, rl_rows):
-    with pytest.raises(UserError, match=r"Too few data.*--eval-every"):
+    with pytest.raises(UserError, match=r"Too few data.*--eval-every.*--column score=reward"):
         saved_fit(rl_rows(steps=1), "rl-data")
     with pytest.raises(UserError, match="The loss is 1 throughout"):
         saved_fit([row | {"loss": 1} for row in rl_rows()], "rl-data")
@@ -179,3 +179,21 @@ assert "torch" not in sys.modules
     assert fit["parameters"]["n0"]["value"] == pytest.approx(2e9, rel=0.1)
     assert forecast["interval"][0] < forecast["value"] < forecast["interval"][1]
     assert plan["best"]["flops"] == 1e17
+
+
+def test_a_reward_given_as_the_loss_is_warned_of_in_the_fit_and_in_its_plans(saved_fit, rl_rows, caplog):
+    fit = saved_fit([row | {"loss": 1 - row["loss"]} for row in rl_rows(sizes=(2e9,))], "rl-data")
+    assert "gets worse with training" in read_fit(str(fit)).warnings[0]
+    caplog.clear()
+    posttrain.plan(fit, target=0.9)
+    assert "--column score=NAME" in caplog.text
+    assert "The target is met from the least training" in caplog.text
+
+
+def test_unlike_runs_in_one_fit_are_warned_of(saved_fit):
+    rows = [
+        {"run": run, "flops": step, "score": level + step / 1000}
+        for run, level in (("low", 0.2), ("high", 0.8))
+        for step in range(1, 9)
+    ]
+    assert "--group run" in read_fit(str(saved_fit(rows, "rl-sigmoid"))).warnings[0]

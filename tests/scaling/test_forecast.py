@@ -130,3 +130,15 @@ def test_a_saved_fit_is_checked(rl_fit, tmp_path, damage, message):
     (tmp_path / "fit.json").write_text(json.dumps(fit))
     with pytest.raises(UserError, match=message):
         posttrain.forecast(fit=tmp_path / "fit.json", at=["params=1B", "step=5"])
+
+
+def test_inputs_go_by_their_usual_names_and_an_error_rate_is_also_given_as_accuracy(rl_fit, rl_loss):
+    forecast = posttrain.forecast(rl_fit(), at=["size=4B", "steps=30"])
+    assert forecast.at == pytest.approx({"params": 4e9, "samples": 256 * 30})
+    assert forecast.accuracy == pytest.approx(1 - rl_loss(4e9, 256 * 30), abs=0.005)
+    assert f"As accuracy: {forecast.accuracy:.1%}" in str(forecast)
+
+
+def test_a_run_folder_in_place_of_a_fit(tmp_path):
+    with pytest.raises(UserError, match="Fit it first"):
+        posttrain.forecast(tmp_path, at="step=9")

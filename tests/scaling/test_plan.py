@@ -133,3 +133,8 @@ def test_a_log_that_counts_only_steps_gives_steps_and_no_costs(saved_fit):
 def test_goals_that_cannot_be_planned_for(fit_of, goal, message):
     with pytest.raises(UserError, match=message):
         posttrain.plan(fit=fit_of("rl-sigmoid"), **goal)
+
+
+def test_a_percentage_as_the_target_of_an_error_rate_is_spelt_out(rl_fit, caplog):
+    assert "a loss of 0.55" in str(posttrain.plan(rl_fit(), target="55%"))
+    assert "For an accuracy of 55.0%, give --target 0.45." in caplog.text

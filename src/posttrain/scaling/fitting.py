@@ -19,6 +19,8 @@ from posttrain.scaling.solver import Solver
 
 DRAWS = 200
 _IN_STEP = 0.995
+_POOR_R2 = 0.1
+_WRONG_WAY = -0.5
 
 
 def fit_law(law: Law, points: Points) -> Fit:
@@ -33,19 +35,20 @@ def fit_law(law: Law, points: Points) -> Fit:
     parameters, tested = estimate(solver, best, curves), backtest(law, points)
     sizes = efficiencies(curves) if law.per_size else ()
     size_means = np.bincount(points.size_index, solver.outcome) / np.bincount(points.size_index)
+    r2 = _r2(best.fitted, solver.outcome)
     return Fit(
         format=FORMAT,
         law=law.name,
         formula=law.formula,
         parameters=parameters,
-        r2=_r2(best.fitted, solver.outcome),
+        r2=r2,
         r2_of_size_alone=_r2(size_means[points.size_index], solver.outcome) if len(size_means) > 1 else None,
         backtest=tested,
         points=len(points),
         resampled_by=resampled.unit,
         efficiency=sizes,
         findings=tuple(findings(points, sizes, parameters["n0"]) if sizes else ()),
-        warnings=tuple(_warnings(solver, parameters, tested, resampled.unit)),
+        warnings=(*misfits(law, points, r2), *_warnings(solver, parameters, tested, resampled.unit)),
         columns={},
         rejected=(),
         state=State.of(curves),
@@ -59,6 +62,21 @@ def entangled(law: Law, points: Points) -> list[tuple[str, str]]:
     return [(a, b) for a, b in pairs if abs(np.corrcoef(np.log([points[a], points[b]]))[0, 1]) > _IN_STEP]
 
 
+def misfits(law: Law, points: Points, r2: float) -> Iterator[str]:
+    """Signs that the law does not describe these points at all."""
+    curve = points.labels(law.setup)
+    along, outcome = (
+        values - (np.bincount(curve, values) / np.bincount(curve))[curve]
+        for values in (law.direction * np.log(points[law.progress]), law.better * points[law.outcome])
+    )
+    if along @ outcome < _WRONG_WAY * np.linalg.norm(along) * np.linalg.norm(outcome):
+        advice = " If it is an accuracy or a reward, name it with --column score=NAME." * law.per_size
+        yield f"The {law.outcome} gets worse with training, which {law.name} cannot describe.{advice}"
+    elif r2 < _POOR_R2:
+        advice = " If the runs differ in kind, use --group run." * (len(np.unique(points.run)) > 1)
+        yield f"The law explains next to nothing of these points (R² {r2:.2f}).{advice}"
+
+
 def _in_order(law: Law, points: Points) -> Points:
     """So that the order of the rows has no say in the draws."""
     ordered = points.where(np.lexsort([points[role] for role in (law.outcome, *law.inputs[::-1])]))
@@ -69,10 +87,12 @@ def _check_enough(solver: Solver) -> None:
     law, points = solver.law, solver.points
     settings = len(members(points.labels(law.inputs)))
     if len(points) <= solver.unknowns or settings < solver.unknowns or np.ptp(points[law.progress]) == 0:
+        stages = len(np.unique(points[law.progress]))
+        otherwise = ", or fit the training reward with --column score=reward" * law.name.startswith("rl-")
         raise UserError(
-            f"Too few data for {law.name}: {len(points)} points at {len(np.unique(points[law.progress]))} "
-            f"values of {law.progress}. Evaluate each run at 8 or more stages (in our trainers, with "
-            "--eval-every)."
+            f"Too few data for {law.name}: {len(points)} point{'s' * (len(points) > 1)} at {stages} "
+            f"value{'s' * (stages > 1)} of {law.progress}. Evaluate each run at 8 or more stages (in our "
+            f"trainers, with --eval-every){otherwise}."
         )
     if np.ptp(solver.outcome) == 0:
         raise UserError(

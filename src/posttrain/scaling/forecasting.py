@@ -18,6 +18,7 @@ from posttrain.scaling.laws import BASE_SCORE
 from posttrain.scaling.points import SAME_SIZE, Array, Points, distinct, is_among, members, nearest
 from posttrain.scaling.quantities import short, shown
 from posttrain.scaling.rates import rate
+from posttrain.scaling.reading.roles import NAMES
 from posttrain.scaling.result import Fit
 from posttrain.scaling.text import span
 from posttrain.tables import fold
@@ -41,12 +42,16 @@ class Forecast:
     at: Inputs
     extrapolation: dict[str, float]
     """Each input as a multiple of the nearest end of its measured range; 1 inside it."""
+    accuracy: float | None = None
+    """1 - `value`, where the loss is an error rate."""
 
     def __str__(self) -> str:
         at = ", ".join(f"{role} {shown(value)}" for role, value in self.at.items())
-        return (
-            f"{self.outcome} {shown(self.value)} (90% interval {span(*self.interval)}) at {at}.\n{self.reach}"
-        )
+        low, high = self.interval
+        lines = [f"{self.outcome} {shown(self.value)} (90% interval {span(low, high)}) at {at}.", self.reach]
+        if self.accuracy is not None:
+            lines.append(f"As accuracy: {self.accuracy:.1%} ({1 - high:.1%} to {1 - low:.1%}).")
+        return "\n".join(lines)
 
     @property
     def reach(self) -> str:
@@ -112,6 +117,10 @@ class Forecaster:
         return points.where(np.all([np.ones(len(points), bool), *agree], axis=0))
 
     @property
+    def is_error_rate(self) -> bool:
+        return self.curves.law.per_size and self.curves.points.limits == (0, 1)
+
+    @property
     def models_lacking(self) -> int:
         """A law needs a first model, and two more for each input whose power and weight it has to find."""
         law, points = self.curves.law, self.curves.points
@@ -126,7 +135,10 @@ class Forecaster:
         width = ndtri(_TAIL) * self.spread(at)
         widened = law.shifted(value, np.hypot(law.error(ends, value), width) * [-1, 1])
         value, low, high, inner_low, inner_high = np.clip([value, *widened, *ends], *limits).tolist()
-        return Forecast(law.outcome, value, (low, high), (inner_low, inner_high), at, self._extrapolation(at))
+        accuracy = 1 - value if self.is_error_rate else None
+        return Forecast(
+            law.outcome, value, (low, high), (inner_low, inner_high), at, self._extrapolation(at), accuracy
+        )
 
     def spread(self, at: Inputs) -> float:
         """The standard deviation of the noise and of the law's own error, as the back-tests saw it."""
@@ -212,12 +224,13 @@ class Forecaster:
 
 
 def parse_inputs(texts: Sequence[str], roles: Sequence[str]) -> Inputs:
-    """From `--at ROLE=VALUE`."""
+    """From `--at ROLE=VALUE`. A role may go by any of the names that a column for it may have."""
     given: Inputs = {}
     for text in texts:
         name, _, value = text.partition("=")
         with located(f"--at {text!r}"):
-            if (role := fold(name)) not in roles:
+            usual = (role for role in roles if fold(name) in NAMES.get(role, ()))
+            if (role := fold(name) if fold(name) in roles else next(usual, "")) not in roles:
                 raise UserError(f"write ROLE=VALUE. This fit takes {', '.join(roles) or 'no role here'}.")
             if role in given:
                 raise UserError(f"{role} is given twice. Keep one.")

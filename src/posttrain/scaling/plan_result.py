@@ -48,7 +48,7 @@ class Plan:
         goal = (
             f"Best for {self.budget:.3g} FLOPs"
             if self.target is None
-            else f"Cheapest way to {shown(self.target)}"
+            else f"Cheapest way to a {self.outcome} of {shown(self.target)}"
         )
         chosen = best.at | ({"flops": best.flops} if best.flops else {})
         rows = [

@@ -1,6 +1,7 @@
 """Plans: the best use of a budget, or the cheapest way to a target, with the odds of each option."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -52,7 +53,11 @@ class Planner:
                 f"By this fit, a {law.outcome} of {shown(target)} is out of reach: a million times the "
                 f"measured training gives {shown(law.better * merits[:, 0].max())}."
             )
-        return self._plan(budgets, -budgets, target=target)
+        plan = self._plan(budgets, -budgets, target=target)
+        if merits[0, 0, budgets[0].argmin()] >= law.better * target:
+            met = "The target is met from the least training that the fit speaks for. Less may do as well."
+            return replace(plan, warnings=(*plan.warnings, met))
+        return plan
 
     def _need_prices(self) -> None:
         if not self._is_priced:

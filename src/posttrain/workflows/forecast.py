@@ -3,6 +3,7 @@
 import logging
 
 from posttrain.core.settings import command
+from posttrain.scaling.fitting import misfits
 from posttrain.scaling.forecasting import Forecast, Forecaster, parse_inputs
 from posttrain.scaling.reading import Request, read_measurements
 from posttrain.scaling.settings import ForecastSettings, PlanSettings
@@ -28,8 +29,11 @@ def forecast(settings: ForecastSettings) -> Forecast:
 def load_forecaster(settings: ForecastSettings | PlanSettings) -> Forecaster:
     fit = read_fit(settings.fit, settings.group)
     forecaster = Forecaster.of(fit)
-    for defeat in fit.backtest.defeats():
-        logger.warning("%s", defeat)
+    law, points = forecaster.curves.law, forecaster.curves.points
+    for doubt in (*misfits(law, points, fit.r2), *fit.backtest.defeats()):
+        logger.warning("%s", doubt)
+    if points.counts(law.progress, "step"):
+        logger.warning("In this fit, steps stand in for %s.", law.progress)
     if not settings.pilot:
         return forecaster
     pilot = read_measurements(Request(settings.pilot, fit.law, settings.column, settings.set))

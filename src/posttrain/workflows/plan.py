@@ -7,7 +7,7 @@ from posttrain.core.errors import UserError, located
 from posttrain.core.settings import command
 from posttrain.scaling import quantities
 from posttrain.scaling.choices import Constraints
-from posttrain.scaling.forecasting import parse_inputs
+from posttrain.scaling.forecasting import Forecaster, parse_inputs
 from posttrain.scaling.plan_result import Plan
 from posttrain.scaling.planning import Planner
 from posttrain.scaling.reading import Request, read_measurements
@@ -38,18 +38,24 @@ def plan(settings: PlanSettings) -> Plan:
             budget = quantities.positive(settings.budget)
         result = planner.for_budget(budget)
     else:
-        result = planner.for_target(_target(settings.target or "", *forecaster.curves.points.limits))
+        result = planner.for_target(_target(settings.target or "", forecaster))
     for warning in result.warnings:
         logger.warning("%s", warning)
     return result
 
 
-def _target(text: str, low: float, high: float) -> float:
+def _target(text: str, forecaster: Forecaster) -> float:
     """In the units of the fit, whether it was typed as a fraction or as a percentage."""
+    low, high = forecaster.curves.points.limits
     with located(f"--target {text!r}"):
         target = quantities.parse(text, count=False)
         if math.isfinite(high):
             target = (target / 100 if target > 1.5 else target) * high
         if not low < target < high:
             raise UserError(f"give a number between {low:g} and {high:g}.")
+    if forecaster.is_error_rate and ("%" in text or quantities.parse(text, count=False) > 1):
+        logger.warning(
+            f"--target {text} is taken as the loss, which is an accuracy of {1 - target:.1%}. "
+            f"For an accuracy of {target:.1%}, give --target {1 - target:.4g}."
+        )
     return target
