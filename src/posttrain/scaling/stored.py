@@ -35,8 +35,6 @@ def read_fit(name: str, group: str | None = None) -> Fit:
 
 
 def _read(path: Path) -> Fit | GroupedFit:
-    if path.is_dir():
-        raise UserError(f"{path} is a folder. Fit it first: `posttrain fit {path} --law LAW --out fit.json`.")
     try:
         document = json.loads("".join(read_pieces(path, 1 << 20)))
         refuse_newer("fit", document["format"], path, "fit again")
@@ -45,6 +43,8 @@ def _read(path: Path) -> Fit | GroupedFit:
         )
         for fit in stored.groups.values() if isinstance(stored, GroupedFit) else [stored]:
             _check(fit)
+    except IsADirectoryError:
+        raise UserError(f"{path} is a folder. Fit it first, with `posttrain fit --out FIT.json`.") from None
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror or error}.") from None
     except (ValueError, LookupError, TypeError, RecursionError, EOFError):
