@@ -39,7 +39,7 @@ def _option(settings_class: type[Settings], name: str) -> Any:
         help=escape(help_of(settings_class, name)),
         metavar=metavar(annotation),
         show_default=False,
-        rich_help_panel=group_of(settings_class, name),
+        rich_help_panel=_group(settings_class, name),
     )
     kind = bool if is_switch else list[str] if is_repeatable(annotation) else str
     return Annotated[kind | None, option]
@@ -70,7 +70,7 @@ def help_of(settings_class: type[Settings], name: str) -> str:
     return " ".join(sentences).strip()
 
 
-def group_of(settings_class: type[Settings], name: str) -> str | None:
+def _group(settings_class: type[Settings], name: str) -> str | None:
     """The first class to declare the field, in words: `RewardModelSettings` gives "Reward model"."""
     owner = next(base for base in reversed(settings_class.__mro__) if name in inspect.get_annotations(base))
     title = re.sub(r"(?<=[a-z])[A-Z]", lambda m: " " + m[0].lower(), owner.__name__.removesuffix("Settings"))
