@@ -240,3 +240,10 @@ def test_public_data_survives_a_spreadsheet(shared_data, load):
 def test_importing_loads_no_heavy_library():
     script = "import sys, posttrain.data; print({'torch', 'pyarrow', 'datasets'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_a_completion_as_messages_may_hold_a_number_and_junk_leaves_its_row_out(jsonl):
+    rows = [{"prompt": "q", "completion": [{"content": content}]} for content in (2.5, ["junk"])]
+    data = load_problems(str(jsonl(rows)), split="train")
+    assert [problem.answer for problem in data.problems] == ["2.5"]
+    assert [(each.row, "other than text" in each.reason) for each in data.rejected] == [(1, True)]

@@ -125,6 +125,13 @@ def test_a_damaged_line_within_a_run_is_named(tmp_path, write_run):
         read(metrics.parent)
 
 
+@pytest.mark.parametrize("damaged", [10**400, float("nan")], ids=["huge", "nan"])
+def test_a_damaged_time_does_not_spoil_the_later_totals(file, damaged):
+    lines = [{"step": at, "reward": 0.5, "seconds": took} for at, took in enumerate([2, damaged, 3], 1)]
+    run = file("\n".join(map(json.dumps, lines)), "run/metrics.jsonl")
+    assert read(run, "rl-sigmoid").points["seconds"].tolist() == [2, 2, 5]
+
+
 def test_a_fine_tuning_run_gives_its_held_out_loss_and_its_labels(file):
     lines = [{"step": step, "loss": 9, "params": 1e8, "tokens_seen": 100 * step} for step in (1, 2, 3)]
     lines[1] |= {"eval_loss": 2.0, "eval_accuracy": 0.25}

@@ -35,7 +35,7 @@ def as_text_or_messages(value: Any) -> str | list[Message]:
     items = value if isinstance(value, list) else [value]
     if len(items) == 1 and isinstance(items[0], str):
         return as_text(items[0])
-    return [_as_message(item) for item in items]
+    return [as_message(item) for item in items]
 
 
 def as_messages(prompt: str | Sequence[Mapping[str, Any]]) -> list[Message]:
@@ -60,7 +60,7 @@ def pictures_in(messages: Iterable[Mapping[str, Any]]) -> list[Picture]:
     return [part["image"] for message in messages for part in parts_of(message) if part["type"] == "image"]
 
 
-def _as_message(item: Any) -> Message:
+def as_message(item: Any) -> Message:
     if not isinstance(item, dict) or not isinstance(role := item.get("role") or item.get("from"), str):
         raise UnusableRow("a list or object where text, or messages with role and content, should be")
     role = unicodedata.normalize("NFKC", role).strip().lower().rstrip(".:")

@@ -10,7 +10,7 @@ from typing import Any
 from posttrain.data.answers import warn_of_decimal_commas
 from posttrain.data.choices import letter_of
 from posttrain.data.layout import Exchange, Layout, Reading
-from posttrain.data.messages import Message, text_of
+from posttrain.data.messages import Message, as_message, text_of
 from posttrain.data.rejected import Rejected, UnusableRow, report
 from posttrain.data.roles import ANSWER
 from posttrain.data.values import as_answer
@@ -86,9 +86,9 @@ def load_problems(
 
 def _answer(row: Row, column: str | None, exchange: Exchange, needed: bool) -> str | None:
     value = lookup(row, column) if column else text_of(exchange.later[-1]) if exchange.later else None
-    if isinstance(value, list) and value and isinstance(value[-1], dict) and "content" in value[-1]:
-        value = text_of(value[-1])  # a completion that is written as messages
     try:
+        if isinstance(value, list) and value and isinstance(value[-1], dict) and "content" in value[-1]:
+            value = text_of(as_message(value[-1] | {"role": "assistant"}))  # a completion written as messages
         answer = as_answer(value)
         return letter_of(answer, exchange.choices, isinstance(value, int)) if exchange.choices else answer
     except UnusableRow:

@@ -15,6 +15,8 @@ from posttrain.tables import Row, read_rows
 logger = logging.getLogger(__name__)
 
 METRICS, CONFIG, LABELS = "metrics.jsonl", "config.toml", "labels.json"
+_AGES = 1e12
+"""Seconds that no step takes. A damaged time would spoil every later total."""
 
 
 def read_run(folder: Path) -> list[Table]:
@@ -27,7 +29,7 @@ def read_run(folder: Path) -> list[Table]:
         labels = next(read_rows(folder / LABELS)).values
     rows, elapsed = [], 0.0
     for row in _whole_lines(folder / METRICS):
-        if isinstance(seconds := row.values.get("seconds"), int | float):
+        if isinstance(seconds := row.values.get("seconds"), int | float) and 0 < seconds < _AGES:
             elapsed += seconds
         rows.append(replace(row, values=row.values | labels | {"elapsed_seconds": elapsed or None}))
     if not rows:
