@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 # Questions and answers for the benchmarks. The published figures use SVAMP (docs/performance.md).
 DATA ?= builtin:arithmetic
 
-.PHONY: install install-peers demo test test-slow lint bench study
+.PHONY: install install-peers demo test test-slow lint record bench study
 
 install: .venv/installed
 
@@ -41,6 +41,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(shell find native -name '*.h' -o -name '*.cpp')
+
+record: install
+	$(BIN)/python -m tests.compatibility.interface
+	$(BIN)/python -m tests.docs.settings_page
 
 install-peers: .venv/peers
 
