@@ -5,7 +5,7 @@ GPU_PYTHON ?= $(BIN)/python
 # Questions and answers for the benchmarks. The published figures use SVAMP (docs/performance.md).
 DATA ?= builtin:arithmetic
 
-.PHONY: install install-peers demo test test-slow test-gpu test-install lint bench bench-gpu study
+.PHONY: install install-peers demo test test-slow test-gpu test-install lint record bench bench-gpu study
 
 install: .venv/installed
 
@@ -53,6 +53,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(shell find native -name '*.h' -o -name '*.cpp')
+
+record: install
+	$(BIN)/python -m tests.compatibility.interface
+	$(BIN)/python -m tests.docs.settings_page
 
 install-peers: .venv/peers
 

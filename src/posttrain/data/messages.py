@@ -5,6 +5,7 @@ A message's content is text, unless it holds an image: then it is a list of text
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from posttrain.data.values import as_text, parse_printed
 Message = dict[str, Any]
 
 IMAGE_MARK = "<image>"
+SPEAKERS = ("user", "assistant", "system", "developer", "tool", "function", "ipython")
 _PRINTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _SHAREGPT_ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -33,7 +35,7 @@ def as_text_or_messages(value: Any) -> str | list[Message]:
     items = value if isinstance(value, list) else [value]
     if len(items) == 1 and isinstance(items[0], str):
         return as_text(items[0])
-    return [_as_message(item) for item in items]
+    return [as_message(item) for item in items]
 
 
 def as_messages(prompt: str | Sequence[Mapping[str, Any]]) -> list[Message]:
@@ -58,10 +60,11 @@ def pictures_in(messages: Iterable[Mapping[str, Any]]) -> list[Picture]:
     return [part["image"] for message in messages for part in parts_of(message) if part["type"] == "image"]
 
 
-def _as_message(item: Any) -> Message:
+def as_message(item: Any) -> Message:
     if not isinstance(item, dict) or not isinstance(role := item.get("role") or item.get("from"), str):
         raise UnusableRow("a list or object where text, or messages with role and content, should be")
-    role, content = role.strip().lower(), item.get("content", item.get("value"))
+    role = unicodedata.normalize("NFKC", role).strip().lower().rstrip(".:")
+    content = item.get("content", item.get("value"))
     # Parquet gives every message all the fields that any has, as nulls.
     rest = {
         key: value for key, value in item.items() if value not in (None, []) and key not in ("from", "value")

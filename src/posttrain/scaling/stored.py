@@ -9,7 +9,8 @@ from pydantic import TypeAdapter
 
 from posttrain.core import durable, strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
-from posttrain.scaling.result import FORMAT, Fit, GroupedFit
+from posttrain.core.formats import refuse_newer
+from posttrain.scaling.result import Fit, GroupedFit
 from posttrain.tables.text import read_pieces
 
 
@@ -36,16 +37,14 @@ def read_fit(name: str, group: str | None = None) -> Fit:
 def read_fits(path: Path) -> Fit | GroupedFit:
     try:
         document = json.loads("".join(read_pieces(path, 1 << 20)))
-        if document["format"] > FORMAT:
-            raise UserError(
-                f"{path} was written by a newer posttrain (fit format {document['format']}; this one reads "
-                f"{FORMAT}). Upgrade posttrain, or fit again."
-            )
+        refuse_newer("fit", document["format"], path, "fit again")
         stored: Fit | GroupedFit = TypeAdapter(GroupedFit if "groups" in document else Fit).validate_python(
             document
         )
         for fit in stored.groups.values() if isinstance(stored, GroupedFit) else [stored]:
             _check(fit)
+    except IsADirectoryError:
+        raise UserError(f"{path} is a folder. Fit it first, with `posttrain fit --out FIT.json`.") from None
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror or error}.") from None
     except (ValueError, LookupError, TypeError, RecursionError, EOFError):

@@ -1,10 +1,13 @@
 """Our own runs."""
 
+import json
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from posttrain.core.errors import UserError
+from posttrain.core.formats import MANIFEST, refuse_newer
 from posttrain.core.toml import read_toml
 from posttrain.scaling.reading.table import Table
 from posttrain.tables import Row, read_rows
@@ -12,16 +15,21 @@ from posttrain.tables import Row, read_rows
 logger = logging.getLogger(__name__)
 
 METRICS, CONFIG, LABELS = "metrics.jsonl", "config.toml", "labels.json"
+_AGES = 1e12
+"""Seconds that no step takes. A damaged time would spoil every later total."""
 
 
 def read_run(folder: Path) -> list[Table]:
     """The run's table, or none if it has recorded nothing, as a failed job of a sweep may not have."""
+    with suppress(OSError, ValueError, LookupError, TypeError):  # metrics copied out of a run will do
+        stored = json.loads((folder / MANIFEST).read_bytes())
+        refuse_newer("run", stored["format"], folder, "give its measurements as a table")
     labels = {}
     if (folder / LABELS).is_file() and (folder / LABELS).read_bytes().strip() != b"{}":
         labels = next(read_rows(folder / LABELS)).values
     rows, elapsed = [], 0.0
     for row in _whole_lines(folder / METRICS):
-        if isinstance(seconds := row.values.get("seconds"), int | float):
+        if isinstance(seconds := row.values.get("seconds"), int | float) and 0 < seconds < _AGES:
             elapsed += seconds
         rows.append(replace(row, values=row.values | labels | {"elapsed_seconds": elapsed or None}))
     if not rows:
