@@ -90,6 +90,7 @@ NEWER = {
     "fitting": ("run", "rl/posttrain.json", lambda: posttrain.fit("rl", law="rl-data")),
     "selecting": ("run", "scores/posttrain.json", lambda: posttrain.select("scores", rows=1, out="a.jsonl")),
     "sweeping": ("run", "sweep/posttrain.json", lambda: posttrain.sweep("sweep.toml", out="sweep")),
+    "a job": ("job", "sweep/jobs/run.json", lambda: posttrain.sweep("sweep.toml", out="sweep")),
     "forecasting": ("fit", "fit.json", lambda: posttrain.forecast("fit.json", at="samples=16")),
 }
 

@@ -11,10 +11,10 @@ from pydantic import TypeAdapter
 
 from posttrain.core import durable, strict_json
 from posttrain.core.errors import UserError
+from posttrain.core.formats import FORMATS, MANIFEST, refuse_newer
 from posttrain.core.settings import flag
 
-FORMAT = 1
-MANIFEST = "posttrain.json"
+FORMAT = FORMATS["run"]
 CONFIG = "config.toml"
 
 
@@ -33,11 +33,7 @@ class Manifest:
             return None
         try:
             stored = json.loads(path.read_bytes())
-            if stored["format"] > FORMAT:
-                raise UserError(
-                    f"{folder} was written by a newer posttrain (run format {stored['format']}; "
-                    f"this one reads {FORMAT}). Upgrade posttrain, or use another folder."
-                )
+            refuse_newer("run", stored["format"], folder, "use another folder")
             return TypeAdapter(cls).validate_python(stored)
         except (ValueError, KeyError, TypeError, RecursionError):
             raise UserError(f"{path} is damaged. Restore it, or use another folder.") from None

@@ -11,7 +11,8 @@ from filelock import FileLock, Timeout
 
 from posttrain.core import durable, strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
-from posttrain.runs.manifest import CONFIG, MANIFEST, Manifest
+from posttrain.core.formats import MANIFEST
+from posttrain.runs.manifest import CONFIG, Manifest
 
 _LOCK = ".lock"
 # A folder with only these is empty: a killed start, a file browser or the file system put them there.

@@ -17,11 +17,12 @@ import tomli_w
 
 from posttrain.core import durable, progress, strict_json
 from posttrain.core.errors import explaining_storage_errors
+from posttrain.core.formats import FORMATS, refuse_newer
 from posttrain.core.interrupts import PARENT_VARIABLE
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = FORMATS["job"]
 _POLL_SECONDS = 0.2
 
 
@@ -87,7 +88,8 @@ class Runner:
     def _finished(self, job: Job) -> Outcome | None:
         try:
             saved = json.loads(self._file(job, "json").read_bytes())
-        except (OSError, ValueError):
+            refuse_newer("job", saved["format"], self._file(job, "json"), "use another --out")
+        except (OSError, ValueError, LookupError, TypeError):
             return None
         same = saved.get("settings") == json.loads(strict_json.dumps(job.settings))
         return Outcome(job.name, self._out(job), saved["result"]) if same else None
