@@ -24,7 +24,13 @@ logger = logging.getLogger(__name__)
 
 class Policy:
     def __init__(
-        self, source: ModelSource, quant: str = "w8a16", lora: Lora | None = None, *, exact: bool = True
+        self,
+        source: ModelSource,
+        quant: str = "w8a16",
+        lora: Lora | None = None,
+        *,
+        exact: bool = True,
+        divide: self_check.Divide | None = None,
     ) -> None:
         """Use `Policy.load`. One that need not be `exact` is not checked, and at `none` packs no copy."""
         if quant not in SCHEMES:
@@ -36,7 +42,7 @@ class Policy:
             raise UserError(
                 "--quant fp8 needs an NVIDIA GPU of the Ada or Hopper generation, or later. Use w8a8."
             )
-        self.network = self_check.faithful_network(source, self.scheme, lora)
+        self.network = self_check.faithful_network(source, self.scheme, lora, divide=divide)
         token_bytes = ModelSize.of(self.network.model).cached_per_token * self.scheme.cache_dtype.itemsize
         cache_slots = memory.free_bytes(backend.device) // 4 // token_bytes
         self.sampler = Sampler(self.network, self.tokens, self.scheme, cache_slots, backend.sizes.sequences)

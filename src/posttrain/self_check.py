@@ -1,7 +1,7 @@
 """Start-up checks on the loaded model: that our ops compute it, and that sampler and learner agree."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -35,17 +35,27 @@ TESTED_VISION_FAMILIES = frozenset(["aya_vision", "idefics3"])
 
 _TOLERANCE = 2e-3
 
+Divide = Callable[[Network, Scheme], None]
+"""Shares out a network's matrices among processes. It gets them as they were saved, before any is packed."""
+
 
 def faithful_network(
-    source: ModelSource, scheme: Scheme, lora: Lora | None = None, *, frozen: bool = False
+    source: ModelSource,
+    scheme: Scheme,
+    lora: Lora | None = None,
+    *,
+    frozen: bool = False,
+    divide: Divide | None = None,
 ) -> Network:
     text_is_tested = source.config.get_text_config().model_type in TESTED_FAMILIES and not source.has_own_code
     if not text_is_tested or (source.sees and source.config.model_type not in TESTED_VISION_FAMILIES):
         _compare_with_transformers(source)
-    model = source.load(as_saved=lora is not None, merge_adapter=lora is None)
-    network = Network(model, lora, frozen=frozen, gallery=source.tokens.gallery)
+    model = source.load(as_saved=bool(lora or divide), merge_adapter=lora is None)
+    network = Network(model, lora, frozen=frozen, gallery=source.tokens.gallery, as_saved=bool(divide))
     if network.adapters and source.adapter:
         network.adapters.load(source.adapter, source.adapter_config)
+    if divide:
+        divide(network, scheme)
     network.survey(scheme)
     return network
 

@@ -19,6 +19,14 @@ def test_the_first_signal_waits_and_the_second_does_not(number, caplog):
     assert signal.getsignal(number) == handler
 
 
+def test_a_launchers_echo_of_sigterm_is_no_second_signal():
+    with deferred_interrupt(launched=True):
+        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+
 def test_another_thread_may_use_it():
     def work():
         with deferred_interrupt() as interrupt:

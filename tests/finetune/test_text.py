@@ -109,7 +109,7 @@ def test_a_resumed_run_is_the_unbroken_one(job, tmp_path, monkeypatch, changes):
 
 def test_more_steps_continue_and_other_changes_are_refused(job, jsonl):
     posttrain.sft(**job)
-    assert posttrain.sft(**job, steps=40).steps == 40
+    assert posttrain.sft(config=job["out"] / "config.toml", steps=40).steps == 40  # over its epochs
     with pytest.raises(UserError, match="--batch-size was 2"):
         posttrain.sft(**job | {"batch_size": 3}, steps=50)
     with pytest.raises(UserError, match="fingerprint of --data"):

@@ -1,8 +1,6 @@
 import json
-import resource
 import shutil
 import tomllib
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -10,6 +8,7 @@ import torch
 from posttrain.core.errors import UserError
 from posttrain.core.settings import Settings
 from posttrain.runs import RunFolder, resolve_model
+from tests.jobs import full_disk
 
 
 @pytest.fixture
@@ -43,17 +42,6 @@ def checkpoints(out):
 
 def steps_in(path):
     return [json.loads(line)["step"] for line in path.read_text().splitlines()]
-
-
-@contextmanager
-def full_disk(room):
-    """Make the operating system refuse to grow any file past `room` bytes."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_config_toml_reruns_the_job(out):
@@ -148,26 +136,25 @@ def test_a_start_that_recorded_nothing_does_not_block_the_corrected_command(out)
     assert tomllib.loads((out / "config.toml").read_text())["model"] == "right"
 
 
-def test_tensors_and_state_come_back_exactly_and_in_place(out):
+def test_tensors_and_state_come_back_exactly(out):
     saved = {
         "weight": torch.nn.Parameter(torch.randn(3, 5)),
-        "transposed": torch.randn(3, 5).bfloat16().T,
+        "transposed": torch.randn(3, 5).T,
         "count": torch.tensor(7),
     }
     state = {"order": [2, 0, 1], "best": -float("inf"), "seed": 2**70}
-    fresh = {name: torch.zeros_like(each, requires_grad=each.requires_grad) for name, each in saved.items()}
     with open_run(out) as run:
         run.save_checkpoint(4, saved, {})
         run.save_checkpoint(4, saved, state)
         checkpoint = run.resume()
-    checkpoint.load_into(fresh)
+    fresh = dict(zip(saved, checkpoint.read(saved), strict=True))
     assert (checkpoint.step, checkpoint.state, len(checkpoints(out))) == (4, state, 1)
     torch.testing.assert_close(fresh, saved, rtol=0, atol=0)
 
     with pytest.raises(UserError, match=r"weight is \(3, 5\) there and \(2, 3, 5\) here"):
-        checkpoint.load_into(fresh | {"weight": torch.zeros(2, 3, 5)})
+        checkpoint.require_fit(fresh | {"weight": torch.zeros(2, 3, 5)})
     with pytest.raises(UserError, match=r"count is \(\) there and absent here"):
-        checkpoint.load_into({name: fresh[name] for name in ("weight", "transposed")})
+        checkpoint.require_fit({name: fresh[name] for name in ("weight", "transposed")})
 
 
 @pytest.mark.parametrize(

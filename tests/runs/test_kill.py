@@ -16,7 +16,7 @@ def train(out, steps):
     with RunFolder.open(out, {"steps": steps}, {"data": "abc"}, may_change={"steps"}) as run:
         done = 0
         if checkpoint := run.resume():
-            checkpoint.load_into({"weight": weight})
+            [weight] = checkpoint.read(["weight"])
             done = checkpoint.step
         for step in range(done + 1, steps + 1):
             weight += step

@@ -105,7 +105,11 @@ def _callback(command: Command, console: Console) -> Callable[..., int]:
         if command.positional and not typed.keys() & {command.positional, "config"}:
             raise typer.TyperException(f"{command.positional.upper()} is required.")
         try:
-            with process.sigterm_as_interrupt(), explaining_storage_errors("continue"):
+            with (
+                process.sigterm_as_interrupt(),
+                process.among_peers(command.name, console),
+                explaining_storage_errors("continue"),
+            ):
                 settings = settings_class(**typed)  # first, so that a typo need not wait for torch to load
                 with process.stdout_sent_to_stderr(), reporting_to(console):
                     result = resolve_name(command.function).__wrapped__(settings)

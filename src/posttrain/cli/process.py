@@ -1,12 +1,21 @@
-"""What a command does to its process: standard output holds only the result, and SIGTERM acts as Ctrl-C."""
+"""What a command does to its process: standard output holds only the result, SIGTERM acts as Ctrl-C,
+and of several processes only the leader speaks.
+"""
 
+import logging
 import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
+
+from rich.console import Console
+
+from posttrain.core.errors import UserError
+from posttrain.parallel import current_team, in_team, was_launched
 
 _STDOUT, _STDERR = 1, 2
+_SHARED_COMMANDS = ("rl", "sft", "score", "eval")
 
 
 @contextmanager
@@ -34,7 +43,32 @@ def sigterm_as_interrupt() -> Iterator[None]:
         signal.signal(signal.SIGTERM, handler)
 
 
+@contextmanager
+def among_peers(command: str, console: Console) -> Iterator[None]:
+    """Under a launcher, join the other processes first, so that even a typo is reported once."""
+    if not was_launched():
+        yield
+        return
+    with ExitStack() as stack:
+        with stdout_sent_to_stderr():  # gloo announces its connections
+            team = stack.enter_context(in_team())
+        if not team.leads:
+            console.quiet = True
+            logging.getLogger("posttrain").addHandler(handler := _ToLeader(logging.WARNING))
+            stack.callback(logging.getLogger("posttrain").removeHandler, handler)
+        if command not in _SHARED_COMMANDS:
+            raise UserError(f"`{command}` runs in one process. Start it without a launcher.")
+        yield
+
+
+class _ToLeader(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        current_team().pass_on(record.getMessage())
+
+
 def print_result(text: str) -> None:
+    if not current_team().leads:
+        return
     encoding = sys.stdout.encoding or "utf-8"
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

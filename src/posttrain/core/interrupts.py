@@ -33,11 +33,17 @@ class Interrupt:
 
 
 @contextmanager
-def deferred_interrupt() -> Iterator[Interrupt]:
-    """The first signal sets `requested`: save, then raise KeyboardInterrupt. A second raises it at once."""
+def deferred_interrupt(*, launched: bool = False) -> Iterator[Interrupt]:
+    """The first signal sets `requested`: save, then raise KeyboardInterrupt. A second raises it at once.
+
+    Only Ctrl-C counts as a second if the process was `launched`: a scheduler's SIGTERM also reaches the
+    launcher, which passes it on.
+    """
     interrupt = Interrupt()
 
     def defer(number: int, frame: FrameType | None) -> None:
+        if interrupt.requested and launched and number == signal.SIGTERM:
+            return
         if interrupt.requested:
             raise KeyboardInterrupt
         interrupt.requested = True

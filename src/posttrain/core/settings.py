@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, ParamSpec, TypeVar, Union, cast, get_args, get_origin
+from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, Union, cast, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
@@ -33,6 +33,9 @@ class Settings(BaseModel):
         defer_build=True,
     )
 
+    rivals: ClassVar[frozenset[str]] = frozenset()
+    """Ways to say one thing. Giving any of them overrides whichever the `config` file has."""
+
     config: str | Path | None = Field(default=None, exclude=True)
     """A TOML file whose keys are these settings. Flags win over it."""
 
@@ -40,6 +43,8 @@ class Settings(BaseModel):
         fields = type(self).model_fields
         given = _by_field_name(given, fields, where="")
         stored = _read_config(given.get("config"), fields)
+        if any(given.get(name) is not None for name in self.rivals):
+            stored = {name: value for name, value in stored.items() if name not in self.rivals}
         sources = {name: f" (in {given['config']})" for name in stored if name not in given}
         values = {
             name: _adapt(value, fields[name].annotation, flag(name) + sources.get(name, ""))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from posttrain.models import ModelSize
+from posttrain.parallel import current_team
 from posttrain.quant import SCHEMES, UNPACKED
 from posttrain.settings import SFTSettings
 from posttrain.training import memory
@@ -17,7 +18,8 @@ class Plan:
 
 def plan(size: ModelSize, settings: SFTSettings, longest: int) -> Plan:
     scheme = UNPACKED if settings.quant == "none" else SCHEMES[settings.quant]
-    fixed = memory.PROGRAM + memory.trained_weights(size, settings) + memory.packed(size, scheme)
+    weights = memory.trained_weights(size, settings, scheme, current_team().size)
+    fixed = memory.PROGRAM + weights + memory.packed(size, scheme)
 
     def with_choices(micro_batch: int, checkpointing: bool) -> Plan:
         rows = max(min(micro_batch, settings.batch_size * longest), longest)
@@ -31,7 +33,10 @@ def plan(size: ModelSize, settings: SFTSettings, longest: int) -> Plan:
         for micro_batch in memory.micro_batches(settings.micro_batch_tokens)
     ]
     lora = "" if settings.lora_rank else "--lora-rank 16, "
+    shard = "--shard, " if memory.would_gain_by_sharding(settings) else ""
     budget = memory.require(
-        plans[-1].peak_bytes, settings.memory_gb, f"Try {lora}a lower --max-tokens, or a smaller model."
+        plans[-1].peak_bytes,
+        settings.memory_gb,
+        f"Try {shard}{lora}a lower --max-tokens, or a smaller model.",
     )
     return next(each for each in plans if each.peak_bytes <= budget)

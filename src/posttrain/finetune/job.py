@@ -1,6 +1,6 @@
 """Everything about a run that is settled before the first step."""
 
-import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,11 +14,9 @@ from posttrain.finetune.inputs import Inputs
 from posttrain.finetune.schedule import Schedule
 from posttrain.models import ModelSize, ModelSource, Template
 from posttrain.reinforce.task import Task
-from posttrain.runs import RunFolder
 from posttrain.settings import SFTSettings, TaskSettings
-from posttrain.training.learning import shared_defaults
-
-logger = logging.getLogger(__name__)
+from posttrain.training.learning import shared_defaults, stored_settings
+from posttrain.training.overlap import warn_of_overlap
 
 LEARNING_RATE, LORA_LEARNING_RATE, NEW_PROJECTOR_LEARNING_RATE = 5e-5, 5e-4, 1e-3
 _WARMUP_SHARE = 0.05
@@ -47,7 +45,7 @@ class Job:
         train = Corpus.of(inputs.train, template, settings.max_tokens)
         held_out = Corpus.of(inputs.held_out, template, settings.max_tokens) if inputs.held_out else None
         if held_out:
-            _warn_of_overlap(train, held_out)
+            warn_of_overlap(_token_ids(train), _token_ids(held_out), "rows")
         benchmarks = {}
         for name, problems in inputs.benchmarks.items():
             given = settings.model_dump(
@@ -79,7 +77,7 @@ class Job:
 
 
 def _defaults(settings: SFTSettings) -> dict[str, Any]:
-    stored = RunFolder.stored_settings(settings.out)
+    stored = stored_settings(settings.out)
     return {
         "lr": LORA_LEARNING_RATE if settings.lora_rank else LEARNING_RATE,
         **shared_defaults(settings, settings.model, stored),
@@ -108,11 +106,5 @@ def _source(settings: SFTSettings, scratch: Path) -> ModelSource:
     return source
 
 
-def _warn_of_overlap(train: Corpus, held_out: Corpus) -> None:
-    trained = {hash((*each.prompt_ids, *each.token_ids)) for each in train.transcripts}
-    if shared := sum(hash((*each.prompt_ids, *each.token_ids)) in trained for each in held_out.transcripts):
-        logger.warning(
-            "%d of %d rows in --eval-data are also in --data, so they are not held out.",
-            shared,
-            len(held_out.transcripts),
-        )
+def _token_ids(corpus: Corpus) -> Iterator[list[int]]:
+    return ([*each.prompt_ids, *each.token_ids] for each in corpus.transcripts)

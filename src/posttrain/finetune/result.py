@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from statistics import fmean, median
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from pydantic import TypeAdapter
 
 from posttrain.reinforce.benchmarks import Benchmark
-from posttrain.runs import RunFolder
+
+if TYPE_CHECKING:
+    from posttrain.training.journal import Journal
 
 _FEW = 5
 _SPIKE = 1.5
@@ -39,7 +41,7 @@ class SFTResult:
     benchmarks: list[Benchmark]
 
     @classmethod
-    def of(cls, folder: RunFolder, rows: int, rejected: int) -> Self:
+    def of(cls, folder: "Journal", rows: int, rejected: int) -> Self:
         logged = folder.metrics()
         lines = [line for line in logged if line["step"]]
         losses, norms = (

@@ -10,10 +10,9 @@ from posttrain.finetune.inputs import Inputs
 from posttrain.finetune.job import Job
 from posttrain.finetune.result import SFTResult
 from posttrain.finetune.trainer import Trainer
-from posttrain.runs import RunFolder
 from posttrain.settings import SFTSettings
-from posttrain.training import loop
-from posttrain.training.memory import GB
+from posttrain.training import loop, memory
+from posttrain.training.journal import Journal, Metrics
 
 logger = logging.getLogger(__name__)
 
@@ -30,14 +29,12 @@ def run(given: SFTSettings, inputs: Inputs) -> SFTResult:
         evaluated |= job.schedule.log_spaced_steps(settings.eval_points) if settings.eval_points else set()
         evaluated -= set() if settings.eval_before else {0}
         course = loop.Course(steps, evaluated, settings.checkpoint_every, _status, _warnings)
-        with RunFolder.open(
-            settings.out, settings.model_dump(), job.fingerprints, _MAY_CHANGE, "sft"
-        ) as folder:
+        with Journal.open(settings.out, settings, job.fingerprints, _MAY_CHANGE, "sft") as folder:
             loop.train(folder, course, lambda: _load(job, folder))
             return SFTResult.of(folder, len(job.train.transcripts), len(job.train.rejected))
 
 
-def _load(job: Job, folder: RunFolder) -> Trainer:
+def _load(job: Job, folder: Journal) -> Trainer:
     with progress.task(f"Loading {job.settings.model}"):
         trainer = Trainer(job)
     parts = (job.train, job.held_out, *(task for task, _ in job.benchmarks.values()))
@@ -48,16 +45,16 @@ def _load(job: Job, folder: RunFolder) -> Trainer:
         f"{len(job.train.transcripts):,} rows, in "
         f"{'plain text' if job.template.is_plain else 'the chat template'}, "
         f"{'with gradient checkpointing, ' if job.plan.gradient_checkpointing else ''}"
-        f"in about {job.plan.peak_bytes / GB:.1f} GB."
+        f"in about {memory.described(job.plan.peak_bytes)}."
     )
     return trainer
 
 
-def _status(metrics: loop.Metrics) -> str:
+def _status(metrics: Metrics) -> str:
     return f"loss {metrics['loss']:.3f}  {metrics['tokens'] / metrics['seconds']:,.0f} tokens/s"
 
 
-def _warnings(history: Sequence[loop.Metrics]) -> dict[str, str]:
+def _warnings(history: Sequence[Metrics]) -> dict[str, str]:
     warning = (
         f"The gradient of step {history[-1]['step']} was not finite, so it was skipped. Try a lower --lr."
     )

@@ -1,6 +1,7 @@
 """One step of fine-tuning: the mean loss of a batch's assistant tokens, and an update."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from statistics import fmean
 from time import perf_counter
@@ -9,17 +10,16 @@ from typing import Any
 import torch
 
 from posttrain.finetune.job import Job
-from posttrain.learner import Learner
-from posttrain.models import Network
+from posttrain.learner import Shards
+from posttrain.models import Network, Transcript
 from posttrain.models.template import packed
 from posttrain.policy import Policy
-from posttrain.quant import spread_masters
-from posttrain.reinforce import samples, task
+from posttrain.reinforce import shared, task
 from posttrain.reinforce.benchmarks import Benchmark
 from posttrain.runs import Checkpoint
 from posttrain.settings import SFTSettings
-from posttrain.training.learning import lora_for, optimizer_for
-from posttrain.training.loop import Metrics
+from posttrain.training.journal import Metrics
+from posttrain.training.learning import learner_for, lora_for
 
 
 @dataclass
@@ -33,14 +33,14 @@ class Counters:
 class Trainer:
     def __init__(self, job: Job) -> None:
         self.job, self.settings = job, (settings := job.settings)
-        self.policy = policy = Policy(
-            job.source, settings.quant, lora_for(settings, settings.seed), exact=False
-        )
+        shards, lora = Shards(), lora_for(settings, settings.seed)
+        divide, self._team = shards.divide if settings.shard else None, shards.team
+        self.policy = policy = Policy(job.source, settings.quant, lora, exact=False, divide=divide)
         policy.stop_also_at(job.template.end_ids)
         factors = _freeze_or_set_rates(policy.network, settings)
-        spread_masters(policy.network.matrices, policy.scheme)
-        optimizer = optimizer_for(policy.network, settings, factors)
-        self.learner = Learner(policy.network, policy.scheme, optimizer, job.plan.micro_batch_tokens)
+        self.learner = learner_for(
+            policy, policy.scheme, shards, settings, job.plan.micro_batch_tokens, factors
+        )
         self._counters = Counters()
 
     @property
@@ -52,14 +52,16 @@ class Trainer:
         counters.step += 1
         batch, lr = self.job.schedule.batch(counters.step), self.job.schedule.lr(counters.step)
         trained = sum(each.trained_tokens for each in batch)
-        loss = self.learner.imitate(batch, trained, recompute=self.job.plan.gradient_checkpointing)
-        norm = self.learner.optimizer.step(lr)
+        loss = self.learner.imitate(
+            self._share(batch), trained, recompute=self.job.plan.gradient_checkpointing
+        )
+        norm = self.learner.step(lr)
         counters.examples_seen += len(batch)
         counters.tokens_seen += (tokens := sum(map(len, batch)))
         counters.image_tokens_seen += sum(each.image_tokens for each in batch)
         return {
             "step": counters.step,
-            "loss": loss,
+            "loss": sum(self._team.gather(loss)),
             "grad_norm": norm,
             "skipped_updates": int(not math.isfinite(norm)),
             "lr": lr,
@@ -84,14 +86,13 @@ class Trainer:
     def evaluate(self) -> Metrics:
         metrics: Metrics = {}
         if self.job.held_out:
-            batches = packed(self.job.held_out.transcripts, self.learner.micro_batch_tokens)
-            logprobs = torch.cat(
-                [self.policy.network.logprobs(batch, self.policy.scheme) for batch in batches]
-            )
-            metrics["eval_loss"] = -float(logprobs.double().mean())
+            rows, network = self.job.held_out.transcripts, self.policy.network
+            batches = packed(self._share(rows), self.learner.micro_batch_tokens)
+            total = sum(float(network.logprobs(each, self.policy.scheme).double().sum()) for each in batches)
+            metrics["eval_loss"] = -sum(self._team.gather(total)) / sum(each.trained_tokens for each in rows)
         scores = []
         for name, (problems, posed) in self.job.benchmarks.items():
-            answers = samples.draw(
+            answers = shared.draw(
                 self.policy.sampler, problems.items, task.sampling(posed, self.policy.tokens, 1)
             )
             scores.append(Benchmark.measured(name, problems.items, [float(each.correct) for each in answers]))
@@ -106,9 +107,11 @@ class Trainer:
         return {"counters": asdict(self._counters), "optimizer_steps": self.learner.optimizer.steps}
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        checkpoint.load_into(self.learner.state())
         self._counters = Counters(**checkpoint.state["counters"])
         self.learner.optimizer.steps = checkpoint.state["optimizer_steps"]
+
+    def _share(self, rows: Sequence[Transcript]) -> list[Transcript]:
+        return self._team.share(rows, self._team.deal([len(each) for each in rows]))
 
 
 def _freeze_or_set_rates(network: Network, settings: SFTSettings) -> dict[str, float]:

@@ -109,6 +109,9 @@ class Backend(Protocol):
 
     def unpack(self, packed: Packed, expert: int) -> Tensor: ...
 
+    def buffers(self, packed: Packed) -> Sequence[Tensor]:
+        """Contiguous views of all its memory, expert first, for sending it to another process."""
+
     def linear(
         self,
         input: Tensor,

@@ -87,6 +87,9 @@ class CpuBackend:
         self._kernels.unpack(*_expert(packed, expert), out.numpy())
         return out
 
+    def buffers(self, packed: Packed) -> Sequence[Tensor]:
+        return [torch.from_numpy(array) for array in packed.storage]
+
     def linear(
         self,
         input: Tensor,

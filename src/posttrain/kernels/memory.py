@@ -8,6 +8,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from posttrain.parallel import current_team
+
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
 
@@ -28,8 +30,9 @@ def free_bytes(device: torch.device) -> int:
     """What the card, the machine or a container's limit leaves for this process, with what it holds now."""
     if device != CPU:
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    neighbours = current_team().on_this_machine
+    free = psutil.virtual_memory().available // neighbours + psutil.Process().memory_info().rss
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         if Path(limit).is_file() and (text := Path(limit).read_text().strip()).isdigit():
-            free = min(free, int(text))
+            free = min(free, int(text) // neighbours)
     return int(free)

@@ -136,6 +136,9 @@ class ReferenceBackend:
         weights: Tensor = packed.storage[expert]
         return weights
 
+    def buffers(self, packed: Packed) -> Sequence[Tensor]:
+        return [packed.storage]
+
     def linear(
         self,
         input: Tensor,

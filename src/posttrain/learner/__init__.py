@@ -2,5 +2,6 @@
 
 from posttrain.learner.learner import Learner
 from posttrain.learner.optimizer import Optimizer
+from posttrain.learner.shards import Shards
 
-__all__ = ["Learner", "Optimizer"]
+__all__ = ["Learner", "Optimizer", "Shards"]

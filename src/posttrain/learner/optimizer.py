@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from posttrain.kernels import AdamWStep, Backend, memory
+from posttrain.parallel import LEADER, current_team
 from posttrain.quant import gradient_of
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
@@ -28,15 +29,20 @@ class Optimizer:
     steps: int = 0
     lr_factors: Mapping[str, float] = field(default_factory=dict)
     """For the parameters that have a learning rate of their own."""
+    owners: Mapping[str, int] = field(default_factory=dict)
+    """The process that keeps each parameter's state and steps it. Default: the leader."""
 
     def __post_init__(self) -> None:
+        self.owners = dict.fromkeys(self.parameters, LEADER) | dict(self.owners)
+        rank = current_team().rank
+        self._own = {name: each for name, each in self.parameters.items() if self.owners[name] == rank}
         # As int32, because a pair of bf16 values need not be a float that survives being copied.
         self.state = {
             name: memory.zeros(
                 1 if self.small_state or name in self.muon else 2,
                 *each.shape,
                 dtype=torch.int32,
-                device=each.device,
+                device=each.device if name in self._own else torch.device("meta"),
             )
             for name, each in self.parameters.items()
         }
@@ -44,15 +50,16 @@ class Optimizer:
     @torch.no_grad()
     def step(self, lr: float) -> float:
         """Apply and clear the gradients, and return their norm. If that is not finite, only clear them."""
-        gradients = {name: gradient_of(parameter) for name, parameter in self.parameters.items()}
-        norm = math.sqrt(sum(map(self.backend.sum_of_squares, gradients.values())))
+        gradients = {name: gradient_of(parameter) for name, parameter in self._own.items()}
+        own_squares = sum(map(self.backend.sum_of_squares, gradients.values()))
+        norm = math.sqrt(sum(current_team().gather(own_squares)))
         if not math.isfinite(norm):
             for gradient in gradients.values():
                 gradient.zero_()
             return norm
         self.steps += 1
         scale = self.max_norm / norm if norm > self.max_norm > 0 else 1.0
-        for name, parameter in self.parameters.items():
+        for name, parameter in self._own.items():
             state, decay = (
                 self.state[name].view(torch.float32),
                 self.weight_decay if parameter.dim() > 1 else 0.0,

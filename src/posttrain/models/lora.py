@@ -41,11 +41,8 @@ class Adapters:
         for name, weight in self._weights.items():
             experts, outputs, inputs = weight.shape
             bound = 1 / math.sqrt(inputs)
-            a = (
-                torch.empty(experts, lora.rank, inputs)
-                .uniform_(-bound, bound, generator=generator)
-                .to(weight.parameter.device)
-            )
+            a = torch.empty(experts, lora.rank, inputs).uniform_(-bound, bound, generator=generator)
+            a = a.to(model.get_input_embeddings().weight.device)  # the matrix may not be in place yet
             b = a.new_zeros(experts, outputs, lora.rank)
             weight.adapter = LowRank(a.requires_grad_(), b.requires_grad_(), lora.alpha / lora.rank)
             self.parameters |= {f"{name}.lora_A": a, f"{name}.lora_B": b}

@@ -29,11 +29,20 @@ _LEAST_GRAPH_REACH = 2048  # a graph serves the positions that the rotary table 
 
 class Network:
     def __init__(
-        self, model: Any, lora: Lora | None = None, *, frozen: bool = False, gallery: Gallery | None = None
+        self,
+        model: Any,
+        lora: Lora | None = None,
+        *,
+        frozen: bool = False,
+        gallery: Gallery | None = None,
+        as_saved: bool = False,
     ) -> None:
-        """Takes over `model`, which from here on runs only through this class."""
+        """Takes over `model`, which from here on runs only through this class.
+
+        With `as_saved`, its matrices are left for the caller to convert and place.
+        """
         self.backend = kernels.backend()
-        self.model = model.eval().to(self.backend.device)  # no dropout
+        self.model = model.eval()  # no dropout
         self._decoder, output = recognise.decoder_of(model), model.get_output_embeddings()
         prefix, head = recognise.name_of(model, self._decoder), recognise.name_of(model, output)
         self.vision = Vision(model, gallery) if gallery else None
@@ -44,7 +53,7 @@ class Network:
         }
         if frozen:
             model.requires_grad_(False)
-        self._upcast_all_but_frozen_matrices(frozen or lora is not None)
+        self._place(as_saved, frozen=frozen or lora is not None)
         self.adapters = None if lora is None else Adapters(model, self.weights, head, lora)
         self.head = Matrix(self.backend, [self.weights[f"{head}.weight"]], role="head")
         self.matrices = [*swap_ops(self._decoder, self.weights, self.backend, prefix), self.head]
@@ -181,13 +190,12 @@ class Network:
     def _states(self, batch: PackedBatch, scheme: Scheme, tape: Tape | None) -> Tensor:
         """What the head reads, for each scored token."""
         if torch.is_grad_enabled():
-            for parameter in self.parameters().values():
-                gradient_of(parameter)  # or an embedding's would start out sparse
-        rows = (
-            torch.arange(len(batch.tokens), device=self.backend.device)
-            if batch.tape_rows is None
-            else batch.tape_rows
-        )
+            for module in self._decoder.modules():
+                if isinstance(module, torch.nn.Embedding) and module.weight.requires_grad:
+                    gradient_of(module.weight)  # or it would start out sparse
+        rows = batch.tape_rows
+        if rows is None:
+            rows = torch.arange(len(batch.tokens), device=self.backend.device)
         replay = None if tape is None else Replaying(tape, rows)
         deck = Recording(tape, rows) if tape and batch.tape_rows is None else replay
         now = Pass(
@@ -229,10 +237,13 @@ class Network:
         logits = support.restrict(self._logits(hidden), batch.supports[span])
         return ops.score(logits, batch.temperatures[span], batch.targets[span])
 
-    def _upcast_all_but_frozen_matrices(self, frozen: bool) -> None:
-        """A frozen matrix is only ever read to be quantized, so it can stay as small as it was saved."""
-        small = {id(weight.parameter) for weight in self.weights.values() if frozen}
-        small.discard(id(self.model.get_input_embeddings().weight))
+    def _place(self, as_saved: bool, frozen: bool) -> None:
+        """On the device, in fp32. A frozen matrix is only read to be quantized, so it keeps its type."""
+        matrices = {id(weight.parameter) for weight in self.weights.values()}
+        matrices.discard(id(self.model.get_input_embeddings().weight))
         for tensor in (*self.model.parameters(), *self.model.buffers()):
-            if tensor.is_floating_point() and id(tensor) not in small:
-                tensor.data = tensor.data.float().contiguous()
+            is_matrix = id(tensor) in matrices
+            if not (is_matrix and as_saved):
+                upcast = tensor.is_floating_point() and not (is_matrix and frozen)
+                moved = tensor.data.to(self.backend.device, torch.float32 if upcast else None)
+                tensor.data = moved.contiguous() if upcast else moved

@@ -3,18 +3,25 @@
 import itertools
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from posttrain.core import progress
 from posttrain.core.errors import UserError
+from posttrain.core.interrupts import deferred_interrupt
 from posttrain.core.settings import flag, with_defaults
 from posttrain.data import Conversation, Conversations, Reading, Rejected, UnusableRow
 from posttrain.data.rejected import report
+from posttrain.parallel import LEADER, Delegate, current_team, was_launched
 from posttrain.quality import rows
 from posttrain.quality.publishing import ScoreResult, publish
 from posttrain.quality.store import ScoreFolder, part_of
 from posttrain.settings.score import METRIC_OPTIONS, ScoreSettings
+
+if TYPE_CHECKING:
+    from posttrain.quality.scorers import Scorer
 
 logger = logging.getLogger(__name__)
 
@@ -29,12 +36,16 @@ _MAY_CHANGE = (
     "judge_timeout",
 )
 _ADVICE = "Use the same --data, or another --out."
+_ROWS_BETWEEN_MEETINGS = 8  # for each of several processes, so that long and short rows even out
+
+Prepared = tuple[Conversation | Rejected, dict[str, int | str]]
 
 
 def score_into_folder(settings: ScoreSettings) -> ScoreResult:
-    started = [metric for metric in METRIC_OPTIONS if not part_of(settings.out, metric).is_empty()]
+    team, out = current_team(), settings.out
+    started = team.on_leader(lambda: [each for each in METRIC_OPTIONS if not part_of(out, each).is_empty()])
     fixed = {option for metric in started for option in METRIC_OPTIONS[metric]}
-    stored = ScoreFolder.stored_settings(settings.out)
+    stored = team.on_leader(lambda: ScoreFolder.stored_settings(out))
     settings = with_defaults(settings, {name: stored[name] for name in fixed & stored.keys()})
     if "reward" in settings.metrics and not settings.reward_model:
         raise UserError("The reward metric needs --reward-model, a sequence-classification model.")
@@ -52,7 +63,7 @@ def score_into_folder(settings: ScoreSettings) -> ScoreResult:
     weights = {"--model": digest} if (digest := scorers.source.fingerprint()) else {}
     saved = settings.model_dump() | {"metrics": metrics} | _absolute(settings)
 
-    def prepared(start: int, end: int) -> Iterator[tuple[Conversation | Rejected, dict[str, int | str]]]:
+    def prepared(start: int, end: int) -> Iterator[Prepared]:
         for row in itertools.islice(rows.read(vars(settings), end), start, None):
             try:
                 if isinstance(row, Rejected):
@@ -69,31 +80,50 @@ def score_into_folder(settings: ScoreSettings) -> ScoreResult:
             except UnusableRow as reason:
                 yield row, {"rejected": str(reason)}
 
-    with ScoreFolder.open(
-        settings.out, saved, weights, {*_MAY_CHANGE, *free, *(["model"] if weights else [])}, "score"
-    ) as folder:
-        done = {metric: _checked_count(settings, metric) for metric in metrics}
+    may_change = {*_MAY_CHANGE, *free, *(["model"] if weights else [])}
+    team.require_same(weights | {"--data": data.digest})
+    with team.delegate(lambda: ScoreFolder.open(out, saved, weights, may_change, "score")) as folder:
+        done = team.on_leader(lambda: {metric: _checked_count(settings, metric) for metric in metrics})
         for metric in (metric for metric in settings.metrics if done[metric] < len(unread)):
             with progress.task(f"Loading the model for {metric}"):
                 scorer = scorers.load(metric)
+            # An endpoint does the work itself, and its replies are cached in the leader's folder.
+            remote = settings.judge_url and "judge" in METRIC_OPTIONS[metric]
             waiting = prepared(done[metric], len(unread))
             with progress.task(f"Scoring {metric}", total=len(unread), done=done[metric]) as task:
-                while chunk := list(itertools.islice(waiting, scorer.rows_at_once)):
-                    usable = [
-                        row
-                        for row, facts in chunk
-                        if isinstance(row, Conversation) and "rejected" not in facts
-                    ]
-                    values = dict(
-                        zip((row.row for row in usable), scorer.score(usable) if usable else [], strict=True)
-                    )
-                    lines = (
-                        {"row": row.row, "digest": rows.fingerprint(row)} | values.get(row.row, {})
-                        for row, _ in chunk
-                    )
-                    folder.append(metric, lines)
-                    task.advance(len(chunk))
-        return publish(folder, settings.data, metrics, prepared(0, max(len(unread), *done.values())))
+                _score_rows(folder, metric, scorer, waiting, 1 if remote else team.size, task)
+        every_row = prepared(0, max(len(unread), *done.values()))
+        return folder.do(lambda held: publish(held, settings.data, metrics, every_row))
+
+
+def _score_rows(
+    folder: Delegate[ScoreFolder],
+    metric: str,
+    scorer: "Scorer",
+    waiting: Iterator[Prepared],
+    processes: int,
+    task: progress.Task,
+) -> None:
+    team = folder.team
+    each_takes = max(scorer.rows_at_once, _ROWS_BETWEEN_MEETINGS if processes > 1 else 1)
+    with deferred_interrupt(launched=was_launched()) as interrupt:
+        while chunk := list(itertools.islice(waiting, processes * each_takes)):
+            ranks = team.deal([*map(_length, chunk)]) if processes > 1 else [LEADER] * len(chunk)
+            lines = team.merge(_lines(scorer, team.share(chunk, ranks)), ranks)
+            folder.do(partial(ScoreFolder.append, metric=metric, lines=lines))
+            task.advance(len(chunk))
+            if team.any(interrupt.requested):
+                raise KeyboardInterrupt
+
+
+def _length(row: Prepared) -> int:
+    return sum(int(row[1].get(part, 0)) for part in ("prompt_tokens", "response_tokens"))
+
+
+def _lines(scorer: "Scorer", chunk: Sequence[Prepared]) -> list[dict[str, Any]]:
+    usable = [row for row, facts in chunk if isinstance(row, Conversation) and "rejected" not in facts]
+    values = dict(zip((row.row for row in usable), scorer.score(usable) if usable else [], strict=True))
+    return [{"row": row.row, "digest": rows.fingerprint(row)} | values.get(row.row, {}) for row, _ in chunk]
 
 
 def _checked_count(settings: ScoreSettings, metric: str) -> int:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -12,6 +12,17 @@ from posttrain.quant.schemes import Scheme
 from posttrain.quant.weights import Weight
 
 Role = Literal["body", "head", "router"]
+
+
+class Shard(Protocol):
+    """A matrix's place among the processes that have divided a model between them."""
+
+    has_masters: bool
+
+    def share(self, packed: Packed) -> None:
+        """Make every process's copy the owner's."""
+
+    def gradient_is_ready(self) -> None: ...
 
 
 def _add_float_product(left: Tensor, right: Tensor, total: Tensor) -> None:
@@ -37,13 +48,15 @@ class Matrix:
             if weights[0].bias is None
             else torch.empty(sum(self.widths), dtype=torch.float32, device=backend.device)
         )
+        self.shard: Shard | None = None
+        """With one, every process must repack at the same time."""
+
+    @property
+    def has_masters(self) -> bool:
+        return self.shard is None or self.shard.has_masters
 
     def bits(self, scheme: Scheme) -> int:
-        return {
-            "body": scheme.body_bits,
-            "head": scheme.head_bits,
-            "router": 32,
-        }[self.role]
+        return {"body": scheme.body_bits, "head": scheme.head_bits, "router": 32}[self.role]
 
     def packed(self, scheme: Scheme) -> Packed:
         return self._packed[self.bits(scheme)]
@@ -58,9 +71,11 @@ class Matrix:
         bits = self.bits(scheme)
         if bits not in self._packed:
             self._packed[bits] = self.backend.allocate(self.experts, sum(self.widths), self.inputs, bits)
-        for expert in range(self.experts):
+        for expert in range(self.experts if self.has_masters else 0):
             parts = [weight.values(expert) for weight in self.weights]
             self.backend.pack([*map(disturb, parts)] if disturb else parts, self._packed[bits], expert)
+        if self.shard:
+            self.shard.share(self._packed[bits])
         if self.bias is not None:
             torch.cat([each.bias.detach() for each in self.weights if each.bias is not None], out=self.bias)
         self._versions[bits] = self._version()
@@ -87,6 +102,8 @@ class Matrix:
             for weight, part in zip(self.weights, gradient[rows].split(self.widths, dim=1), strict=True):
                 weight.add_gradient(expert, part, input[rows], add_product)
             results.append(self._input_gradient(gradient[rows], scheme, expert))
+        if self.shard:
+            self.shard.gradient_is_ready()
         return results[0] if len(results) == 1 else torch.cat(results)
 
     def _input_gradient(self, gradient: Tensor, scheme: Scheme, expert: int) -> Tensor:

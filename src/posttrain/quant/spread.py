@@ -6,7 +6,7 @@ bits), and later ones hardly at all. Once spread, weights cross boundaries in pr
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,16 +16,21 @@ from posttrain.quant.matrix import Matrix
 from posttrain.quant.schemes import Scheme
 
 
-def spread_masters(matrices: Iterable[Matrix], scheme: Scheme) -> None:
+def spread_masters(matrices: Sequence[Matrix], scheme: Scheme) -> None:
     """Move each trained weight within the precision it was saved at. Its quantized value stays the same."""
-    generator = functools.cache(lambda device: torch.Generator(device).manual_seed(0))
+    generator = torch.Generator(matrices[0].backend.device).manual_seed(0)
     for matrix in matrices:
         if matrix.role != "body" or matrix.bits(scheme) == 32:
             continue
         quantized = functools.partial(_quantized, matrix.backend, matrix.bits(scheme))
         for weight in (each for each in matrix.weights if each.parameter.requires_grad):
-            for values in map(weight.values, range(matrix.experts)):
-                if (moved := _moved_within_cells(values, generator(values.device))) is None:
+            for expert in range(matrix.experts):
+                # Drawn even for masters that another process holds, so that any team spreads them alike.
+                shape = weight.shape[1], -(-matrix.inputs // GROUP), GROUP
+                noise = torch.rand(shape, generator=generator, device=generator.device)
+                if not matrix.has_masters:
+                    continue
+                if (moved := _moved_within_cells(values := weight.values(expert), noise)) is None:
                     continue
                 levels = quantized(values)
                 crossed_to = quantized(moved)
@@ -33,7 +38,7 @@ def spread_masters(matrices: Iterable[Matrix], scheme: Scheme) -> None:
                 values.copy_(torch.where(quantized(moved) == levels, moved, values))
 
 
-def _moved_within_cells(values: Tensor, generator: torch.Generator) -> Tensor | None:
+def _moved_within_cells(values: Tensor, noise: Tensor) -> Tensor | None:
     """None if the values are not on a lattice. Each group keeps its peak, which sets its scale."""
     saved_as = [
         kind for kind in (torch.bfloat16, torch.float16) if torch.equal(values.to(kind).float(), values)
@@ -42,7 +47,7 @@ def _moved_within_cells(values: Tensor, generator: torch.Generator) -> Tensor | 
         return None
     groups = torch.nn.functional.pad(values, (0, -values.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     cells = groups.abs().log2().floor().exp2() * torch.finfo(saved_as[0]).eps
-    steps = cells * (torch.rand(groups.shape, generator=generator, device=values.device) - 0.5)
+    steps = cells * (noise - 0.5)
     highest, lowest = groups.amax(2, keepdim=True), groups.amin(2, keepdim=True)
     peaks = torch.where(highest >= -lowest, highest, lowest)
     steps = torch.where(groups == -peaks, steps.abs() * peaks.sign(), steps)

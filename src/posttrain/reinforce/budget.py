@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from posttrain.kernels import backend, round_up
 from posttrain.models import ModelSize
+from posttrain.parallel import current_team
 from posttrain.quant import FULL_PRECISION, SCHEMES, Scheme
 from posttrain.settings import RLSettings, TaskSettings
 from posttrain.training import memory
@@ -51,7 +52,8 @@ def for_training(size: ModelSize, settings: RLSettings, longest_prompt: int) -> 
     kept_row = memory.kept_row(size, learner)
     prompt, response = round_up(longest_prompt), round_up(settings.max_new_tokens)
     group_rows = longest_prompt + settings.group_size * (settings.max_new_tokens - 1)
-    step_rows = settings.prompts_per_step * group_rows * (1 + (settings.redraws or 0))
+    prompts = -(-settings.prompts_per_step // current_team().size)
+    step_rows = prompts * group_rows * (1 + (settings.redraws or 0))
     fixed = memory.PROGRAM + _weights(size, settings) + (prompt + response) * slot
 
     def rows_at_once(micro_batch: int) -> int:
@@ -66,7 +68,7 @@ def for_training(size: ModelSize, settings: RLSettings, longest_prompt: int) -> 
     micro_batch = next(each for each in choices if least(each) <= budget)
     spare = budget - least(micro_batch)
 
-    sequences = min(backend().sizes.sequences, settings.prompts_per_step * settings.group_size)
+    sequences = min(backend().sizes.sequences, prompts * settings.group_size)
     wanted_slots = (-(-sequences // settings.group_size) * prompt) + (sequences - 1) * response
     more_slots = int(min(wanted_slots, spare / slot))
     spare -= more_slots * slot
@@ -90,13 +92,15 @@ def for_training(size: ModelSize, settings: RLSettings, longest_prompt: int) -> 
 
 def _weights(size: ModelSize, settings: RLSettings) -> float:
     sampler, learner = SCHEMES[settings.quant], learner_scheme(settings)
-    total = memory.trained_weights(size, settings) + memory.packed(size, sampler)
+    total = memory.trained_weights(size, settings, learner, current_team().size)
+    total += memory.packed(size, sampler)
     total += memory.packed(size, learner) if learner.weight_bits != sampler.weight_bits else 0
     return total + (memory.frozen_weights(size) + memory.packed(size, learner) if settings.kl else 0)
 
 
 def _advice(settings: RLSettings) -> str:
     changes = {
+        "--shard": memory.would_gain_by_sharding(settings),
         "--lora-rank 16": not settings.lora_rank,
         "--optimizer-state bf16": settings.optimizer_state != "bf16",
         "--kl 0": settings.kl,

@@ -13,7 +13,7 @@ from posttrain.reinforce.evaluation import Evaluation
 from posttrain.reinforce.job import Job
 from posttrain.reinforce.samples import Sample
 from posttrain.reinforce.trainer import Trainer
-from posttrain.training.loop import Metrics
+from posttrain.training.journal import Metrics
 from posttrain.training.memory import GB
 
 TRIAL_PROMPTS = 8

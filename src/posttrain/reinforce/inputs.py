@@ -17,18 +17,23 @@ class Inputs:
 
     @classmethod
     def read(cls, settings: TaskSettings, source: str, split: Split, eval_source: str | None = None) -> Self:
-        def problems(source: str, split: Split) -> ProblemSet:
-            return load_problems(
-                source,
-                split=split,
-                columns=settings.column,
-                prompt_format=settings.prompt_format,
-                need_answers=settings.reward is None,
-                image_folder=settings.image_folder,
-            )
-
         return cls(
-            problems(source, split),
-            problems(eval_source, "test") if eval_source else None,
-            load_reward(settings.reward) if settings.reward else None,
+            read_problems(settings, source, split),
+            read_problems(settings, eval_source, "test") if eval_source else None,
+            read_reward(settings),
         )
+
+
+def read_problems(settings: TaskSettings, source: str, split: Split) -> ProblemSet:
+    return load_problems(
+        source,
+        split=split,
+        columns=settings.column,
+        prompt_format=settings.prompt_format,
+        need_answers=settings.reward is None,
+        image_folder=settings.image_folder,
+    )
+
+
+def read_reward(settings: TaskSettings) -> Reward | None:
+    return load_reward(settings.reward) if settings.reward else None

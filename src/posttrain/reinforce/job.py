@@ -1,6 +1,5 @@
 """Everything about a run that can be checked without the weights."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,11 +10,9 @@ from posttrain.reinforce import budget
 from posttrain.reinforce.inputs import Inputs
 from posttrain.reinforce.task import Task
 from posttrain.rewards import Reward
-from posttrain.runs import RunFolder
 from posttrain.settings import RLSettings
-from posttrain.training.learning import shared_defaults
-
-logger = logging.getLogger(__name__)
+from posttrain.training.learning import shared_defaults, stored_settings
+from posttrain.training.overlap import warn_of_overlap
 
 LEARNING_RATE = 3e-6
 LORA_LEARNING_RATE_FACTOR = 10
@@ -40,7 +37,7 @@ class Job:
         train = Task.of(data, source.tokens, settings, settings.limit)
         held_out = Task.of(eval_data, source.tokens, settings, settings.eval_limit) if eval_data else None
         if held_out:
-            _warn_of_overlap(train, held_out)
+            warn_of_overlap(_prompts(train), _prompts(held_out), "problems")
         longest = max(each.longest_prompt for each in (train, held_out) if each)
         size = ModelSize.of(source.skeleton())
         plan = budget.for_training(size, settings, longest)
@@ -54,7 +51,7 @@ class Job:
 
 
 def _defaults(settings: RLSettings, for_data: Mapping[str, Any]) -> dict[str, object]:
-    stored = RunFolder.stored_settings(settings.out) if settings.out and not settings.dry_run else {}
+    stored = stored_settings(None if settings.dry_run else settings.out)
     dapo = settings.objective == "dapo"
     return {
         **for_data,
@@ -66,11 +63,5 @@ def _defaults(settings: RLSettings, for_data: Mapping[str, Any]) -> dict[str, ob
     }
 
 
-def _warn_of_overlap(train: Task, held_out: Task) -> None:
-    trained = {tuple(item.prompt_ids) for item in train.items}
-    if shared := sum(tuple(item.prompt_ids) in trained for item in held_out.items):
-        logger.warning(
-            "%d of %d problems in --eval-data are also in --data, so they are not held out.",
-            shared,
-            len(held_out.items),
-        )
+def _prompts(task: Task) -> list[list[int]]:
+    return [item.prompt_ids for item in task.items]

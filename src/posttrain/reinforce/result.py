@@ -8,7 +8,7 @@ from typing import Any, Self
 from posttrain.core.statistics import CONFIDENCE, Interval, paired_interval
 from posttrain.reinforce.health import WINDOW
 from posttrain.reinforce.trainer import Trainer
-from posttrain.runs import RunFolder
+from posttrain.training.journal import Journal
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class RLResult:
     held_out: HeldOut | None
 
     @classmethod
-    def of(cls, run: RunFolder, trainer: Trainer) -> Self:
+    def of(cls, run: Journal, trainer: Trainer) -> Self:
         lines = [line for line in run.metrics() if line["step"]]
         rewards = [line["reward"] for line in lines if line["reward"] is not None]
         few = min(WINDOW, max(1, len(rewards) // 2))

@@ -9,21 +9,20 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from posttrain.learner import Learner
+from posttrain.learner import Shards
 from posttrain.models import Network
 from posttrain.objectives.advantages import length_penalty
 from posttrain.policy import Policy
-from posttrain.quant import spread_masters
-from posttrain.reinforce import budget, samples, task
+from posttrain.reinforce import budget, shared, task
 from posttrain.reinforce.evaluation import Evaluation
 from posttrain.reinforce.job import Job
 from posttrain.reinforce.order import Order
-from posttrain.reinforce.samples import Judge, Sample
+from posttrain.reinforce.samples import Sample
 from posttrain.reinforce.update import Updater, objective_for
 from posttrain.rollout import Keeper, error_tokens
 from posttrain.runs import Checkpoint
-from posttrain.training.learning import lora_for, optimizer_for
-from posttrain.training.loop import Metrics
+from posttrain.training.journal import Metrics
+from posttrain.training.learning import learner_for, lora_for
 
 Group = list[Sample]
 
@@ -39,12 +38,15 @@ class Counters:
 class Trainer:
     def __init__(self, job: Job) -> None:
         self.job, self.settings = job, (settings := job.settings)
-        self.policy = Policy(job.source, settings.quant, lora_for(settings, settings.seed))
+        shards, lora = Shards(), lora_for(settings, settings.seed)
+        self.policy = Policy(
+            job.source, settings.quant, lora, divide=shards.divide if settings.shard else None
+        )
         self.counters = Counters()
         network, scheme = self.policy.network, budget.learner_scheme(settings)
-        spread_masters(network.matrices, self.policy.scheme)
-        self.learner = Learner(network, scheme, optimizer_for(network, settings), job.plan.micro_batch_tokens)
-        aligned = self.policy.exact and scheme.weight_bits == self.policy.scheme.weight_bits
+        self.learner = learner_for(self.policy, scheme, shards, settings, job.plan.micro_batch_tokens)
+        exact = all(shards.team.gather(self.policy.exact))
+        aligned = exact and scheme.weight_bits == self.policy.scheme.weight_bits
         reference = (
             Network(job.source.load(as_saved=True), frozen=True, gallery=self.policy.tokens.gallery)
             if settings.kl
@@ -54,7 +56,7 @@ class Trainer:
         self._sampler = replace(self.policy.sampler, cache_slots=job.plan.cache_slots)
         self._tape = network.tape(job.plan.kept_rows, scheme) if job.plan.kept_rows else None
         self._order = Order(job.train.items, settings.seed, settings.shuffle)
-        self._judge = Judge(job.reward, settings.steps)
+        self._judge = shared.judge(job.reward, settings.group_size, settings.steps)
 
     @property
     def steps_done(self) -> int:
@@ -95,7 +97,7 @@ class Trainer:
         """Greedily, with the quantized policy that is being trained."""
         assert self.job.held_out
         greedy = replace(task.sampling(self.settings, self.policy.tokens, n=1), temperature=0)
-        answers = samples.draw(self._sampler, self.job.held_out.items, greedy)
+        answers = shared.draw(self._sampler, self.job.held_out.items, greedy)
         self._judge.reward(answers, self.counters.step)
         result = Evaluation.of(answers, per_row=1)
         self.counters.evaluations[self.counters.step] = result
@@ -119,7 +121,6 @@ class Trainer:
         }
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        checkpoint.load_into(self.learner.state())
         state = checkpoint.state
         evaluations = TypeAdapter(dict[int, Evaluation]).validate_python(state["evaluations"])
         self.counters = Counters(checkpoint.step, state["prompts_seen"], state["tokens_seen"], evaluations)
@@ -136,7 +137,7 @@ class Trainer:
             if not missing:
                 break
             sampling = task.sampling(settings, self.policy.tokens, size, step, attempt)
-            drawn = samples.draw(
+            drawn = shared.draw(
                 self._sampler, self._order.take(counters.prompts_seen, missing), sampling, keeper
             )
             logged = self._judge.reward(drawn, counters.step) | logged

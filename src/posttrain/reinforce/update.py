@@ -17,7 +17,9 @@ from posttrain.models import Network, Tape
 from posttrain.objectives import OBJECTIVES, Objective, Responses, Totals, mismatch
 from posttrain.objectives.clips import Band, Ppo
 from posttrain.objectives.ratios import CORRECTIONS
+from posttrain.parallel import current_team
 from posttrain.reinforce.samples import Sample
+from posttrain.reinforce.shared import own
 from posttrain.rollout import Rollout
 from posttrain.settings import RLSettings
 
@@ -49,6 +51,10 @@ def _sampled(samples: Sequence[Sample]) -> Tensor:
     )
 
 
+def _everyones(values: list[float]) -> list[float]:
+    return [value for part in current_team().gather(values) for value in part]
+
+
 @dataclass
 class Updater:
     learner: Learner
@@ -62,24 +68,25 @@ class Updater:
     _figures: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
     def update(self, samples: Sequence[Sample], tape: Tape | None, step: int, lr: float) -> dict[str, Any]:
+        """Every process is given all the samples, for the totals, and learns from its own."""
         self._old, self._figures = {}, defaultdict(list)
         minibatches = self._minibatches(samples)
         trained = [sample for useful, _ in minibatches for sample in useful]
         objective = self._objective(samples, lr)
-        first = minibatches[0][0] if minibatches else []
+        first, mine = own(minibatches[0][0] if minibatches else []), own(samples)
         if not self.aligned:
-            self._recompute(trained[len(first) :])
-        if all(sample.tape_rows for sample in first):  # the mismatch must stay a measurement
-            self._recompute([samples[step % len(samples)]])
+            self._recompute(own(trained)[len(first) :])
+        if mine and all(sample.tape_rows for sample in first):  # the mismatch must stay a measurement
+            self._recompute([mine[step % len(mine)]])
 
+        norms = []
         for number, (useful, totals) in enumerate(minibatches):
             kept = [sample for sample in useful if sample.tape_rows and number == 0]
             self._backward(kept, objective, totals, tape, at_sampling_weights=True)
-            computed = [sample for sample in useful if sample not in kept]
+            computed = [sample for sample in own(useful) if sample not in kept]
             self._backward(computed, objective, totals, None, at_sampling_weights=number == 0)
-            norm = self.learner.optimizer.step(lr)
-            self._figures["grad_norm" if math.isfinite(norm) else "skipped"].append(norm)
-        return self._mismatch() | self._summary(trained)
+            norms.append(self.learner.step(lr))
+        return self._mismatch() | self._summary(trained, norms)
 
     def _minibatches(self, samples: Sequence[Sample]) -> list[tuple[list[Sample], Totals]]:
         """Of each minibatch, the samples that have a gradient. The rest count only in its totals."""
@@ -106,12 +113,13 @@ class Updater:
 
     def _measure_noise(self, samples: Sequence[Sample], lr: float) -> float:
         """A random step teaches nothing, so what it does to the log-ratios is their noise floor."""
-        before = self.learner.score(_rollouts(samples))
+        team, rollouts = current_team(), _rollouts(own(samples))
+        before = self.learner.score(rollouts)
+        team.meet()
         with self.learner.network.disturbed(self.learner.scheme, lr):
-            after = self.learner.score(_rollouts(samples))
-        return math.sqrt(
-            fmean(float((new - old).sum()) ** 2 / len(old) for old, new in zip(before, after, strict=True))
-        )
+            after = self.learner.score(rollouts)
+        squares = [float((new - old).sum()) ** 2 / len(old) for old, new in zip(before, after, strict=True)]
+        return math.sqrt(fmean(_everyones(squares)))
 
     def _recompute(self, samples: Sequence[Sample]) -> None:
         self._old.update(zip(samples, self.learner.score(_rollouts(samples)), strict=True))
@@ -165,7 +173,9 @@ class Updater:
         self._figures["error_gradient"].append(float(at_logits[flagged].sum()))
 
     def _mismatch(self) -> dict[str, float]:
-        figures = mismatch.measure(torch.cat(list(self._old.values())), _sampled(list(self._old)))
+        learned = [logprob for each in self._old.values() for logprob in each.tolist()]
+        sampled = _sampled(list(self._old)).tolist()
+        figures = mismatch.measure(torch.tensor(_everyones(learned)), torch.tensor(_everyones(sampled)))
         if self.aligned and figures["mismatch_max"]:
             self.aligned = False
             logger.warning(
@@ -175,20 +185,23 @@ class Updater:
             )
         return figures
 
-    def _summary(self, trained: Sequence[Sample]) -> dict[str, Any]:
-        figures = self._figures
+    def _summary(self, trained: Sequence[Sample], norms: Sequence[float]) -> dict[str, Any]:
+        figures = defaultdict(list, grad_norm=[norm for norm in norms if math.isfinite(norm)])
+        for part in current_team().gather(self._figures):
+            for name, values in part.items():
+                figures[name] += values
 
         def mean(name: str) -> float | None:
             return fmean(figures[name]) if figures[name] else None
 
-        if figures["skipped"]:
+        updates, gradient = len(figures["grad_norm"]), sum(figures["gradient"])
+        if updates < len(norms):
             logger.warning(
                 "A gradient was not finite, so its update was skipped. If this recurs, lower --lr."
             )
-        updates, gradient = len(figures["grad_norm"]), sum(figures["gradient"])
         return {
             "updates": updates,
-            "skipped_updates": len(figures["skipped"]),
+            "skipped_updates": len(norms) - updates,
             "trained_tokens": sum(len(sample.rollout.token_ids) for sample in trained),
             "loss": sum(figures["loss"]) / updates if updates else None,
             "grad_norm": mean("grad_norm"),

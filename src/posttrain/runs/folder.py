@@ -1,7 +1,7 @@
 """The folder that a training command writes to, and resumes from."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -61,12 +61,18 @@ class RunFolder(OutputFolder):
     def metrics(self) -> list[dict[str, Any]]:
         return self._metrics.read()
 
-    def save_checkpoint(self, step: int, tensors: Mapping[str, "Tensor"], state: Mapping[str, Any]) -> None:
-        """Save tensors that share no memory, and a state that JSON can hold. The last two are kept."""
+    def save_checkpoint(
+        self,
+        step: int,
+        tensors: Mapping[str, "Tensor"],
+        state: Mapping[str, Any],
+        values: Iterable["Tensor"] | None = None,
+    ) -> Checkpoint:
+        """Save tensors, or `values` in their place, and a state that JSON can hold. The last two are kept."""
         with self._writing(f"the checkpoint of step {step}"):
             self._metrics.sync()  # no checkpoint may outlive the log lines that lead up to it
             self._samples.sync()
-            self._checkpoints.save(step, tensors, state)
+            return self._checkpoints.save(step, tensors, state, values or tensors.values())
 
     @contextmanager
     def replacing_model(self) -> Iterator[Path]:

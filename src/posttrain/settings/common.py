@@ -83,6 +83,10 @@ class RunSettings(Settings):
     """Draw the rows in a random order, new for each pass over the data."""
     limit: int | None = Field(default=None, ge=1)
     """Train on only the first this many rows."""
+    log_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Also send the metrics to tensorboard (in the run folder) or wandb."""
+    shard: bool = False
+    """With several processes, each holds only its share of the master weights and gradients."""
 
 
 class TrainingSettings(OptimiserSettings, RunSettings):

@@ -59,6 +59,8 @@ class BenchmarkSettings(Settings):
 class SFTSettings(
     BenchmarkSettings, VisionSettings, TrainingSettings, StepSettings, DataSettings, ModelSettings
 ):
+    rivals = frozenset({"steps", "epochs"})
+
     quant: Quant = "none"
     """Train through this quantization, for a model that will be run with it. `none` is fp32."""
     lr: float | None = Field(default=None, gt=0, le=1)
@@ -75,6 +77,9 @@ class SFTSettings(
                 and not (self.eval_data or self.benchmark)
             ),
             "--lora-alpha needs --lora-rank.": self.lora_alpha and not self.lora_rank,
+            "--shard divides what trains the language model, so it cannot take --language-lr 0.": (
+                self.shard and self.language_lr == 0
+            ),
             "--image-tokens needs --vision-tower.": self.image_tokens and not self.vision_tower,
             "LoRA trains only the language model, so it cannot take --vision-tower, --vision-lr or "
             "--projector-lr. To train a projector alone, use --language-lr 0.": (

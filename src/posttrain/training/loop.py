@@ -8,14 +8,14 @@ from typing import Any, Protocol, TypeVar
 
 from posttrain.core import progress
 from posttrain.core.errors import UserError
-from posttrain.core.interrupts import deferred_interrupt
+from posttrain.core.interrupts import Interrupt, deferred_interrupt
 from posttrain.learner import Learner
+from posttrain.parallel import current_team, was_launched
 from posttrain.policy import Policy
-from posttrain.runs import Checkpoint, RunFolder
+from posttrain.runs import Checkpoint
+from posttrain.training.journal import Journal, Logged, Metrics, Record
 
 logger = logging.getLogger(__name__)
-
-Metrics = dict[str, Any]
 
 SECONDS_BETWEEN_CHECKPOINTS = 600
 # A data file may move, as its contents are fingerprinted. Less memory changes only the order of sums.
@@ -30,11 +30,9 @@ MAY_CHANGE = (
     "trust_remote_code",
     "memory_gb",
     "micro_batch_tokens",
+    "shard",
+    "log_to",
 )
-
-
-class Logged(Protocol):
-    def logged(self) -> Mapping[str, Any]: ...
 
 
 class Trainer(Protocol):
@@ -54,7 +52,8 @@ class Trainer(Protocol):
     def state(self) -> dict[str, Any]:
         """With the learner's tensors, all that resuming needs."""
 
-    def restore(self, checkpoint: Checkpoint) -> None: ...
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """From its `state`."""
 
 
 @dataclass(frozen=True)
@@ -75,52 +74,60 @@ def evaluated_steps(steps: int, every: int | None) -> set[int]:
 T = TypeVar("T", bound=Trainer)
 
 
-def train(run: RunFolder, course: Course, load: Callable[[], T]) -> T:
+def train(journal: Journal, course: Course, load: Callable[[], T]) -> T:
     """Start or resume, and end with the model saved."""
-    checkpoint = run.resume()
-    if checkpoint and checkpoint.step > course.steps:
+    latest = journal.resume()
+    if latest and latest.step > course.steps:
         raise UserError(
-            f"{run.path} is already at step {checkpoint.step}. Raise --steps, or use another --out."
+            f"{journal.path} is already at step {latest.step}. Raise --steps, or use another --out."
         )
     trainer = load()
-    if checkpoint:
-        trainer.restore(checkpoint)
-        logger.info("Resuming after step %d.", checkpoint.step)
-    elif 0 in course.evaluated:
-        run.record({"step": 0} | trainer.totals() | _evaluate(trainer))
-    with deferred_interrupt() as interrupt:
-        _take_steps(trainer, run, course, lambda: interrupt.requested)
-        with progress.task("Saving the model"), run.replacing_model() as folder:
-            trainer.policy.save(folder)
+    if latest:
+        journal.load_checkpoint(latest, trainer.learner)
+        trainer.restore(latest)
+        logger.info("Resuming after step %d.", latest.step)
+    with journal.tracking(first_step=latest.step + 1 if latest else 0) as record:
+        if not latest and 0 in course.evaluated:
+            record({"step": 0} | trainer.totals() | _evaluate(trainer), ())
+        with deferred_interrupt(launched=was_launched()) as interrupt:
+            if not latest or latest.step < course.steps:
+                latest = _take_steps(trainer, journal, record, course, interrupt)
+            with progress.task("Saving the model"):
+                journal.save_model(trainer.policy, trainer.learner, latest)
     if trainer.steps_done < course.steps:
         raise KeyboardInterrupt(
-            f"Saved step {trainer.steps_done} in {run.path}. Run the same command to resume."
+            f"Saved step {trainer.steps_done} in {journal.path}. Run the same command to resume."
         )
     return trainer
 
 
-def _take_steps(trainer: Trainer, run: RunFolder, course: Course, interrupted: Callable[[], bool]) -> None:
-    history, warned = [line for line in run.metrics() if line["step"]], set[str]()
-    saved_at, ending = monotonic(), trainer.steps_done == course.steps
+def _take_steps(
+    trainer: Trainer, journal: Journal, record: Record, course: Course, interrupt: Interrupt
+) -> Checkpoint:
+    history, warned = [line for line in journal.metrics() if line["step"]], set[str]()
+    team, saved_at, every = current_team(), monotonic(), course.checkpoint_every
     with progress.task("Training", total=course.steps, done=trainer.steps_done) as task:
-        while not ending:
+        while True:
             metrics, samples = trainer.step()
-            step, every = trainer.steps_done, course.checkpoint_every
-            if step in course.evaluated:
+            if (step := trainer.steps_done) in course.evaluated:
                 metrics |= _evaluate(trainer)
-            run.record(metrics, [sample.logged() for sample in samples])
+            record(metrics, samples)
             history.append(metrics)
             task.advance(status=course.status(metrics))
             for kind, warning in course.warnings(history).items():
                 if kind not in warned:
                     warned.add(kind)
                     logger.warning(warning)
-            ending = step == course.steps or interrupted()
-            if ending or (
-                step % every == 0 if every else monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS
-            ):
-                run.save_checkpoint(step, trainer.learner.state(), trainer.state())
+            # Signals and clocks differ between processes, so they must agree.
+            ending = step == course.steps or team.any(interrupt.requested)
+            due = (
+                step % every == 0 if every else team.any(monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS)
+            )
+            if ending or due:
+                saved = journal.save_checkpoint(step, trainer.learner, trainer.state())
                 saved_at = monotonic()
+                if ending:
+                    return saved
 
 
 def _evaluate(trainer: Trainer) -> Metrics:

@@ -5,6 +5,7 @@ from posttrain.core.errors import UserError
 from posttrain.kernels import memory
 from posttrain.models import ModelSize
 from posttrain.models.size import logit_rows
+from posttrain.parallel import current_team
 from posttrain.quant import Scheme
 from posttrain.settings import TrainingSettings
 
@@ -30,11 +31,20 @@ def frozen_weights(size: ModelSize) -> float:
     return size.body * size.saved_bytes + 4 * (size.parameters - size.body)
 
 
-def trained_weights(size: ModelSize, settings: TrainingSettings) -> float:
-    """Masters, gradients and moments, and the frozen base under any adapters."""
-    trained = size.adapters_per_rank * settings.lora_rank if settings.lora_rank else size.parameters
-    total = trained * (4 + 4 + (4 if settings.optimizer_state == "bf16" else 8))
-    return total + (frozen_weights(size) if settings.lora_rank else 0)
+def trained_weights(size: ModelSize, settings: TrainingSettings, scheme: Scheme, processes: int) -> float:
+    """One process's masters, gradients and moments, and the frozen base under any adapters."""
+    # Matrices are dealt out whole, so a share may be too large by one, and one more may be in transit.
+    elsewhere = max(0, size.body * (1 - 1 / processes - 1 / size.layers)) if settings.shard else 0
+    moments = (4 if settings.optimizer_state == "bf16" else 8) / processes
+    masters_elsewhere = 0 if scheme.on_masters else elsewhere
+    if settings.lora_rank:
+        base = frozen_weights(size) - size.saved_bytes * masters_elsewhere
+        return base + size.adapters_per_rank * settings.lora_rank * (4 + 4 + moments)
+    return size.parameters * (4 + 4 + moments) - 4 * (elsewhere + masters_elsewhere)
+
+
+def would_gain_by_sharding(settings: TrainingSettings) -> bool:
+    return current_team().size > 1 and not settings.shard
 
 
 def kept_row(size: ModelSize, scheme: Scheme) -> float:
@@ -66,3 +76,8 @@ def require(needed: float, memory_gb: float | None, advice: str) -> float:
         limit += f", of which --memory-gb allows {budget / GB:.1f}" if needed > budget else ""
         raise UserError(f"This needs about {needed / GB:.1f} GB of memory, and {limit}. {advice}")
     return budget
+
+
+def described(peak_bytes: float) -> str:
+    processes = current_team().size
+    return f"{peak_bytes / GB:.1f} GB" + (f" in each of {processes} processes" if processes > 1 else "")

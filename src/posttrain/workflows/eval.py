@@ -6,9 +6,10 @@ from pathlib import Path
 from posttrain.core import progress, strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.settings import command, with_defaults
+from posttrain.parallel import current_team, in_team
 from posttrain.reinforce.benchmarks import Benchmark
 from posttrain.reinforce.evaluation import Evaluation
-from posttrain.reinforce.inputs import Inputs
+from posttrain.reinforce.inputs import read_problems, read_reward
 from posttrain.runs import trained_settings
 from posttrain.settings import EvalSettings, SamplingSettings
 
@@ -31,12 +32,16 @@ class EvalResult(Evaluation):
 
 
 @command(EvalSettings)
+@in_team()
 def eval(settings: EvalSettings) -> EvalResult:
     """Measure a model's accuracy on problems with known answers."""
+    team = current_team()
     responses = Path(settings.responses).expanduser() if settings.responses else None
-    if responses and (responses.exists() or not responses.parent.is_dir()):
+    if responses and team.leads and (responses.exists() or not responses.parent.is_dir()):
         raise UserError(f"--responses {responses} must be a new file in a folder that exists.")
-    inputs = {data: Inputs.read(settings, data, "test") for data in settings.data}
+    sets = {data: read_problems(settings, data, "test") for data in settings.data}
+    reward = read_reward(settings)
+    team.require_same({f"--data {data}": read.digest for data, read in sets.items()})
 
     from posttrain import kernels  # takes seconds, for torch
 
@@ -47,15 +52,15 @@ def eval(settings: EvalSettings) -> EvalResult:
 def _evaluate(settings: EvalSettings, inputs: dict[str, Inputs], responses: Path | None) -> EvalResult:
     from posttrain.models import ModelSize, ModelSource
     from posttrain.policy import Policy
-    from posttrain.reinforce import budget, samples, task
+    from posttrain.reinforce import budget, shared, task
 
     settings = with_defaults(settings, _defaults(settings))
     source = ModelSource.of(settings)
     size = ModelSize.of(source.skeleton())
     planned = []
-    for data, read in inputs.items():
-        own = with_defaults(settings, read.data.defaults)
-        problems = task.Task.of(read.data, source.tokens, own, settings.limit)
+    for data, read in sets.items():
+        own = with_defaults(settings, read.defaults)
+        problems = task.Task.of(read, source.tokens, own, settings.limit)
         planned.append((data, own, problems.items, budget.for_sampling(size, own, problems.longest_prompt)))
 
     with progress.task(f"Loading {settings.model}"):
@@ -63,12 +68,12 @@ def _evaluate(settings: EvalSettings, inputs: dict[str, Inputs], responses: Path
     evaluations, benchmarks, records = [], [], list[object]()
     for data, own, items, plan in planned:
         sampler = replace(policy.sampler, cache_slots=plan.cache_slots)
-        answers = samples.draw(sampler, items, task.sampling(own, policy.tokens, settings.samples))
-        samples.Judge(inputs[data].reward).reward(answers, steps_done=0)
+        answers = shared.draw(sampler, items, task.sampling(own, policy.tokens, settings.samples))
+        shared.judge(reward, settings.samples).reward(answers, steps_done=0)
         evaluations.append(Evaluation.of(answers, settings.samples))
         benchmarks.append(Benchmark.measured(data, items, evaluations[-1].rates))
         records += [each.record() | {"data": data} for each in answers] if responses else []
-    if responses:
+    if responses and team.leads:
         with explaining_storage_errors(f"write {responses}"):
             responses.write_text("".join(f"{strict_json.dumps(each)}\n" for each in records), "utf-8")
     overall = vars(Evaluation.mean_of(evaluations))

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from posttrain.core.settings import command
+from posttrain.parallel import in_team
 from posttrain.reinforce.inputs import Inputs
 from posttrain.settings import RLSettings
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 
 @command(RLSettings)
+@in_team()
 def rl(settings: RLSettings) -> "RLResult | DryRunResult":
     """Train a model by reinforcement learning on its own graded responses."""
     inputs = Inputs.read(settings, settings.data, "train", settings.eval_data)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from posttrain.core.settings import command
+from posttrain.parallel import in_team
 from posttrain.settings import ScoreSettings
 
 if TYPE_CHECKING:
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
 
 
 @command(ScoreSettings)
+@in_team()
 def score(settings: ScoreSettings) -> "ScoreResult":
     """Score each row by the spectra of its gradients, or by IFD, InsTag, Difficulty and Reward."""
     from posttrain import kernels

@@ -3,10 +3,12 @@
 from posttrain.core.settings import command
 from posttrain.finetune.inputs import Inputs
 from posttrain.finetune.result import SFTResult
+from posttrain.parallel import in_team
 from posttrain.settings import SFTSettings
 
 
 @command(SFTSettings)
+@in_team()
 def sft(settings: SFTSettings) -> SFTResult:
     """Fine-tune a text or vision-language model on the assistant's turns of conversations."""
     inputs = Inputs.read(settings)

@@ -1,0 +1,108 @@
+"""Divides the decoder's matrices among the processes, as ZeRO does, but so that the packed copy travels.
+
+Only a matrix's owner holds its masters and its gradient. It packs them and sends the result to the others,
+who sample and learn on that alone. They hold a gradient only from computing it until it has been sent.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from posttrain.kernels import Packed
+from posttrain.models import Network
+from posttrain.parallel import Team, current_team
+from posttrain.quant import Matrix, Scheme, gradient_of
+
+
+@dataclass(eq=False)
+class Shard:
+    matrix: Matrix
+    owner: int
+    shards: "Shards"
+    has_masters: bool
+
+    def share(self, packed: Packed) -> None:
+        self.shards.team.broadcast([(each, self.owner) for each in self.matrix.backend.buffers(packed)])
+
+    def gradient_is_ready(self) -> None:
+        self.shards.send_up_to(self)
+
+
+@dataclass(eq=False)
+class Shards:
+    """With no call of `divide`, it holds nothing and does nothing."""
+
+    team: Team = field(default_factory=current_team)
+    owners: dict[Tensor, int] = field(default_factory=dict)
+    """Of each divided parameter."""
+    packed_only: set[Tensor] = field(default_factory=set)
+    """The parameters whose masters are with their owners alone."""
+    _trained: list[Shard] = field(default_factory=list)
+    _unsent: deque[Shard] | None = None
+    """In the order of a backward pass, once one is under way."""
+    _ready: set[Shard] = field(default_factory=set)
+
+    def divide(self, network: Network, scheme: Scheme) -> None:
+        """Takes a network whose matrices are still as saved, so that no process ever holds all in fp32."""
+        self.team.meet()
+        matrices = [matrix for matrix in network.matrices if matrix.role == "body"]
+        costs = [sum(weight.parameter.numel() for weight in matrix.weights) for matrix in matrices]
+        for matrix, owner in zip(matrices, self.team.deal(costs), strict=True):
+            matrix.shard = shard = Shard(matrix, owner, self, scheme.on_masters or owner == self.team.rank)
+            parameters = [weight.parameter for weight in matrix.weights]
+            self.owners |= dict.fromkeys(parameters, owner)
+            self.packed_only.update([] if scheme.on_masters else parameters)
+            self._trained += [shard] if parameters[0].requires_grad else []
+
+        device = network.backend.device
+        for parameter in (weight.parameter for weight in network.weights.values()):
+            if parameter in self.packed_only and self.owners[parameter] != self.team.rank:
+                parameter.data = torch.tensor(torch.nan, device=device).expand(parameter.shape)
+            else:
+                dtype = torch.float32 if parameter.requires_grad else parameter.dtype
+                parameter.data = parameter.data.to(device, dtype).contiguous()
+
+    def owners_of(self, parameters: Mapping[str, Tensor]) -> dict[str, int]:
+        """Those that were not divided are dealt out too, as each has an optimiser state."""
+        loads = [0] * self.team.size
+        for parameter, owner in self.owners.items():
+            loads[owner] += parameter.numel() * parameter.requires_grad
+        rest = [each for each in parameters.values() if each not in self.owners]
+        dealt = dict(zip(rest, self.team.deal([each.numel() for each in rest], loads), strict=True))
+        owners = self.owners | dealt
+        return {name: owners[each] for name, each in parameters.items()}
+
+    def send_up_to(self, ready: Shard) -> None:
+        """All must send in one order, so a gradient that is ready early waits for those before it."""
+        if self._trained:
+            self._ready.add(ready)
+            unsent = self._pass_under_way()
+            while unsent and unsent[0] in self._ready:
+                self._send(unsent.popleft())
+
+    def end_pass(self) -> None:
+        if self._trained:
+            for shard in self._pass_under_way():
+                self._send(shard)
+            self._unsent, self._ready = None, set()
+
+    def wait_for_passes(self) -> None:
+        """While any process has another micro-batch, add zeros to its gradients."""
+        while self.team.any(False):
+            self._unsent = deque(reversed(self._trained))
+            self.end_pass()
+
+    def _pass_under_way(self) -> deque[Shard]:
+        if self._unsent is None:
+            self.team.any(True)  # answers those that wait for passes
+            self._unsent = deque(reversed(self._trained))
+        return self._unsent
+
+    def _send(self, shard: Shard) -> None:
+        parameters = [weight.parameter for weight in shard.matrix.weights]
+        self.team.reduce([(gradient_of(each), shard.owner) for each in parameters])
+        for parameter in parameters if shard.owner != self.team.rank else ():
+            parameter.grad = None
