@@ -17,9 +17,8 @@ def problems(backend: Backend) -> list[str]:
         "The kernels gave a wrong product. Reinstall posttrain, and report it if that stays.": (
             not _product_error(backend) < _TOLERANCE
         ),
-        f"The {backend.name} kernels are many times slower than the vector ones, which need AVX2 or "
-        "Arm's dot "
-        "products. If this processor has them, unset POSTTRAIN_KERNELS or reinstall posttrain.": (
+        f"The {backend.name} kernels are many times slower than the vector ones, which need AVX2 or Arm's "
+        "dot products. If this processor has them, unset POSTTRAIN_KERNELS or reinstall posttrain.": (
             backend.name in SLOW
         ),
         "There are more threads than processors, so they will wait on each other. Lower OMP_NUM_THREADS.": (
@@ -34,6 +33,6 @@ def problems(backend: Backend) -> list[str]:
 
 def _product_error(backend: Backend) -> float:
     weights, input = torch.randn(2, 64, 128, generator=torch.Generator().manual_seed(0))
-    backend.pack([weights.to(backend.device)], packed := backend.allocate(1, *weights.shape, 8), 0)
+    backend.pack([weights.to(backend.device)], packed := backend.allocate(1, 64, 128, 8), 0)
     product, expected = backend.linear(input.to(backend.device), packed, 16).cpu(), input @ weights.T
     return float((product - expected).norm() / expected.norm())

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import PartialState, tracking  # type: ignore[import-untyped]
+from accelerate import PartialState, tracking
 
 
 def start_process_group(timeout: timedelta) -> None:

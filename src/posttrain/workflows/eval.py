@@ -6,10 +6,12 @@ from pathlib import Path
 from posttrain.core import progress, strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.settings import command, with_defaults
+from posttrain.data import ProblemSet
 from posttrain.parallel import current_team, in_team
 from posttrain.reinforce.benchmarks import Benchmark
 from posttrain.reinforce.evaluation import Evaluation
 from posttrain.reinforce.inputs import read_problems, read_reward
+from posttrain.rewards import Reward
 from posttrain.runs import trained_settings
 from posttrain.settings import EvalSettings, SamplingSettings
 
@@ -46,10 +48,12 @@ def eval(settings: EvalSettings) -> EvalResult:
     from posttrain import kernels  # takes seconds, for torch
 
     with kernels.on(settings.device):
-        return _evaluate(settings, inputs, responses)
+        return _evaluate(settings, sets, reward, responses)
 
 
-def _evaluate(settings: EvalSettings, inputs: dict[str, Inputs], responses: Path | None) -> EvalResult:
+def _evaluate(
+    settings: EvalSettings, sets: dict[str, ProblemSet], reward: Reward | None, responses: Path | None
+) -> EvalResult:
     from posttrain.models import ModelSize, ModelSource
     from posttrain.policy import Policy
     from posttrain.reinforce import budget, shared, task
@@ -73,7 +77,7 @@ def _evaluate(settings: EvalSettings, inputs: dict[str, Inputs], responses: Path
         evaluations.append(Evaluation.of(answers, settings.samples))
         benchmarks.append(Benchmark.measured(data, items, evaluations[-1].rates))
         records += [each.record() | {"data": data} for each in answers] if responses else []
-    if responses and team.leads:
+    if responses and current_team().leads:
         with explaining_storage_errors(f"write {responses}"):
             responses.write_text("".join(f"{strict_json.dumps(each)}\n" for each in records), "utf-8")
     overall = vars(Evaluation.mean_of(evaluations))
