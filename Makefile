@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# Kernel threads spin, so processes that share the cores take one each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n logical --maxprocesses 4 --dist loadfile
 GPU_PYTHON ?= $(BIN)/python
 # Questions and answers for the benchmarks. The published figures use SVAMP (docs/performance.md).
 DATA ?= builtin:arithmetic
 
-.PHONY: install install-peers demo test test-slow test-gpu test-install lint record bench bench-gpu study
+.PHONY: install install-peers demo test test-slow test-gpu test-install test-oldest lint record bench bench-gpu study
 
 install: .venv/installed
 
@@ -32,10 +34,10 @@ demo: install
 	$(BIN)/posttrain report runs/demo --out runs/demo/report.html
 
 test: install
-	$(BIN)/pytest -q -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 test-slow: install
-	$(BIN)/pytest -q -m slow
+	$(PYTEST) -m slow
 
 # These two use whichever torch has CUDA. GPU_PYTHON=python3 takes the machine's own, and installs nothing.
 test-gpu: $(if $(filter $(BIN)/%,$(GPU_PYTHON)),install)
@@ -46,6 +48,9 @@ bench-gpu: $(if $(filter $(BIN)/%,$(GPU_PYTHON)),install)
 
 test-install: install
 	.ci/installs
+
+test-oldest:
+	PYTHON=$(PYTHON) .ci/oldest
 
 lint: install
 	$(BIN)/ruff check .
