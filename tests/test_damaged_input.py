@@ -143,3 +143,15 @@ def test_every_row_is_used_or_accounted_for(folder, changes):
 @given(pieces=st.lists(ANSWER_PIECES, max_size=12), gold=st.sampled_from(["B", "yes"]))
 def test_noise_is_graded_and_is_wrong(pieces, gold):
     assert not posttrain.grade("".join(pieces), gold).correct
+
+
+def test_a_path_that_starts_with_a_tilde_need_not_name_a_user(tiny_model, jsonl, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = jsonl([{"question": "One?", "answer": "1"}], "~rows.jsonl").name
+    posttrain.sft(model=tiny_model(), data=data, steps=1, out="~run")
+    posttrain.eval(model="~run", data=data, max_new_tokens=1, responses="~responses.jsonl")
+    posttrain.score(model="~run", data=data, out="~scores")
+    posttrain.select("~scores", rows=1, out="~chosen.jsonl")
+    posttrain.export("~run", format="hf", out="~export")
+    posttrain.report("~run", out="~report.html")
+    assert len(list(tmp_path.glob("~*"))) == 7

@@ -68,7 +68,7 @@ class Ledger:
 
 def _run(trial: Trial) -> dict[str, Any]:
     given = RLSettings(**trial.flags, dry_run=True)  # no run folder
-    job = Job.of(given, Inputs.read(given, given.data, "train", given.eval_data))
+    job = Job.of(given, Inputs.read(given))
     trainer, settings = Trainer(job), job.settings
     history = []
     for _ in range(trial.steps):

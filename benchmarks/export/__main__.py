@@ -21,7 +21,7 @@ from benchmarks.export import llama_server
 from posttrain.core.settings import with_defaults
 from posttrain.core.statistics import with_interval
 from posttrain.models import ModelSource
-from posttrain.reinforce.inputs import Inputs
+from posttrain.reinforce.inputs import read_problems
 from posttrain.reinforce.task import Item, Task
 from posttrain.runs import trained_settings
 from posttrain.settings import EvalSettings
@@ -46,7 +46,7 @@ def main(argv: list[str] | None = None) -> int:
         trained = trained_settings(options.run)
         posed = {name: trained[name] for name in _AS_TRAINED if name in trained}
         settings = EvalSettings(model=options.run, data=options.data, limit=options.limit, **posed)
-        data = Inputs.read(settings, options.data, "test").data
+        data = read_problems(settings, options.data, "test")
         settings = with_defaults(settings, data.defaults)
         items = Task.of(data, ModelSource(options.run).tokens, settings, options.limit).items
         for compare, schemes in ((_in_llama_cpp, options.gguf), (_in_transformers, options.compressed)):

@@ -31,7 +31,7 @@ def steps(workload: Workload, quant: str) -> Iterator[Step]:
         lr=LEARNING_RATE,
         reward=f"{rewards.__file__}:{rewards.never_equal.__name__}",
     )
-    trainer = Trainer(Job.of(settings, Inputs.read(settings, settings.data, "train")))
+    trainer = Trainer(Job.of(settings, Inputs.read(settings)))
     for _ in range(workload.steps):
         metrics, _ = trainer.step()
         assert metrics["trained_tokens"] == workload.prompts * workload.group_size * workload.new_tokens

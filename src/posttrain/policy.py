@@ -2,7 +2,6 @@
 
 import logging
 import re
-import shutil
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +14,8 @@ from posttrain import kernels, self_check
 from posttrain.core.errors import UserError, located
 from posttrain.kernels import memory
 from posttrain.models import Lora, ModelSize, ModelSource, Prompt
-from posttrain.models.loading import quiet_transformers
-from posttrain.quant import SCHEMES, UNPACKED
+from posttrain.models.saving import save_folder
+from posttrain.quant import SCHEMES, fastest_scheme
 from posttrain.rollout import Rollout, Sampler, Sampling
 
 logger = logging.getLogger(__name__)
@@ -36,7 +35,7 @@ class Policy:
         if quant not in SCHEMES:
             raise UserError(f"Unknown quantization {quant!r}. Choose one of {', '.join(SCHEMES)}.")
         self.quant, self.tokens = quant, source.tokens
-        self.scheme = UNPACKED if quant == "none" and not exact else SCHEMES[quant]
+        self.scheme = SCHEMES[quant] if exact else fastest_scheme(quant)
         backend = kernels.backend()
         if self.scheme.floating and not backend.has_fp8:
             raise UserError(
@@ -80,7 +79,6 @@ class Policy:
     def stop_also_at(self, ids: Collection[int]) -> None:
         """Make these end a response, here and in the saved model."""
         self.tokens = self.sampler.tokens = replace(self.tokens, stop_ids=self.tokens.stop_ids | {*ids})
-        self.network.model.generation_config.eos_token_id = sorted(self.tokens.stop_ids) or None
 
     def sample(
         self,
@@ -126,8 +124,4 @@ class Policy:
     def save(self, folder: str | Path) -> None:
         """Write the tokenizer, and the master weights for `transformers` or the adapters for `peft`."""
         Path(folder).mkdir(parents=True, exist_ok=True)
-        with quiet_transformers():
-            self.network.save(Path(folder))
-            written = self.tokens.save(Path(folder))
-        for weights in Path(folder).glob("*.safetensors"):  # safetensors ignores the umask
-            shutil.copymode(written[0], weights)
+        save_folder(self.network.model, self.tokens, Path(folder), self.network.adapters)

@@ -51,6 +51,9 @@ def test_a_models_own_code_runs_only_when_trusted(with_own_code, tiny_model, jso
     with pytest.raises(UserError, match="--trust-remote-code"):  # trust is never inherited from a folder
         posttrain.eval(model=run, data=job["data"], max_new_tokens=2)
     assert posttrain.eval(model=run, data=job["data"], max_new_tokens=2, trust_remote_code=True).rows == 1
+    assert posttrain.check(job["data"], model=run, trust_remote_code=True).unit == "tokens"
+    exported = posttrain.export(run, format="hf", out=tmp_path / "hf", trust_remote_code=True)
+    assert Policy.load(exported.out, trust_remote_code=True).exact
 
 
 def test_pickled_weights_are_never_loaded(tiny_model, tmp_path):

@@ -31,7 +31,7 @@ def test_each_of_three_processes_holds_a_third_of_the_matrices(jobs, forks, tiny
 
     @in_team()
     def work():
-        trainer = Trainer(Job.of(settings, Inputs.read(settings, settings.data, "train")))
+        trainer = Trainer(Job.of(settings, Inputs.read(settings)))
         assert trainer.step()[0]["updates"] == 1 and any(in_transit)
         matrices = {
             name: trainer.learner.optimizer.parameters[name]
@@ -52,7 +52,7 @@ def test_a_gradient_that_is_not_finite_on_one_process_reaches_nobodys_weights(jo
 
     @in_team()
     def work():
-        trainer = Trainer(Job.of(settings, Inputs.read(settings, settings.data, "train")))
+        trainer = Trainer(Job.of(settings, Inputs.read(settings)))
         learner, team = trainer.learner, current_team()
         before, backward = [each.clone() for each in learner.collect()], learner.backward
         factor = 1 if team.leads else torch.nan

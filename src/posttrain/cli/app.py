@@ -17,6 +17,7 @@ from posttrain.core import strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.interrupts import die_with_parent
 from posttrain.core.settings import flag
+from posttrain.core.streams import stdout_sent_to_stderr
 
 DONE, USER_FAULT, INTERRUPTED = 0, 2, 130
 
@@ -111,7 +112,7 @@ def _callback(command: Command, console: Console) -> Callable[..., int]:
                 explaining_storage_errors("continue"),
             ):
                 settings = settings_class(**typed)  # first, so that a typo need not wait for torch to load
-                with process.stdout_sent_to_stderr(), reporting_to(console):
+                with stdout_sent_to_stderr(), reporting_to(console):
                     result = resolve_name(command.function).__wrapped__(settings)
                 process.print_result(strict_json.dumps(result) if as_json else printable(str(result)))
         except KeyboardInterrupt as interrupt:

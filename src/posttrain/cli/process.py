@@ -1,36 +1,19 @@
-"""What a command does to its process: standard output holds only the result, SIGTERM acts as Ctrl-C,
-and of several processes only the leader speaks.
-"""
+"""What a command does to its process: SIGTERM acts as Ctrl-C, and of several only the leader speaks."""
 
 import logging
 import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager
 
 from rich.console import Console
 
 from posttrain.core.errors import UserError
+from posttrain.core.streams import STDOUT, stdout_sent_to_stderr
 from posttrain.parallel import current_team, in_team, was_launched
 
-_STDOUT, _STDERR = 1, 2
 _SHARED_COMMANDS = ("rl", "sft", "score", "eval")
-
-
-@contextmanager
-def stdout_sent_to_stderr() -> Iterator[None]:
-    """Divert what a reward function or a library prints, from Python, native code or a child process."""
-    sys.stdout.flush()
-    original = os.dup(_STDOUT)
-    os.dup2(_STDERR, _STDOUT)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(original, _STDOUT)
-        os.close(original)
 
 
 @contextmanager
@@ -74,5 +57,5 @@ def print_result(text: str) -> None:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except OSError:
         # Python would flush the unwritten text again at exit, and complain a second time.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), _STDOUT)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), STDOUT)
         raise

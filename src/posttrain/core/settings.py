@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
 
 from posttrain.core.errors import UserError
+from posttrain.core.paths import expanded
 from posttrain.core.toml import read_toml
 
 
@@ -145,7 +146,7 @@ def _read_config(path: object, names: Collection[str]) -> dict[str, Any]:
         return {}
     if not isinstance(path, str | os.PathLike):
         raise UserError(f"--config: expected the path of a TOML file, but got {reprlib.repr(path)}.")
-    stored = _by_field_name(read_toml(Path(path).expanduser()), names, where=f" in {path}")
+    stored = _by_field_name(read_toml(expanded(path)), names, where=f" in {path}")
     if "config" in stored:
         raise UserError(f"{path} sets `config`, but one settings file cannot include another. Merge them.")
     return stored

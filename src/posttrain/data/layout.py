@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from posttrain.core.paths import expanded
 from posttrain.data import roles
 from posttrain.data.builtin import find_builtin
 from posttrain.data.choices import ChoiceReader
@@ -79,7 +80,7 @@ class Layout:
         self._system, self._history, self._tools, self._image = map(
             table.find, (roles.SYSTEM, roles.HISTORY, roles.TOOLS, roles.IMAGE)
         )
-        self._image_folders = [Path(reading.image_folder).expanduser()] if reading.image_folder else []
+        self._image_folders = [expanded(reading.image_folder)] if reading.image_folder else []
         self._warned_of_instances = False
         self._speakers = set(SPEAKERS)
         first = self._prompts.column and table.first_value(self._prompts.column)

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from posttrain.exporting.hf import round_head, save_folder
+from posttrain.exporting.hf import round_head
 from posttrain.exporting.matrices import body_of, counted
 from posttrain.exporting.support import require_family, require_whole_groups
 from posttrain.kernels import GROUP
 from posttrain.models import Tokens
+from posttrain.models.saving import save_folder
 from posttrain.quant import Scheme
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")

@@ -1,15 +1,13 @@
 """A folder for plain `transformers`."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
 
 from posttrain.exporting.matrices import body_of, counted, head_of
 from posttrain.models import Tokens
-from posttrain.models.loading import quiet_transformers
+from posttrain.models.saving import save_folder
 from posttrain.quant import Scheme
 
 
@@ -29,15 +27,3 @@ def round_head(model: Any, scheme: Scheme) -> None:
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     head_of(model, scheme).round_in_place()
-
-
-def save_folder(model: Any, tokens: Tokens, folder: Path) -> None:
-    # Generation settings are written apart, as transformers refuses to save some that it loads.
-    generation, model.generation_config = model.generation_config, GenerationConfig()
-    generation.eos_token_id = sorted(tokens.stop_ids) or None  # a LoRA run's own are not in its base's
-    with quiet_transformers():
-        model.save_pretrained(folder)
-        tokens.save(folder)
-    generation.to_json_file(folder / "generation_config.json")
-    for weights in folder.glob("*.safetensors"):  # safetensors ignores the umask
-        shutil.copymode(folder / "config.json", weights)

@@ -1,12 +1,12 @@
 """What a run folder says of how its model was trained."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self, get_args
 
 from posttrain.core.errors import UserError, explaining_storage_errors
+from posttrain.core.paths import expanded
 from posttrain.runs.logs import StepLog
-from posttrain.runs.manifest import MANIFEST, Manifest
+from posttrain.runs.manifest import MANIFEST, Manifest, is_finished
 from posttrain.settings.common import Quant
 
 
@@ -19,7 +19,7 @@ class History:
     @classmethod
     def read(cls, model: str) -> Self | None:
         """Of a run folder, or of the `model/` in one. None for any other model."""
-        folder = Path(model).expanduser()
+        folder = expanded(model)
         with explaining_storage_errors(f"read {folder}"):
             if folder.resolve().name == "model" and folder.is_dir() and not Manifest.read(folder):
                 folder = folder.resolve().parent
@@ -44,8 +44,7 @@ class History:
     def notes(self) -> list[str]:
         unit = "step" if self.settings.get("steps") else "epoch"
         done, planned = self.metrics[-1].get(unit, 0) if self.metrics else 0, self.settings.get(f"{unit}s")
-        half_a_step = 0.51 * done / max(1, self.last_step)  # epochs are rounded to whole steps
-        if not planned or done + half_a_step >= planned:
+        if not planned or is_finished(self.settings, self.last_step, epoch=done):
             return []
         return [
             f"The run has logged {done:g} of its {planned:g} {unit}s. This is the model that it last saved, "

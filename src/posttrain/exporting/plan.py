@@ -39,8 +39,7 @@ def _require_fit(settings: ExportSettings, quant: str, trained: str | None) -> N
     if quant == "fp8" and settings.format != "hf":
         raise UserError(
             f"--format {settings.format} cannot hold fp8 with a scale to every 32 weights. Use --format "
-            "hf, or "
-            "--quant w8a16 to round the master weights to integers."
+            "hf, or --quant w8a16 to round the master weights to integers."
         )
     if settings.format == "compressed-tensors" and quant in _WEIGHTS_ALONE:
         raise UserError(

@@ -4,13 +4,12 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from posttrain.core.settings import Settings
-from posttrain.settings.common import Quant
+from posttrain.settings.common import CodeSettings, Quant
 
 Format = Literal["hf", "gguf", "compressed-tensors"]
 
 
-class ExportSettings(Settings):
+class ExportSettings(CodeSettings):
     folder: str = Field(min_length=1)
     """A run folder. A model's folder or a Hub id also works."""
     format: Format

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from posttrain.models import ModelSize
 from posttrain.parallel import current_team
-from posttrain.quant import SCHEMES, UNPACKED
+from posttrain.quant import fastest_scheme
 from posttrain.settings import SFTSettings
 from posttrain.training import memory
 
@@ -17,7 +17,7 @@ class Plan:
 
 
 def plan(size: ModelSize, settings: SFTSettings, longest: int) -> Plan:
-    scheme = UNPACKED if settings.quant == "none" else SCHEMES[settings.quant]
+    scheme = fastest_scheme(settings.quant)
     weights = memory.trained_weights(size, settings, scheme, current_team().size)
     fixed = memory.PROGRAM + weights + memory.packed(size, scheme)
 

@@ -3,12 +3,10 @@
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
 
 from posttrain import kernels
 from posttrain.models import ops, recognise, support
@@ -176,16 +174,6 @@ class Network:
         finally:
             for matrix in self.matrices:
                 matrix.repack(scheme)
-
-    def save(self, folder: Path) -> None:
-        """The master weights in the format of `transformers`, or the adapters in that of `peft`."""
-        # transformers refuses to save some generation settings that it loads, such as top-k without sampling.
-        generation, self.model.generation_config = self.model.generation_config, GenerationConfig()
-        try:
-            (self.adapters.save if self.adapters else self.model.save_pretrained)(folder)
-        finally:
-            self.model.generation_config = generation
-        generation.to_json_file(folder / "generation_config.json")
 
     def _states(self, batch: PackedBatch, scheme: Scheme, tape: Tape | None) -> Tensor:
         """What the head reads, for each scored token."""

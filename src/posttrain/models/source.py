@@ -21,6 +21,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from posttrain.core.errors import UserError
+from posttrain.core.paths import expanded
 from posttrain.models.gallery import Gallery
 from posttrain.models.loading import explaining_load, require_model_folder
 from posttrain.models.tokens import Tokens
@@ -45,7 +46,7 @@ class ModelSource:
         self.name, self._split_images, self._flag = str(model), split_images, flag
         self.trusted = trust_remote_code
         location = resolve_model(model)
-        folder = Path(location).expanduser()
+        folder = expanded(location)
         self.adapter = folder if (folder / _ADAPTER_CONFIG).is_file() else None
         self.location = str(folder) if folder.is_dir() else location
         with self._explaining():

@@ -80,12 +80,12 @@ class Tokens:
             f"model's context of {self.context:,}. {advice}{more_advice}"
         )
 
-    def save(self, folder: Path) -> list[str]:
-        """The tokenizer, in its processor if it has one. Returns the files of the tokenizer."""
+    def save(self, folder: Path) -> None:
+        """The tokenizer, in its processor if it has one."""
         if self.gallery:
             self.gallery.processor.chat_template = self.tokenizer.chat_template
             self.gallery.processor.save_pretrained(folder)
-        return list(self.tokenizer.save_pretrained(folder))
+        self.tokenizer.save_pretrained(folder)
 
     def render(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
         if not messages or not all(isinstance(each, Mapping) and "role" in each for each in messages):

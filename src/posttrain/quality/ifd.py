@@ -18,9 +18,8 @@ def ifd(network: Network, transcript: Transcript, start_ids: list[int]) -> tuple
     """
     first, *rest = [*start_ids, *itertools.compress(transcript.token_ids, transcript.trained)]
     loss = _loss(network, transcript)
-    return loss, math.exp(
-        loss - _loss(network, Transcript([first], rest, b"\1" * len(rest)))
-    ) if rest else None
+    alone = Transcript([first], rest, b"\1" * len(rest))
+    return loss, math.exp(loss - _loss(network, alone)) if rest else None
 
 
 @torch.no_grad()

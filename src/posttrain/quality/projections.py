@@ -58,7 +58,6 @@ def find(weights: Mapping[str, Weight], config: Any, *, mlp: bool) -> dict[Weigh
     if not {kind for each in found.values() for kind in each.kinds} >= {*ATTENTION}:
         raise UserError(
             f"A {config.model_type} model has no q, k, v and o projections that posttrain knows, so it "
-            "has no "
-            "spectrum. Score with another --model, or leave spectrum out of --metrics."
+            "has no spectrum. Score with another --model, or leave spectrum out of --metrics."
         )
     return found

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 from posttrain import self_check
+from posttrain.core.paths import expanded
 from posttrain.data import Conversation, UnusableRow
 from posttrain.models import ModelSize, ModelSource, Network, Template
 from posttrain.quality.endpoint import Endpoint
@@ -74,7 +74,7 @@ class Scorers:
         settings, name = self._settings, self._settings.judge or self._settings.model
         if settings.judge_url:
             return Endpoint(
-                settings.judge_url, name, settings.judge_timeout, Path(settings.out).expanduser() / "replies"
+                settings.judge_url, name, settings.judge_timeout, expanded(settings.out) / "replies"
             )
         return LocalJudge(self._source(name, "--judge"), settings.max_tokens)
 

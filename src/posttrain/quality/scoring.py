@@ -5,12 +5,12 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from posttrain.core import progress
 from posttrain.core.errors import UserError
 from posttrain.core.interrupts import deferred_interrupt
+from posttrain.core.paths import expanded
 from posttrain.core.settings import flag, with_defaults
 from posttrain.data import Conversation, Conversations, Reading, Rejected, UnusableRow
 from posttrain.data.rejected import report
@@ -147,9 +147,5 @@ def _warn_of_unused(settings: ScoreSettings, metrics: list[str]) -> None:
 
 def _absolute(settings: ScoreSettings) -> dict[str, str]:
     """So that `select` finds the rows from any working directory."""
-    paths = {
-        name: Path(value).expanduser()
-        for name in ("data", "image_folder")
-        if (value := getattr(settings, name))
-    }
+    paths = {name: expanded(value) for name in ("data", "image_folder") if (value := getattr(settings, name))}
     return {name: str(path.absolute()) for name, path in paths.items() if path.exists()}

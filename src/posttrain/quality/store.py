@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa  # type: ignore[import-untyped]
-import pyarrow.parquet as pq  # type: ignore[import-untyped]
+import pyarrow as pa
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from posttrain.core import durable
 from posttrain.core.errors import UserError, explaining_storage_errors
+from posttrain.core.paths import expanded
 from posttrain.runs import OutputFolder
 from posttrain.runs.logs import StepLog
 from posttrain.runs.manifest import Manifest
@@ -40,7 +41,7 @@ _LINES_AT_ONCE = 1 << 14
 
 
 def part_of(folder: str | Path, metric: str) -> StepLog:
-    return StepLog(Path(folder).expanduser() / "parts" / f"{metric}.jsonl", key="row")
+    return StepLog(expanded(folder) / "parts" / f"{metric}.jsonl", key="row")
 
 
 class ScoreFolder(OutputFolder):
@@ -79,7 +80,7 @@ class Scores:
 
     @classmethod
     def read(cls, location: str | Path) -> Self:
-        folder = Path(location).expanduser()
+        folder = expanded(location)
         folder = folder.parent if folder.name == SCORES else folder
         with explaining_storage_errors(f"read {folder}"):
             manifest = Manifest.read(folder)

@@ -42,3 +42,8 @@ SCHEMES = {
     "none": FULL_PRECISION,
 }
 CPU_SCHEMES = {name: scheme for name, scheme in SCHEMES.items() if not scheme.floating}
+
+
+def fastest_scheme(quant: str) -> Scheme:
+    """For work that has no sampler to agree with."""
+    return UNPACKED if quant == "none" else SCHEMES[quant]

@@ -5,7 +5,7 @@ from typing import Self
 
 from posttrain.data import ProblemSet, load_problems
 from posttrain.rewards import Reward, load_reward
-from posttrain.settings import TaskSettings
+from posttrain.settings import RLSettings, TaskSettings
 from posttrain.tables import Split
 
 
@@ -16,10 +16,10 @@ class Inputs:
     reward: Reward | None
 
     @classmethod
-    def read(cls, settings: TaskSettings, source: str, split: Split, eval_source: str | None = None) -> Self:
+    def read(cls, settings: RLSettings) -> Self:
         return cls(
-            read_problems(settings, source, split),
-            read_problems(settings, eval_source, "test") if eval_source else None,
+            read_problems(settings, settings.data, "train"),
+            read_problems(settings, settings.eval_data, "test") if settings.eval_data else None,
             read_reward(settings),
         )
 

@@ -78,9 +78,8 @@ class Trainer:
         self.counters.step = step
         times = {"seconds": end - start, "rollout_seconds": sampled - start, "update_seconds": end - sampled}
         rewards = {f"reward/{name}": value for name, value in logged.items()}
-        return {"step": step} | _describe(groups) | updated | times | self.totals() | {
-            "lr": lr
-        } | rewards, _flat(groups)
+        metrics = {"step": step} | _describe(groups) | updated | times | self.totals() | {"lr": lr} | rewards
+        return metrics, _flat(groups)
 
     def totals(self) -> Metrics:
         counters, size = self.counters, self.policy.network.size

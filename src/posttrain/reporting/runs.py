@@ -9,7 +9,7 @@ from typing import Self
 
 from posttrain.core import strict_json
 from posttrain.reporting.logs import MetricsLine, lines_of
-from posttrain.runs.manifest import Manifest
+from posttrain.runs.manifest import Manifest, is_finished
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,7 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        settings = self.manifest.settings
-        if steps := settings.get("steps"):
-            return self.step >= steps
-        epoch = self.series("epoch").get(self.step, 0)
-        return self.step > 0 and epoch * (1 + 0.5 / self.step) >= (
-            settings.get("epochs") or 1
-        )  # steps are rounded
+        return is_finished(self.manifest.settings, self.step, self.series("epoch").get(self.step, 0))
 
     @property
     def position(self) -> str:

@@ -1,6 +1,5 @@
 """Finds what the given paths hold, and gives each thing a short name."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from posttrain.core.errors import UserError
+from posttrain.core.paths import expanded
 from posttrain.quality.store import SCORES, Scores
 from posttrain.reporting.runs import Run
 from posttrain.runs.manifest import Manifest
@@ -27,7 +27,7 @@ class Sources:
     @classmethod
     def read(cls, locations: Sequence[str]) -> Self:
         sources = cls()
-        given = [Path(os.path.expanduser(each)) for each in locations]  # noqa: PTH111 (~unknown must not raise)
+        given = [expanded(each) for each in locations]
         paths = {found.resolve(): found for path in given for found in sources._within(path)}
         for name, path in zip(_short_names(list(paths)), paths.values(), strict=True):
             sources._add(name, path)

@@ -7,9 +7,11 @@ from pathlib import Path
 from types import ModuleType
 
 from posttrain.core.errors import UserError
+from posttrain.core.paths import expanded
+from posttrain.core.streams import stdout_sent_to_stderr
 from posttrain.rewards.reward import Reward
 from posttrain.rewards.styles import TRL_ARGUMENTS, TrlReward, VerlReward
-from posttrain.rewards.user_code import UserFunction, describe, output_to_stderr
+from posttrain.rewards.user_code import UserFunction, describe
 
 _DEFAULT_NAME = "compute_score"
 _SIGNATURES = (
@@ -23,7 +25,7 @@ def load_reward(spec: str) -> Reward:
     file, colon, name = spec.rpartition(":")
     if not colon or spec.endswith(".py"):
         file, name = spec, _DEFAULT_NAME
-    return _adapt(_load_function(Path(file).expanduser().absolute(), name))
+    return _adapt(_load_function(expanded(file).absolute(), name))
 
 
 def _load_function(path: Path, name: str) -> UserFunction:
@@ -62,7 +64,7 @@ def _run_module(source: bytes, path: Path, name: str) -> ModuleType:
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
     try:
-        with output_to_stderr():
+        with stdout_sent_to_stderr():
             exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[name]

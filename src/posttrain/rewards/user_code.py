@@ -1,17 +1,17 @@
 """Running a user's function: sync or async, with its output and its errors contained."""
 
 import asyncio
-import contextlib
 import inspect
 import os
-import sys
 import threading
 import traceback
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from posttrain.core.streams import stdout_sent_to_stderr
 
 _MAX_REASON_CHARACTERS = 200
 
@@ -40,7 +40,7 @@ class UserFunction:
 
     def call_each(self, calls: Sequence[dict[str, Any]]) -> list[Any]:
         """The result of each call, or a Failure. Async calls run together."""
-        with output_to_stderr():
+        with stdout_sent_to_stderr():
             results = [self._start(arguments) for arguments in calls]
             if any(inspect.isawaitable(result) for result in results):
                 return asyncio.run_coroutine_threadsafe(self._gather(results), _loop(os.getpid())).result()
@@ -78,22 +78,6 @@ def describe(error: BaseException, path: Path) -> str:
     if len(message) > _MAX_REASON_CHARACTERS:
         message = message[:_MAX_REASON_CHARACTERS] + "..."
     return f"{place}: {type(error).__name__}: {message}".removesuffix(": ")
-
-
-@contextlib.contextmanager
-def output_to_stderr() -> Iterator[None]:
-    """Standard output is for `--json`. The descriptor moves too, for programs that the function starts."""
-    stdout = sys.stdout
-    stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
 
 
 @cache

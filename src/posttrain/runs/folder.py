@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from posttrain.core import durable
 from posttrain.core.errors import UserError, explaining_storage_errors
+from posttrain.core.paths import expanded
 from posttrain.runs.checkpoints import Checkpoint, CheckpointStore
 from posttrain.runs.logs import StepLog
 from posttrain.runs.manifest import Manifest
@@ -90,7 +91,7 @@ class RunFolder(OutputFolder):
 
 def resolve_model(model: str | Path) -> str:
     """The `model/` of a run folder. Any other folder, or a Hub id, comes back as it is."""
-    folder = Path(model).expanduser()
+    folder = expanded(model)
     with explaining_storage_errors("read --model"):
         if Manifest.read(folder) is None:
             return str(model)
@@ -102,5 +103,5 @@ def resolve_model(model: str | Path) -> str:
 
 def trained_settings(model: str | Path) -> dict[str, Any]:
     """The settings of a run folder; empty for any other model."""
-    manifest = Manifest.read(Path(model).expanduser())
+    manifest = Manifest.read(expanded(model))
     return manifest.settings if manifest else {}

@@ -1,7 +1,7 @@
 """What marks a folder as a run, and tells one run from another."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -40,9 +40,8 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         durable.write_text(folder / MANIFEST, strict_json.dumps({"format": FORMAT, **vars(self)}, indent=2))
-        given = {
-            name: value for name, value in self.settings.items() if value is not None
-        }  # TOML has no null
+        # TOML has no null.
+        given = {name: value for name, value in self.settings.items() if value is not None}
         durable.write_text(folder / CONFIG, tomli_w.dumps(given))
 
     def changes_from(self, old: Self, may_change: Collection[str]) -> list[str]:
@@ -64,3 +63,11 @@ class Manifest:
 
 def _show(value: object) -> str:
     return "unset" if value is None else repr(value)
+
+
+def is_finished(settings: Mapping[str, Any], step: int, epoch: float) -> bool:
+    """Whether a run with these settings has gone as far as it was asked to."""
+    if steps := settings.get("steps"):
+        return step >= steps
+    # Epochs are rounded to whole steps.
+    return step > 0 and epoch * (1 + 0.51 / step) >= (settings.get("epochs") or 1)

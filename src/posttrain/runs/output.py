@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from posttrain.core import durable, strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.formats import MANIFEST
+from posttrain.core.paths import expanded
 from posttrain.runs.manifest import CONFIG, Manifest
 
 _LOCK = ".lock"
@@ -21,7 +22,7 @@ _LITTER = {_LOCK, durable.partial(Path(MANIFEST)).name, ".DS_Store", "Thumbs.db"
 
 class OutputFolder:
     def __init__(self, out: str | Path, manifest: Manifest) -> None:
-        self.path = Path(out).expanduser()
+        self.path = expanded(out)
         self._manifest = manifest
         self._written_manifest: Manifest | None = None
 

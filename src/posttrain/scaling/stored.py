@@ -1,7 +1,6 @@
 """Writing and reading FIT.json."""
 
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ from pydantic import TypeAdapter
 from posttrain.core import durable, strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.formats import refuse_newer
+from posttrain.core.paths import expanded
 from posttrain.scaling.result import Fit, GroupedFit
 from posttrain.tables.text import read_pieces
 
@@ -20,7 +20,7 @@ def write_fit(fit: Fit | GroupedFit, path: Path) -> None:
 
 
 def read_fit(name: str, group: str | None = None) -> Fit:
-    stored = read_fits(Path(os.path.expanduser(name)))  # noqa: PTH111 (Path.expanduser raises on an unknown ~name)
+    stored = read_fits(expanded(name))
     if isinstance(stored, Fit):
         if group is not None:
             raise UserError(f"{name} holds one fit and no groups. Leave out --group.")

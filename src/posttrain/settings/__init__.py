@@ -1,6 +1,7 @@
 """Each setting, declared once. Nothing here imports torch, so `--help` and typos are answered at once."""
 
 from posttrain.settings.common import (
+    CodeSettings,
     DataSettings,
     DeviceSettings,
     ModelSettings,
@@ -13,6 +14,7 @@ from posttrain.settings.sft import SFTSettings
 from posttrain.settings.task import EvalSettings, SamplingSettings, TaskSettings
 
 __all__ = [
+    "CodeSettings",
     "DataSettings",
     "DeviceSettings",
     "EvalSettings",

@@ -53,7 +53,7 @@ class SpeedSettings(Settings):
     keep_activations: bool | None = None
     """Keep the sampler's activations, to skip a forward pass. Default: on, except with LoRA."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
-    """Tokens in one backward pass. Default: 1,024, or fewer if memory is short."""
+    """Tokens in one backward pass. Default: 1,024 (16,384 on a GPU), or fewer if memory is short."""
     backward: Literal["integer", "fp32"] = "integer"
     """The arithmetic of the backward pass of a low-bit learner."""
 

@@ -25,7 +25,7 @@ class StepSettings(Settings):
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Fixes the order of the data, and any new weights."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
-    """Tokens packed into one pass. Default: 1,024, or fewer if memory is short."""
+    """Tokens packed into one pass. Default: 1,024 (16,384 on a GPU), or fewer if memory is short."""
     gradient_checkpointing: bool | None = None
     """Compute each layer again in place of keeping its activations. Default: only if memory is short."""
 

@@ -1,11 +1,11 @@
 """Deciding whether a source is a file, a folder, a Hub data set or a mistyped path."""
 
 import difflib
-import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from posttrain.core.errors import UserError
+from posttrain.core.paths import expanded
 from posttrain.tables.files import files_in, read_file, table_suffix
 from posttrain.tables.hub import HUB_ID, HUB_PREFIX, read_hub
 from posttrain.tables.row import Row
@@ -34,7 +34,7 @@ def read_rows(
 def _rows(source: str, split: Split | None, expected: Collection[str]) -> Iterator[Row]:
     if not source.strip():
         raise UserError("The data source is empty. Name a file, a folder or a Hub data set.")
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown ~name)
+    path = expanded(source)
     if path.exists():
         for file in files_in(path, split) if path.is_dir() else [path]:
             yield from read_file(file, expected)

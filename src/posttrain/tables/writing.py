@@ -90,8 +90,8 @@ def _delimited(rows: Sequence[Row], separator: str) -> str:
 
 
 def _parquet(rows: Sequence[Row]) -> bytes:
-    import pyarrow as pa  # type: ignore[import-untyped]
-    import pyarrow.parquet as pq  # type: ignore[import-untyped]
+    import pyarrow as pa
+    import pyarrow.parquet as pq
 
     own = rows[0].file and own_suffix(rows[0]) == ".parquet"
     columns = {name: [row.values.get(name) for row in rows] for name in _names(rows)}

@@ -134,6 +134,6 @@ def _evaluate(trainer: Trainer) -> Metrics:
     with progress.task("Evaluating"):
         metrics = trainer.evaluate()
     formats = {"eval_loss": "loss at step {}: {:.4f}", "eval_accuracy": "accuracy at step {}: {:.1%}"}
-    for name in formats.keys() & metrics.keys():
+    for name in filter(metrics.__contains__, formats):
         logger.info("Held-out %s", formats[name].format(trainer.steps_done, metrics[name]))
     return metrics

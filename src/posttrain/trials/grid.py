@@ -75,8 +75,7 @@ def _validated(stored: Values) -> _File:
         fault = error.errors()[0]
         raise UserError(
             f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].lower()}. A sweep file has `command`, "
-            "[settings], "
-            "[grid] with a list for each setting, [[case]] and [[fit]]."
+            "[settings], [grid] with a list for each setting, [[case]] and [[fit]]."
         ) from None
 
 

@@ -52,10 +52,8 @@ class Runner:
     def run(self, jobs: Sequence[Job]) -> list[Outcome]:
         """Those that have finished before are not run again, and one that was stopped resumes."""
         outcomes = {job.name: outcome for job in jobs if (outcome := self._finished(job))}
-        waiting, running = (
-            [job for job in jobs if job.name not in outcomes],
-            dict[subprocess.Popen[bytes], Job](),
-        )
+        waiting = [job for job in jobs if job.name not in outcomes]
+        running: dict[subprocess.Popen[bytes], Job] = {}
         with (
             progress.task("Jobs", total=len(jobs), done=len(outcomes)) as task,
             explaining_storage_errors(f"write to {self.folder}"),

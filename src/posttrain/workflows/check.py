@@ -6,10 +6,10 @@ from posttrain.core.errors import UserError
 from posttrain.core.settings import command
 from posttrain.data import Conversation, Conversations, Reading
 from posttrain.quality.inspection import CheckResult, inspect, prompt_key
-from posttrain.settings import ReadingSettings, SFTSettings
+from posttrain.settings import CodeSettings, ReadingSettings, SFTSettings
 
 
-class CheckSettings(ReadingSettings):
+class CheckSettings(CodeSettings, ReadingSettings):
     file: str = Field(min_length=1)
     """A file, a folder, a Hub data set, or builtin:arithmetic."""
     model: str | None = Field(default=None, min_length=1)
@@ -34,9 +34,8 @@ def check(settings: CheckSettings) -> CheckResult:
     if settings.model:
         from posttrain.models import ModelSource, Template  # takes seconds, for transformers
 
-        template = Template(
-            ModelSource(settings.model).tokens, settings.template, spaced=data.layout.formatted
-        )
+        tokens = ModelSource(settings.model, trust_remote_code=settings.trust_remote_code).tokens
+        template = Template(tokens, settings.template, spaced=data.layout.formatted)
     result = inspect(data, template, settings.max_tokens, held_out, settings.show)
     if settings.show >= result.rows:
         raise UserError(f"--show {settings.show}: the rows of {settings.file} are 0 to {result.rows - 1}.")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from pydantic import Field
 
 from posttrain.core.errors import UserError, explaining_storage_errors
+from posttrain.core.paths import expanded
 from posttrain.core.settings import Settings, command
 from posttrain.quality.store import Scores
 
@@ -35,6 +36,6 @@ def compare(settings: CompareSettings) -> "Comparison":
         if not (layers := {each.name: each.layers for each in result.sets if each.layers}):
             raise UserError("--plot draws the spectrum metric, which none of these folders has.")
         with explaining_storage_errors(f"write {settings.plot}"):
-            (path := Path(settings.plot).expanduser()).parent.mkdir(parents=True, exist_ok=True)
+            (path := expanded(settings.plot)).parent.mkdir(parents=True, exist_ok=True)
             curves.draw(layers).savefig(path, dpi=110)
     return replace(result, plot=settings.plot)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from posttrain.core import progress, strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
+from posttrain.core.paths import expanded
 from posttrain.core.settings import command, with_defaults
 from posttrain.data import ProblemSet
 from posttrain.parallel import current_team, in_team
@@ -38,7 +39,7 @@ class EvalResult(Evaluation):
 def eval(settings: EvalSettings) -> EvalResult:
     """Measure a model's accuracy on problems with known answers."""
     team = current_team()
-    responses = Path(settings.responses).expanduser() if settings.responses else None
+    responses = expanded(settings.responses) if settings.responses else None
     if responses and team.leads and (responses.exists() or not responses.parent.is_dir()):
         raise UserError(f"--responses {responses} must be a new file in a folder that exists.")
     sets = {data: read_problems(settings, data, "test") for data in settings.data}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from posttrain.core import progress
 from posttrain.core.errors import UserError
+from posttrain.core.paths import expanded
 from posttrain.core.settings import command
 from posttrain.exporting.destination import Destination
 from posttrain.exporting.history import History
@@ -18,10 +19,10 @@ from posttrain.runs import resolve_model
 @command(ExportSettings, positional="folder")
 def export(settings: ExportSettings) -> ExportResult:
     """Write a trained policy for transformers, llama.cpp or vLLM."""
-    out = Destination(Path(os.path.realpath(Path(settings.out).expanduser())), settings.format == "gguf")
+    out = Destination(Path(os.path.realpath(expanded(settings.out))), settings.format == "gguf")
     out.require_free()
     history = History.read(settings.folder)
-    if history and out.path.is_relative_to(Path(resolve_model(settings.folder)).expanduser().resolve()):
+    if history and out.path.is_relative_to(expanded(resolve_model(settings.folder)).resolve()):
         raise UserError(f"--out {out.path} is in the run's model/, which training replaces. Name another.")
     # A run is judged at once. Anything else may be a misspelling, which loading explains better.
     plan = Plan.of(settings, history) if history else None
@@ -32,7 +33,12 @@ def export(settings: ExportSettings) -> ExportResult:
     from posttrain.quant import SCHEMES
 
     split_images = bool(history and history.settings.get("split_images"))
-    source = ModelSource(settings.folder, split_images=split_images, flag="the model")
+    source = ModelSource(
+        settings.folder,
+        split_images=split_images,
+        trust_remote_code=settings.trust_remote_code,
+        flag="the model",
+    )
     plan = plan or Plan.of(settings, None)
     writer = writer_for(settings, source, SCHEMES[plan.quant])
     notes = [*(history.notes() if history else []), *plan.notes, *writer.notes]

@@ -1,12 +1,12 @@
 """`posttrain fit`: a scaling law from runs, with intervals and a back-test."""
 
 import logging
-import os
 from dataclasses import replace
 from pathlib import Path
 
 from posttrain.core import progress
 from posttrain.core.errors import UserError
+from posttrain.core.paths import expanded
 from posttrain.core.settings import command
 from posttrain.scaling.fitting import fit_law
 from posttrain.scaling.points import Points
@@ -65,7 +65,7 @@ def _destination(name: str | None, sources: tuple[str, ...]) -> Path | None:
     """Checked before the fit, so that a wrong path costs no wait."""
     if name is None:
         return None
-    path, *inputs = (Path(os.path.expanduser(each)) for each in (name, *sources))  # noqa: PTH111
+    path, *inputs = (expanded(each) for each in (name, *sources))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -1,12 +1,12 @@
 """`posttrain report`: runs, scores and fits on one page."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from pydantic import Field
 
 from posttrain.core import durable
 from posttrain.core.errors import UserError, explaining_storage_errors
+from posttrain.core.paths import expanded
 from posttrain.core.settings import Settings, command
 
 
@@ -42,7 +42,7 @@ class ReportResult:
 @command(ReportSettings, positional="sources")
 def report(settings: ReportSettings) -> ReportResult:
     """Write one self-contained HTML page about any mix of runs, scores and fits."""
-    out = Path(settings.out).expanduser()
+    out = expanded(settings.out)
     with explaining_storage_errors(f"write {out}"):
         if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
             raise UserError(f"--out {out} must name a file that ends in .html.")

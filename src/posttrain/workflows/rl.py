@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 @in_team()
 def rl(settings: RLSettings) -> "RLResult | DryRunResult":
     """Train a model by reinforcement learning on its own graded responses."""
-    inputs = Inputs.read(settings, settings.data, "train", settings.eval_data)
+    inputs = Inputs.read(settings)
 
     from posttrain import kernels  # these take seconds, for torch
     from posttrain.reinforce import dry_run, job, run

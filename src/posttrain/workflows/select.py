@@ -8,6 +8,7 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from posttrain.core.errors import UserError
+from posttrain.core.paths import expanded
 from posttrain.core.settings import Settings, command
 from posttrain.data.messages import pictures_in
 from posttrain.quality import selection
@@ -63,12 +64,12 @@ class SelectResult:
 @command(SelectSettings, positional="folder")
 def select(settings: SelectSettings) -> SelectResult:
     """Write the rows that a score ranks best, within a budget."""
-    scores, out = Scores.read(settings.folder), Path(settings.out).expanduser()
+    scores, out = Scores.read(settings.folder), expanded(settings.out)
     order = selection.ranked(scores, settings.by, settings.seed, reverse=settings.reverse)
     chosen = selection.within_budget(order, settings.rows, settings.tokens)
     conversations = selection.originals(scores, chosen, settings.data)
     rows = [each.source for each in conversations if each.source]
-    source = Path(settings.data or scores.settings["data"]).expanduser().resolve()
+    source = expanded(settings.data or scores.settings["data"]).resolve()
     if (
         out.is_dir()
         or out.resolve().is_relative_to(source)

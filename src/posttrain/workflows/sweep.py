@@ -2,12 +2,12 @@
 
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 
 from pydantic import Field
 
 from posttrain.core import durable, strict_json
 from posttrain.core.errors import UserError
+from posttrain.core.paths import expanded
 from posttrain.core.settings import Settings, command
 from posttrain.runs import OutputFolder
 from posttrain.scaling.reading.run_folders import LABELS
@@ -56,7 +56,7 @@ class SweepResult:
 @command(SweepSettings, positional="file")
 def sweep(settings: SweepSettings) -> SweepResult:
     """Run a grid of `rl` or `sft` jobs, and fit scaling laws to those that finish."""
-    plan = Sweep.read(Path(settings.file).expanduser())
+    plan = Sweep.read(expanded(settings.file))
     stored = settings.model_dump()
     with OutputFolder.open(settings.out, stored, {}, list(stored), "sweep") as folder:
         outcomes = Runner(folder.path, settings.workers, settings.keep_models).run(plan.jobs)

@@ -1,12 +1,12 @@
 """`posttrain trial`: does choosing by a score beat choosing at random, on this data?"""
 
 import math
-from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
 from posttrain.core.errors import UserError
+from posttrain.core.paths import expanded
 from posttrain.core.settings import Settings, command
 from posttrain.core.toml import read_toml
 from posttrain.data import Conversations, Reading
@@ -85,7 +85,7 @@ def trial(settings: TrialSettings) -> TrialResult:
 
 def _sft_settings(settings: TrialSettings, scores: Scores) -> dict[str, Any]:
     """Rows are read and cut as they were when they were scored."""
-    further = read_toml(Path(settings.sft).expanduser()) if settings.sft else {}
+    further = read_toml(expanded(settings.sft)) if settings.sft else {}
     further = {name.replace("-", "_"): value for name, value in further.items()}
     if taken := [name for name in _SET_BY_THE_TRIAL if name in further]:
         raise UserError(
@@ -94,7 +94,6 @@ def _sft_settings(settings: TrialSettings, scores: Scores) -> dict[str, Any]:
     names = ("model", "template", "max_tokens", "column", "prompt_format", "image_folder")
     shared = {name: value for name in names if (value := scores.settings.get(name))} | further
     checked = SFTSettings(**shared, data=settings.folder, eval_data=settings.eval_data, out=settings.out)
-    Conversations(
-        settings.eval_data, "test", Reading.of(vars(checked))
-    )  # refuses a bad file now, not in each run
+    # A bad file is refused now, not in each run.
+    Conversations(settings.eval_data, "test", Reading.of(vars(checked)))
     return shared | {"eval_data": settings.eval_data}

@@ -1,13 +1,13 @@
 """Telling what kind of thing a source is."""
 
 import itertools
-import os
 import re
 import zlib
 from collections.abc import Collection
 from pathlib import Path
 
 from posttrain.core.errors import UserError
+from posttrain.core.paths import expanded
 from posttrain.scaling.reading import trainers
 from posttrain.scaling.reading.run_folders import CONFIG, METRICS, read_run
 from posttrain.scaling.reading.table import Table
@@ -21,7 +21,7 @@ _TRAINER_STATE = "trainer_state.json"
 
 def read_source(source: str, expected: Collection[str]) -> list[Table]:
     """A table for each run in a log or a folder, or for each file of measurements."""
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown ~name)
+    path = expanded(source)
     try:
         if source and path.is_dir() and (runs := _runs_in(path)) is not None:
             return runs
