@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any, Self, get_args
 
 from posttrain.core.errors import UserError, explaining_storage_errors
+from posttrain.core.formats import MANIFEST
 from posttrain.core.paths import expanded
 from posttrain.runs.logs import StepLog
-from posttrain.runs.manifest import MANIFEST, Manifest, is_finished
+from posttrain.runs.manifest import Manifest, is_finished
 from posttrain.settings.common import Quant
 
 
