@@ -8,6 +8,7 @@ from PIL import Image
 from posttrain import UserError
 from posttrain.data import Conversations, Reading, UnusableRow, pictures
 from posttrain.data.messages import pictures_in
+from posttrain.data.rejected import report
 
 PLAIN = [{"role": "user", "content": "Add\n1, 2"}, {"role": "assistant", "content": "3"}]
 LAYOUTS = {
@@ -147,3 +148,30 @@ def test_cells_printed_by_python_read_as_their_json_would(jsonl):
     row = {"prompt": "[{'role': 'user', 'content': 'q', 1: 2}]", "history": "[('Hi', 'Yo')]", "answer": "a"}
     [read] = Conversations(str(jsonl([row])))
     assert [each["content"] for each in read.messages] == ["Hi", "Yo", "q", "a"]
+
+
+@pytest.mark.parametrize(
+    ("answers", "letters", "warning"),
+    [
+        ([1, 2, 3, 0], "BCDA", ""),
+        ([2, 3, 4, 1], "BCDA", ""),
+        ([1, 2], "AB", "could be their numbers from 0"),
+    ],
+)
+@pytest.mark.parametrize("stored", [int, str])
+def test_numbers_among_numeric_choices_are_read_one_way(jsonl, caplog, answers, letters, warning, stored):
+    rows = [{"question": "Which?", "choices": ["1", "2", "3", "4"], "answer": stored(n)} for n in answers]
+    assert "".join(row.response for row in Conversations(str(jsonl(rows)))) == letters
+    assert warning in caplog.text and bool(caplog.text) == bool(warning)
+
+
+def test_choices_may_be_counted_from_one(jsonl, caplog):
+    rows = [{"question": "Pet?", "choices": ["cat", "dog"], "answer": n} for n in (1, 2)]
+    assert [row.response for row in Conversations(str(jsonl(rows)))] == ["A", "B"]
+    assert "counted from 1" in caplog.text
+
+
+def test_missing_images_are_one_reason_with_its_own_remedy(jsonl):
+    rows = Conversations(str(jsonl({"image": f"{n}.png", "question": "q", "answer": "a"} for n in range(7))))
+    with pytest.raises(UserError, match=r"0\.png \(.* line 1 and 6 more\)\. .* --image-folder"):
+        report("rows", 0, list(rows))

@@ -30,6 +30,7 @@ UNUSUAL = {
     "rl on experts": {"family": "qwen3_moe", "quant": "w4a8", "objective": "dapo", "steps": 1},
     "sft where one process has no row": {"batch_size": 1, "optimizer": "muon"},
     "sft where one process has no image": {"sees": True, "vision_lr": 1e-3, "steps": 1},
+    "sft with a new tower": {"sees": True, "joined": True, "steps": 1},
     "sft on integer gradients": {
         "quant": "w8a16",
         "family": "gpt2",
@@ -46,7 +47,7 @@ def jobs(tmp_path_factory, tiny_model):
 
 
 @pytest.fixture(scope="module")
-def training(jobs, tiny_model, tiny_vlm):
+def training(jobs, tiny_model, tiny_vlm, tiny_tower):
     """A job's command and settings, by its name and how it is run."""
     Image.radial_gradient("L").save(jobs.folder / "disc.png")
     rows = [{"images": images, "question": "A disc?", "answer": "perhaps"} for images in (["disc.png"], [])]
@@ -59,6 +60,8 @@ def training(jobs, tiny_model, tiny_vlm):
             changes["model"] = tiny_model(family, dtype=torch.bfloat16)
         if changes.pop("sees", False):
             changes |= {"model": tiny_vlm, "data": pictures}
+        if changes.pop("joined", False):
+            changes |= {"model": jobs.model, "vision_tower": tiny_tower}
         if name == command:
             changes["eval_data"] = jobs.problems if command == "rl" else jobs.pairs
         return command, getattr(jobs, command)(f"{name}, {how}", **changes)

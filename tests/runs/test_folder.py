@@ -235,3 +235,12 @@ def test_a_run_folder_stands_for_its_model(out, tmp_path):
         resolve_model(out)
     train(out, finish=True)
     assert resolve_model(out) == str(out / "model")
+
+
+def test_another_command_may_take_a_folder_in_which_nothing_was_recorded(out):
+    with open_run(out):
+        pass
+    with RunFolder.open(out, {}, {}, command="sft") as run:
+        run.record({"step": 1})
+    with pytest.raises(UserError, match="made by `posttrain sft`"), open_run(out):
+        pass

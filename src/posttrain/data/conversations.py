@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from posttrain.data import roles
-from posttrain.data.choices import letter_of
 from posttrain.data.layout import Exchange, Layout, Reading
 from posttrain.data.messages import Message, as_messages, as_text_or_messages, text_of
 from posttrain.data.rejected import Rejected, UnusableRow
@@ -91,7 +90,7 @@ class Conversations:
             return [turn for turn in reply if turn not in as_messages(exchange.prompt)]  # `chosen` repeats it
         reply = as_reply(reply)
         if exchange.choices and "\n" not in reply and self.layout.reply_column not in roles.REPLY.usual:
-            reply = letter_of(reply, exchange.choices, is_index=isinstance(value, int))
+            reply = self.layout.choices.letter_of(reply, exchange.choices)
         return [{"role": "assistant", "content": reply}]
 
     def _answered(self, messages: list[Message]) -> list[Message]:

@@ -76,7 +76,7 @@ class Layout:
             reply, stand_in=roles.RESPONSE if reply is roles.ANSWER else roles.ANSWER
         )
         self._prompts = PromptReader(table, template, self._chat_column())
-        self._choices = ChoiceReader(table)
+        self.choices = ChoiceReader(table, self.reply_column)
         self._system, self._history, self._tools, self._image = map(
             table.find, (roles.SYSTEM, roles.HISTORY, roles.TOOLS, roles.IMAGE)
         )
@@ -103,7 +103,7 @@ class Layout:
 
     def read(self, row: Row) -> Exchange:
         self._warn_of_instances(row)
-        choices = self._choices.read(row)
+        choices = self.choices.read(row)
         prompt, later = self._prompts.read(row, choices)
         turns = as_messages(prompt)
         opening = self._opening(row, has_system=turns[0]["role"] == "system")

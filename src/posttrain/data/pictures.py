@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # some of Pillow's others run outside programs
+_INLINE = "inline data"
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ class Picture:
     size: tuple[int, int]
 
     def open(self) -> "Image":
-        return _decode(self.source if isinstance(self.source, bytes) else _read(self.source), "an image")
+        if isinstance(self.source, bytes):
+            return _decode(self.source, _INLINE)
+        return _decode(_read(self.source), str(self.source))
 
 
 def find_picture(value: Any, *folders: Path) -> Picture:
@@ -46,7 +49,7 @@ def find_picture(value: Any, *folders: Path) -> Picture:
         except ValueError:
             raise UnusableRow("an image's data URL is not base64") from None
     if isinstance(value, bytes):
-        return Picture(value, *_inspect(value, "an inline image"))
+        return Picture(value, *_inspect(value, _INLINE))
     if not isinstance(value, str) or "\0" in value:
         raise UnusableRow("an image is neither a path nor bytes")
     if value.startswith(("http://", "https://")):
@@ -57,19 +60,19 @@ def find_picture(value: Any, *folders: Path) -> Picture:
     try:
         return _from_file(path, path.stat().st_mtime_ns)
     except OSError as error:
-        raise UnusableRow(f"the image {path} cannot be read: {error.strerror}") from None
+        raise UnusableRow(f"an image cannot be read ({error.strerror}): {path}") from None
     except UnicodeError:
-        raise UnusableRow(f"the image path {name!a:.80} is not valid text on this system") from None
+        raise UnusableRow(f"an image path is not valid text on this system: {name!a:.80}") from None
 
 
 @functools.lru_cache(maxsize=1 << 14)  # rows often share an image
 def _from_file(path: Path, modified: int) -> Picture:
-    return Picture(path, *_inspect(_read(path), f"the image {path}"))
+    return Picture(path, *_inspect(_read(path), str(path)))
 
 
 def _read(path: Path) -> bytes:
     if not path.is_file():
-        raise UnusableRow(f"the image {path} is not a file")
+        raise UnusableRow(f"an image is not a file: {path}")
     with path.open("rb") as file:
         return file.read(MAX_IMAGE_BYTES + 1)
 
@@ -82,7 +85,7 @@ def _decode(contents: bytes, name: str) -> "Image":
     from PIL import Image, ImageOps
 
     too_large = UnusableRow(
-        f"{name} is over the limit of {MAX_IMAGE_PIXELS:,} pixels or {MAX_IMAGE_BYTES:,} bytes"
+        f"an image is over the limit of {MAX_IMAGE_PIXELS:,} pixels or {MAX_IMAGE_BYTES:,} bytes: {name}"
     )
     try:
         with warnings.catch_warnings():
@@ -99,4 +102,4 @@ def _decode(contents: bytes, name: str) -> "Image":
     except Image.DecompressionBombError:
         raise too_large from None
     except (OSError, ValueError, SyntaxError):
-        raise UnusableRow(f"{name} is damaged, or is none of {', '.join(_FORMATS)}") from None
+        raise UnusableRow(f"an image is damaged, or is none of {', '.join(_FORMATS)}: {name}") from None

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from posttrain.data.answers import warn_of_decimal_commas
-from posttrain.data.choices import letter_of
 from posttrain.data.layout import Exchange, Layout, Reading
 from posttrain.data.messages import Message, as_message, text_of
 from posttrain.data.rejected import Rejected, UnusableRow, report
@@ -68,7 +67,7 @@ def load_problems(
     for number, row in enumerate(layout.table.rows):
         try:
             exchange = layout.read(row)
-            answer = _answer(row, layout.reply_column, exchange, need_answers)
+            answer = _answer(row, layout, exchange, need_answers)
             problems.append(Problem(exchange.prompt, answer, row.values, row.where, exchange.choices, number))
             answered += [row.where] if exchange.later and layout.reply_column else []
         except UnusableRow as reason:
@@ -84,13 +83,14 @@ def load_problems(
     return ProblemSet(tuple(problems), tuple(rejected), _digest(problems), layout.name, layout.defaults)
 
 
-def _answer(row: Row, column: str | None, exchange: Exchange, needed: bool) -> str | None:
+def _answer(row: Row, layout: Layout, exchange: Exchange, needed: bool) -> str | None:
+    column = layout.reply_column
     value = lookup(row, column) if column else text_of(exchange.later[-1]) if exchange.later else None
     try:
         if isinstance(value, list) and value and isinstance(value[-1], dict) and "content" in value[-1]:
             value = text_of(as_message(value[-1] | {"role": "assistant"}))  # a completion written as messages
         answer = as_answer(value)
-        return letter_of(answer, exchange.choices, isinstance(value, int)) if exchange.choices else answer
+        return layout.choices.letter_of(answer, exchange.choices) if exchange.choices else answer
     except UnusableRow:
         if needed:
             raise

@@ -10,10 +10,15 @@ from posttrain.core.errors import UserError
 logger = logging.getLogger(__name__)
 
 _REASONS_SHOWN = 5
+_REMEDIES = {
+    "an image cannot be read": "If the images are elsewhere, name their folder with --image-folder.",
+    "not a vision-language model": "Name one, or in `sft` add --vision-tower.",
+    "": "Fix them, or choose other columns with --column prompt=NAME and --column answer=NAME.",
+}
 
 
 class UnusableRow(Exception):
-    """One row cannot be used, though the rest may be. The message is the reason."""
+    """One row cannot be used, though the rest may be. The message is the reason; a colon starts a detail."""
 
 
 @dataclass(frozen=True)
@@ -26,22 +31,21 @@ class Rejected:
 
 def summarise(rejected: Iterable[Rejected]) -> str:
     """Such as "empty answer (a.csv line 3 and 2 more); empty prompt (a.csv line 9)"."""
-    places: dict[str, list[str]] = {}
+    kinds: dict[str, list[Rejected]] = {}
     for rejection in rejected:
-        places.setdefault(rejection.reason, []).append(rejection.where)
+        kinds.setdefault(rejection.reason.partition(": ")[0], []).append(rejection)
     return "; ".join(
-        f"{reason} ({first} and {len(rest):,} more)" if rest else f"{reason} ({first})"
-        for reason, (first, *rest) in islice(places.items(), _REASONS_SHOWN)
-    ) + (f"; and {len(places) - _REASONS_SHOWN:,} other reasons" if len(places) > _REASONS_SHOWN else "")
+        f"{first.reason} ({first.where}{f' and {len(rest):,} more' if rest else ''})"
+        for first, *rest in islice(kinds.values(), _REASONS_SHOWN)
+    ) + (f"; and {len(kinds) - _REASONS_SHOWN:,} other reasons" if len(kinds) > _REASONS_SHOWN else "")
 
 
 def report(source: str, usable: int, rejected: Sequence[Rejected]) -> None:
     """Warn of the rows left out, or refuse a source that has no others."""
     if not usable:
-        raise UserError(
-            f"{source} has no usable rows: {summarise(rejected)}. "
-            "Fix them, or choose other columns with --column prompt=NAME and --column answer=NAME."
-        )
+        reasons = summarise(rejected)
+        remedy = next(remedy for sign, remedy in _REMEDIES.items() if sign in reasons)
+        raise UserError(f"{source} has no usable rows: {reasons}. {remedy}")
     if rejected:
         logger.warning(
             f"Left out {len(rejected):,} of {usable + len(rejected):,} rows: {summarise(rejected)}."

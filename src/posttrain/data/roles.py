@@ -69,22 +69,22 @@ class Columns:
 
     def __init__(self, source: str, rows: Iterable[Row], chosen: Mapping[str, str]) -> None:
         stream = iter(rows)
-        self._source = source
-        self._sample = list(islice(stream, _SAMPLE_ROWS))
+        self.source = source
+        self.sample = list(islice(stream, _SAMPLE_ROWS))
         self.chosen = chosen
-        self.rows = chain(self._sample, stream)
+        self.rows = chain(self.sample, stream)
 
     def has(self, name: str) -> bool:
-        return any(lookup(row, name) is not MISSING for row in self._sample)
+        return any(lookup(row, name) is not MISSING for row in self.sample)
 
     def count(self, name: str) -> int:
-        return sum(lookup(row, name) not in (MISSING, None) for row in self._sample)
+        return sum(lookup(row, name) not in (MISSING, None) for row in self.sample)
 
     def has_values(self, name: str) -> bool:
         return self.first_value(name) is not None
 
     def first_value(self, name: str) -> Any:
-        values = (lookup(row, name) for row in self._sample)
+        values = (lookup(row, name) for row in self.sample)
         return next((value for value in values if value not in (MISSING, None, "", [])), None)
 
     def find(self, role: Role, stand_in: Role | None = None) -> str | None:
@@ -96,9 +96,9 @@ class Columns:
         free = [name for name in role.usual + role.fallbacks if name not in self.chosen.values()]
         name, *others = [name for name in free if self.has(name)] or [""]
         for other in others:
-            if other in role.usual and any(lookup(row, other) != lookup(row, name) for row in self._sample):
+            if other in role.usual and any(lookup(row, other) != lookup(row, name) for row in self.sample):
                 logger.warning(
-                    f"{self._source}: both {name!r} and {other!r} could be the {role.name}; using {name!r}. "
+                    f"{self.source}: both {name!r} and {other!r} could be the {role.name}; using {name!r}. "
                     f"Choose with --column {role.name}=NAME."
                 )
         return name or None
@@ -107,16 +107,16 @@ class Columns:
         if name := self.find(role):
             return name
         raise UserError(
-            f"{self._source} has no {role.name} column. {self._listing()} "
+            f"{self.source} has no {role.name} column. {self._listing()} "
             f"Name one with --column {role.name}=NAME."
         )
 
     def missing(self, name: str, advice: str) -> UserError:
-        close = difflib.get_close_matches(name, column_names(self._sample), n=1)
+        close = difflib.get_close_matches(name, column_names(self.sample), n=1)
         guess = f" Did you mean {close[0]!r}?" if close else ""
-        return UserError(f"{self._source} has no column {name!r}.{guess} {self._listing()} {advice}")
+        return UserError(f"{self.source} has no column {name!r}.{guess} {self._listing()} {advice}")
 
     def _listing(self) -> str:
-        names = column_names(self._sample)
+        names = column_names(self.sample)
         more = f" and {len(names) - 40} more" if len(names) > 40 else ""
         return f"Its columns are: {', '.join(repr(name[:60]) for name in names[:40]) or 'none'}{more}."

@@ -89,7 +89,7 @@ class SFTResult:
             f"{self.tokens_seen:,} tokens from {self.rows:,} rows."
         )
         if self.rejected:
-            lines.append(f"{self.rejected:,} rows were left out; {self.out}/rejected.jsonl says why.")
+            lines.append(f"Rows left out: {self.rejected:,}. {self.out}/rejected.jsonl says why.")
         if self.skipped_updates:
             lines.append(f"{self.skipped_updates:,} steps were skipped, as their gradients were not finite.")
         return "\n".join([*lines, f"The model is in {self.model}"])

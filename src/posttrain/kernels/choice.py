@@ -28,6 +28,7 @@ def on(device: str) -> Iterator[None]:
         raise UserError(f"Unknown device {device!r}. Choose auto, cpu or cuda.")
     token = _device.set(device)
     try:
+        backend()  # a device that is not there is refused before any folder is made
         yield
     except torch.OutOfMemoryError:
         raise UserError(

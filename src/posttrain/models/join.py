@@ -68,6 +68,7 @@ def join(text: ModelSource, tower_name: str, image_tokens: int | None, seed: int
         model.model.vision_tower, model.model.language_model = tower, language.base_model
         model.lm_head = language.get_output_embeddings()
         model.generation_config = GenerationConfig(eos_token_id=sorted(text.tokens.stop_ids) or None)
+        model.should_save_on_this_rank = lambda _: True  # each process of a launch has a folder of its own
         model.save_pretrained(folder)
         processor.save_pretrained(folder)
 

@@ -68,7 +68,10 @@ def within_budget(lines: Sequence[Line], row_budget: int | None, token_budget: i
             else "No row can be chosen."
         )
     if len(lines) < (row_budget or 0) or totals[-1] < (token_budget or 0):
-        logger.warning("The budget is more than there is: all %d rows that could be chosen are.", len(lines))
+        logger.warning(
+            "The budget is more than there is: every row that could be chosen is taken, %d in all.",
+            len(lines),
+        )
     return chosen
 
 

@@ -33,7 +33,7 @@ def _load(job: Job, run: Journal) -> Trainer:
     run.note_rejected([each for task in (job.train, job.held_out) if task for each in task.rejected])
     policy = trainer.policy
     logger.info(
-        f"{policy.network.size / 1e6:,.0f}M parameters at {policy.quant} on {policy.backend}, "
+        f"{policy.network.size / 1e6:,.1f}M parameters at {policy.quant} on {policy.backend}, "
         f"{len(job.train.items):,} problems, at most about {memory.described(job.plan.peak_bytes)}."
     )
     if (processes := current_team().size) > job.settings.prompts_per_step:

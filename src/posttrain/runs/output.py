@@ -70,6 +70,9 @@ class OutputFolder:
             self.write_rows("rejected.jsonl", rows)
 
     def _has_work(self) -> bool:
+        return self._has_files()
+
+    def _has_files(self) -> bool:
         own = {MANIFEST, CONFIG, *_LITTER}
         return any(entry.name not in own for entry in self.path.iterdir())
 
@@ -95,7 +98,8 @@ class OutputFolder:
                     f"--out {self.path} is not empty and holds no run. Name a new or empty folder."
                 )
             return None
-        return stored if stored.command != self._manifest.command or self._has_work() else None
+        is_other = stored.command != self._manifest.command
+        return stored if (self._has_files() if is_other else self._has_work()) else None
 
     def _same_run(self, may_change: Collection[str]) -> Manifest | None:
         stored = self._stored_run()

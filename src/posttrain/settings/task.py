@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from posttrain.core.settings import Settings
-from posttrain.settings.common import ModelSettings, ReadingSettings
+from posttrain.settings.common import ModelSettings, Quant, ReadingSettings
 
 Match = Literal["auto", "math", "exact", "choice"]
 
@@ -57,6 +57,8 @@ class TaskSettings(SamplingSettings, ProblemSettings, ReadingSettings, ModelSett
 class EvalSettings(TaskSettings):
     data: tuple[str, ...] = Field(min_length=1)
     """A benchmark: a file, a folder, a Hub data set, or builtin:arithmetic."""
+    quant: Quant = "w8a16"
+    """Bits of the weights and of the activations. A run folder brings its own default."""
     temperature: float = Field(default=0.0, ge=0)
     """0 takes the likeliest token. With several --samples, the default is 0.8."""
     samples: int = Field(default=1, ge=1)

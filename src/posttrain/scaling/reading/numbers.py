@@ -81,7 +81,7 @@ class Numbers:
             raise UserError(
                 f"{self.table.name}: {self.origins[role]!r} runs from {np.nanmin(values):.3g} to "
                 f"{np.nanmax(values):.3g}, so it is not the accuracy that {law.name} needs. "
-                "Name one with --column score=NAME, or use --law rl-sigmoid."
+                "Name one with --column score=NAME, or change only the law, to --law rl-sigmoid."
             )
         self.origins["loss"] = f"1 - {self.origins.pop(role)}"
         return np.where(values < 0, values, 1 - values / top), (0, 1)
