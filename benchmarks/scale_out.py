@@ -28,7 +28,7 @@ JOBS = {
 }
 TEAMS = {
     "memory": [(1, False), (2, False), (2, True), (4, True)],
-    "speed": [(1, False), (2, False)],
+    "speed": [(1, False), (2, False), (2, True)],
 }
 
 

@@ -13,6 +13,11 @@ settings.register_profile("repeatable", derandomize=True, deadline=None, databas
 settings.load_profile("repeatable")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest file starts first, so that the other processes share the rest meanwhile."""
+    items.sort(key=lambda item: item.path.name != "test_real_model.py")
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """A folder of public data sets that the project does not ship; POSTTRAIN_TEST_DATA names it."""

@@ -14,18 +14,26 @@ from benchmarks.spectra import sets
 from posttrain.quality.store import part_of
 from posttrain.tables import read_rows, write_rows
 
+SCORES = [
+    "effective_rank",
+    "effective_rank_residual",
+    "nuclear_norm",
+    *map(str.lower, sets.METRICS),
+    "length",
+]
+
 
 def main(argv: list[str] | None = None) -> int:
     parser = sets.parser(__doc__)
     add = parser.add_argument
     add("--eval-data", required=True, default=argparse.SUPPRESS, help="instructions from elsewhere")
-    add("--eval-rows", type=int, default=60, help="from its top")
+    add("--eval-rows", type=int, default=40, help="from its top")
     add("--tokens", type=int, default=6000, help="in each selection")
     add("--seeds", type=int, default=3, help="for each score")
     add("--steps", type=int, default=8, help="of each run")
     add("--lr", type=float, default=1e-4, help="of each run")
-    add("--quant", default="w8a16", help="of each run")
-    add("--by", nargs="+", default=[], help="the scores to try; by default, all")
+    add("--quant", default="none", help="of each run")
+    add("--by", nargs="+", default=SCORES, help="the scores to try, beside random")
     args = parser.parse_args(argv)
     pool = _pool(args)
     (further := args.out / "sft.toml").write_text(
