@@ -51,6 +51,17 @@ def test_each_field_is_ranked_in_its_own_direction(folder, tmp_path):
         assert tiny.lines_of(tmp_path / "best.jsonl") == [ROWS[n] for n in expected]
 
 
+def test_the_default_is_a_score_that_kept_up_with_random(folder, tmp_path, caplog):
+    def default(**values):
+        return posttrain.select(folder(**values), rows=1, out=tmp_path / "best.jsonl").by
+
+    assert default(effective_rank_residual=[1] * 5) == "ifd"
+    assert default(effective_rank_residual=[1] * 5, ifd=[None] * 5) == "effective_rank_residual"
+    assert "neither" not in caplog.text
+    assert default(ifd=[None] * 5) == "effective_rank"
+    assert "neither ifd nor effective_rank_residual" in caplog.text
+
+
 def test_random_follows_its_seed(folder, tmp_path):
     scores = folder()
     one, same, other = (

@@ -17,12 +17,25 @@ from posttrain.quality.store import Scores
 logger = logging.getLogger(__name__)
 
 BASELINES = ("random", "length")
+_SOUND = ("ifd", "effective_rank_residual")
 
 Line = dict[str, Any]
 
 
 def available(scores: Scores) -> list[str]:
     return [*BASELINES, *filter(scores.has, FIELDS)]
+
+
+def default_field(scores: Scores) -> str:
+    """One of the two that were as good as random in our study, if the folder has either."""
+    field = next(filter(scores.has, (*_SOUND, "effective_rank", *FIELDS)), "random")
+    if field not in (*_SOUND, "random"):
+        logger.warning(
+            "Choosing by %s, as the folder has neither %s. No other score did as well in our study.",
+            field,
+            " nor ".join(_SOUND),
+        )
+    return field
 
 
 def tokens_of(line: Line) -> int:

@@ -24,8 +24,8 @@ class SelectSettings(Settings):
     """The --out folder of `posttrain score`."""
     out: str = Field(min_length=1)
     """The file to write. Its ending gives the format; in the source's own, rows are copied unchanged."""
-    by: str = "effective_rank"
-    """A field of scores.jsonl, or `random` or `length`."""
+    by: str | None = None
+    """A field of scores.jsonl, or `random` or `length`. Default: ifd, or else effective_rank_residual."""
     rows: int | None = Field(default=None, ge=1)
     """The budget, in rows."""
     tokens: int | None = Field(default=None, ge=1)
@@ -65,7 +65,8 @@ class SelectResult:
 def select(settings: SelectSettings) -> SelectResult:
     """Write the rows that a score ranks best, within a budget."""
     scores, out = Scores.read(settings.folder), expanded(settings.out)
-    order = selection.ranked(scores, settings.by, settings.seed, reverse=settings.reverse)
+    by = settings.by or selection.default_field(scores)
+    order = selection.ranked(scores, by, settings.seed, reverse=settings.reverse)
     chosen = selection.within_budget(order, settings.rows, settings.tokens)
     conversations = selection.originals(scores, chosen, settings.data)
     rows = [each.source for each in conversations if each.source]
@@ -100,6 +101,4 @@ def select(settings: SelectSettings) -> SelectResult:
             "%d of the rows were scored and counted only up to --max-tokens. They are written whole.", cut
         )
     tokens = sum(map(selection.tokens_of, chosen))
-    return SelectResult(
-        str(out), settings.by, len(chosen), tokens, len(scores.rows), [line["row"] for line in chosen]
-    )
+    return SelectResult(str(out), by, len(chosen), tokens, len(scores.rows), [line["row"] for line in chosen])
