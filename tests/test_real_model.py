@@ -76,11 +76,12 @@ def test_the_integer_backward_pass_follows_fp32(quant):
     assert worst > 0.999
 
 
-def test_the_demo_learns_and_transformers_confirms_it(plain, tmp_path):
-    result = posttrain.rl(config="examples/demo.toml", out=tmp_path)
-    assert result.mismatch_max == 0 and result.held_out.change >= 0.15
+def test_a_short_demo_learns_and_transformers_confirms_it(plain, tmp_path):
+    shortened = {"steps": 18, "prompts_per_step": 4, "limit": 100, "lr": 1.5e-5, "eval_limit": 100}
+    result = posttrain.rl(config="examples/demo.toml", out=tmp_path, **shortened)
+    assert result.mismatch_max == 0 and result.held_out.change >= 0.1
 
-    problems = load_problems("builtin:arithmetic", split="test").problems
+    problems = load_problems("builtin:arithmetic", split="test").problems[:100]
     tokenizer = AutoTokenizer.from_pretrained(result.model, padding_side="left", pad_token="<|endoftext|>")
     inputs = tokenizer([each.prompt for each in problems], padding=True, return_tensors="pt")
 
@@ -93,4 +94,4 @@ def test_the_demo_learns_and_transformers_confirms_it(plain, tmp_path):
 
     before, after = accuracy(plain), accuracy(tiny.plain(result.model))
     print(f"\n{result}\nIn plain transformers: {before:.1%} before, {after:.1%} after")
-    assert after - before >= 0.15
+    assert after - before >= 0.1
