@@ -155,9 +155,7 @@ def test_image_tokens_are_never_cut_or_trained_and_must_match_their_placeholders
     data = jsonl(rows, "chats.jsonl")
     checked = posttrain.check(data, model=job["model"])
     assert [span.text for span in checked.view if span.trained] == [" a<turn>", " b<turn>"]
-    assert [(each.row, each.reason) for each in checked.rejected] == [
-        (1, "2 images for 1 image placeholders")
-    ]
+    assert [(each.row, each.reason) for each in checked.rejected] == [(1, "2 images for 1 image placeholder")]
     assert (
         "an image does not fit" in posttrain.check(data, model=job["model"], max_tokens=30).rejected[0].reason
     )

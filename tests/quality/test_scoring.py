@@ -113,7 +113,7 @@ def test_every_row_has_a_line_and_cuts_are_reported(job, jsonl, caplog):
         (3, 4, True),
     ]
     assert [line["row"] for line in tiny.lines_of(job["out"] / "rejected.jsonl")] == [1, 2]
-    assert "1 rows were cut" in caplog.text
+    assert "Cut 1 row at" in caplog.text
 
 
 def test_a_local_judge_that_talks_nonsense_gives_no_scores(job, tiny_model, caplog):

@@ -64,7 +64,8 @@ def test_each_stop_id_stops_and_the_checkpoints_own_sampling_is_ignored(policy, 
     (folder / "generation_config.json").write_text(json.dumps(own))
     endless = policy.sample(["x"], n=30, max_new_tokens=8, ignore_eos=True)
     Policy.load(folder).save(tmp_path / "saved")
-    assert own.items() <= json.loads((tmp_path / "saved/generation_config.json").read_text()).items()
+    saved = json.loads((tmp_path / "saved/generation_config.json").read_text())
+    assert {name: saved[name] for name in own} == own | {"eos_token_id": [*range(40), tiny.END]}
     stopped = Policy.load(folder, "none").sample(["x"], n=30, max_new_tokens=8)
     for whole, rollout in zip(endless, stopped, strict=True):
         end = next(

@@ -112,7 +112,8 @@ def test_a_sweep_gives_the_evaluations_of_all_its_runs(tmp_path, write_run, rl_l
     ]
     assert np.allclose(values(measurements), expected, atol=1e-6)
     assert measurements.groups.tolist() == ["base"] * 8 + ["chat"] * 8
-    assert [row.reason for row in measurements.rejected] == ["samples is zero"] * 2
+    assert [row.reason for row in measurements.rejected] == ["training had not begun"] * 2
+    assert "Left out" not in caplog.text
     assert "the last line is unfinished" in caplog.text
     assert "failed has recorded no step" in caplog.text
     assert set(read(tmp_path, group="lr").groups) == {"1e-05"}

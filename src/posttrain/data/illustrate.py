@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from posttrain.core.words import counted
 from posttrain.data.messages import IMAGE_MARK, Message, parts_of, pictures_in
 from posttrain.data.pictures import find_picture
 from posttrain.data.rejected import UnusableRow
@@ -24,7 +25,7 @@ def illustrate(
         opening = [{"type": "image", "image": None}] * len(images)
         messages[at]["content"], places = opening + messages[at]["content"], len(images)
     if places != len(images or ()):
-        raise UnusableRow(f"{len(images or ())} images for {places} image placeholders")
+        raise UnusableRow(f"{counted(len(images or ()), 'image')} for {counted(places, 'image placeholder')}")
     waiting = iter(images or ())
 
     def filled(message: Message) -> Message:

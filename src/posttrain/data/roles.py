@@ -8,6 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 from posttrain.core.errors import UserError
+from posttrain.core.words import some_of
 from posttrain.tables import MISSING, Row, column_names, lookup
 
 logger = logging.getLogger(__name__)
@@ -117,6 +118,5 @@ class Columns:
         return UserError(f"{self.source} has no column {name!r}.{guess} {self._listing()} {advice}")
 
     def _listing(self) -> str:
-        names = column_names(self.sample)
-        more = f" and {len(names) - 40} more" if len(names) > 40 else ""
-        return f"Its columns are: {', '.join(repr(name[:60]) for name in names[:40]) or 'none'}{more}."
+        names = [repr(name[:60]) for name in column_names(self.sample)]
+        return f"Its columns are: {some_of(names, ', ', 40) or 'none'}."

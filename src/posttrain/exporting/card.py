@@ -10,6 +10,7 @@ import tomli_w
 from huggingface_hub import ModelCardData
 
 from posttrain.core.statistics import with_interval
+from posttrain.core.words import counted
 from posttrain.exporting.history import History
 from posttrain.exporting.result import ExportResult
 
@@ -34,7 +35,7 @@ def model_card(result: ExportResult, history: History | None, *, sees: bool) -> 
     )
     origin = f"`{_public(base)}`"
     if history:
-        origin += f", trained by `posttrain {history.command}` for {history.last_step:,} steps"
+        origin += f", trained by `posttrain {history.command}` for {counted(history.last_step, 'step')}"
     use = _USE[result.format].replace("CausalLM", "ImageTextToText" if sees else "CausalLM")
     parts = [
         f"---\n{header.to_yaml()}\n---",

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from posttrain.exporting.hf import round_head
-from posttrain.exporting.matrices import body_of, counted
+from posttrain.exporting.matrices import body_of, with_progress
 from posttrain.exporting.support import require_family, require_whole_groups
 from posttrain.kernels import GROUP
 from posttrain.models import Tokens
@@ -32,7 +32,7 @@ def write_compressed(model: Any, tokens: Tokens, scheme: Scheme, folder: Path) -
 
     # The head has its own number of bits, and transformers dequantizes every dense layer by one scheme.
     round_head(model, scheme)
-    for matrix in counted(body_of(model, scheme)):
+    for matrix in with_progress(body_of(model, scheme)):
         levels, scales = matrix.levels()
         module = model.get_submodule(matrix.name.removesuffix(".weight"))
         module.register_buffer("weight_packed", pack_to_int32(levels.flatten(1), matrix.bits))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from posttrain.exporting import gguf_shape
 from posttrain.exporting.gguf_vocabulary import Vocabulary
-from posttrain.exporting.matrices import LowBit, body_of, counted, head_of
+from posttrain.exporting.matrices import LowBit, body_of, head_of, with_progress
 from posttrain.quant import Scheme, Weight
 
 _KINDS = {8: Kind.Q8_0, 4: Kind.Q4_0}
@@ -51,7 +51,7 @@ def _tensors(model: Any, scheme: Scheme, round_embedding: bool) -> dict[str, tup
         matrices.append(LowBit(_EMBEDDING, Weight(embedding), scheme.head_bits))
     if not (round_embedding and head.weight.parameter is embedding):  # else llama.cpp reads one for both
         matrices.append(head)
-    rounded = {each.name: (_blocks(each), _KINDS[each.bits]) for each in counted(matrices)}
+    rounded = {each.name: (_blocks(each), _KINDS[each.bits]) for each in with_progress(matrices)}
     rest = {name: _unrounded(each.detach()) for name, each in model.named_parameters() if name not in rounded}
     return rest | rounded
 

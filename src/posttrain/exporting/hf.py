@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from posttrain.exporting.matrices import body_of, counted, head_of
+from posttrain.exporting.matrices import body_of, head_of, with_progress
 from posttrain.models import Tokens
 from posttrain.models.saving import save_folder
 from posttrain.quant import Scheme
@@ -15,7 +15,7 @@ def write_hf(model: Any, tokens: Tokens, scheme: Scheme, folder: Path) -> None:
     """Takes over `model`. A low-bit scheme's weights are written as the fp32 values that they stand for."""
     if scheme.weight_bits != 32:
         round_head(model, scheme)
-        for matrix in counted(body_of(model, scheme)):
+        for matrix in with_progress(body_of(model, scheme)):
             matrix.round_in_place()
     save_folder(model, tokens, folder)
 

@@ -47,7 +47,7 @@ def head_of(model: Any, scheme: Scheme) -> LowBit:
     return LowBit(f"{recognise.name_of(model, head)}.weight", Weight(head.weight), scheme.head_bits)
 
 
-def counted(matrices: list[LowBit]) -> Iterator[LowBit]:
+def with_progress(matrices: list[LowBit]) -> Iterator[LowBit]:
     with progress.task("Rounding the weights", total=len(matrices)) as task:
         for matrix in matrices:
             yield matrix

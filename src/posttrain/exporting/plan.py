@@ -52,9 +52,10 @@ def _require_fit(settings: ExportSettings, quant: str, trained: str | None) -> N
 def _weight_notes(quant: str, trained: str | None) -> list[str]:
     if trained is None or _WEIGHTS_ALONE.get(quant, quant) == _WEIGHTS_ALONE.get(trained, trained):
         return []
+    where = ", on a GPU" * (quant == "fp8")
     return [
         f"The run was trained and evaluated with --quant {trained}, so these are not the weights that its "
-        f"results describe. Measure them with `posttrain eval --quant {quant}`."
+        f"results describe. Measure them with `posttrain eval --quant {quant}`{where}."
     ]
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic import TypeAdapter
 
+from posttrain.core.words import counted
 from posttrain.reinforce.benchmarks import Benchmark
 
 if TYPE_CHECKING:
@@ -86,12 +87,12 @@ class SFTResult:
             )
         lines.append(
             f"Steps: {self.steps:,} in {timedelta(seconds=round(self.seconds))}, over "
-            f"{self.tokens_seen:,} tokens from {self.rows:,} rows."
+            f"{self.tokens_seen:,} tokens from {counted(self.rows, 'row')}."
         )
         if self.rejected:
             lines.append(f"Rows left out: {self.rejected:,}. {self.out}/rejected.jsonl says why.")
         if self.skipped_updates:
-            lines.append(f"{self.skipped_updates:,} steps were skipped, as their gradients were not finite.")
+            lines.append(f"Skipped {counted(self.skipped_updates, 'step')}, as the gradient was not finite.")
         return "\n".join([*lines, f"The model is in {self.model}"])
 
 

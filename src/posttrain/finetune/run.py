@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from posttrain.core import progress
+from posttrain.core.words import counted
 from posttrain.finetune.inputs import Inputs
 from posttrain.finetune.job import Job
 from posttrain.finetune.result import SFTResult
@@ -42,7 +43,7 @@ def _load(job: Job, folder: Journal) -> Trainer:
     trained = sum(each.numel() for each in trainer.policy.parameters())
     logger.info(
         f"Training {trained / 1e6:,.1f}M of {trainer.policy.network.size / 1e6:,.1f}M parameters on "
-        f"{len(job.train.transcripts):,} rows, in "
+        f"{counted(len(job.train.transcripts), 'row')}, in "
         f"{'plain text' if job.template.is_plain else 'the chat template'}, "
         f"{'with gradient checkpointing, ' if job.plan.gradient_checkpointing else ''}"
         f"in about {memory.described(job.plan.peak_bytes)}."

@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 from transformers import AutoProcessor
 
+from posttrain.core.words import counted
 from posttrain.data import UnusableRow
 from posttrain.data.pictures import Picture, find_picture
 
@@ -48,7 +49,9 @@ class Gallery:
     def expand(self, ids: Sequence[int], pictures: Sequence[Any]) -> list[list[int]]:
         """Each id alone, or for a placeholder, the tokens of the next picture."""
         if (marks := sum(each == self._mark_id for each in ids)) != len(pictures):
-            raise UnusableRow(f"{len(pictures)} images for {marks} {self._mark} placeholders")
+            raise UnusableRow(
+                f"{counted(len(pictures), 'image')} for {counted(marks, self._mark + ' placeholder')}"
+            )
         waiting = (each if isinstance(each, Picture) else find_picture(each, Path()) for each in pictures)
         return [self._tokens(next(waiting)) if each == self._mark_id else [each] for each in ids]
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from posttrain.core.words import counted
 from posttrain.data import Conversation, Rejected
 from posttrain.data.rejected import report
 from posttrain.quality import rows
@@ -36,10 +37,12 @@ class ScoreResult:
     """For each metric, the scored rows that it gave no value."""
 
     def __str__(self) -> str:
-        lines = [f"Scored {self.scored:,} of {self.rows:,} rows; {self.cut:,} were cut at --max-tokens."]
+        lines = [f"Scored {self.scored:,} of {counted(self.rows, 'row')}; --max-tokens cut {self.cut:,}."]
         lines += [f"  {name:<24}mean {mean:.4g}" for name, mean in self.means.items()]
         lines += [
-            f"{count:,} rows have no {metric} value." for metric, count in self.missing.items() if count
+            f"No {metric} value for {counted(count, 'row')}."
+            for metric, count in self.missing.items()
+            if count
         ]
         return "\n".join(
             [*lines, f"The scores are in {self.out}/{SCORES}. `posttrain select` chooses by them."]
@@ -91,14 +94,14 @@ def publish(
     scored = len(table) - len(rejected)
     report(source, scored, rejected)
     for failure, count in failures.most_common(5):
-        logger.warning("%d rows got no value for %s.", count, failure)
+        logger.warning("%s got no value for %s.", counted(count, "row"), failure)
     for name, reader in (
         ("cut_tokens", "--max-tokens or the model's context"),
         ("reward_cut_tokens", "the reward model's limit"),
     ):
         if count := int((columns[name] > 0).sum()):
             logger.warning(
-                "%d rows were cut at %s. `%s` in %s says by how much.", count, reader, name, SCORES
+                "Cut %s at %s. `%s` in %s says by how much.", counted(count, "row"), reader, name, SCORES
             )
     known = {name: columns[name][~np.isnan(columns[name])] for name in ("response_tokens", *FIELDS)}
     return ScoreResult(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from posttrain.core.errors import UserError
+from posttrain.core.words import counted
 from posttrain.data import Conversation
 from posttrain.quality import rows
 from posttrain.quality.fields import FIELDS
@@ -59,9 +60,11 @@ def ranked(scores: Scores, by: str, seed: int = 0, *, reverse: bool = False) -> 
         else scores.column("response_tokens" if by == "length" else by)
     )
     if missing := int(np.isnan(values).sum()):
-        logger.warning("%d rows have no %s value, so they cannot be chosen.", missing, by)
+        logger.warning("Left out %s with no %s value.", counted(missing, "row"), by)
     if by == "ifd" and not reverse and (over := int((values > 1).sum())):
-        logger.warning("%d rows have an IFD over 1: their instructions do not help. They are left out.", over)
+        logger.warning(
+            "Left out %s with an IFD over 1, where the instruction does not help.", counted(over, "row")
+        )
         values[values > 1] = np.nan
     if by == "ifd":
         values[values > 1] = -values[values > 1]  # the worst of all

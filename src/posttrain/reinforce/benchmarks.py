@@ -33,9 +33,12 @@ class Score:
             max(counts.values()) / len(rows) if counts else None,
         )
 
+    @property
+    def baseline(self) -> str:
+        return "" if self.majority is None else f"; the majority answer gets {self.majority:.1%}"
+
     def __str__(self) -> str:
-        baseline = "" if self.majority is None else f"; the majority answer gets {self.majority:.1%}"
-        return f"{with_interval(self.accuracy, self.interval)} of {self.rows:,}{baseline}"
+        return f"{with_interval(self.accuracy, self.interval)} of {self.rows:,}{self.baseline}"
 
 
 @dataclass(frozen=True)
@@ -52,11 +55,13 @@ class Benchmark(Score):
         yes_no, others = map(Score.of, kinds) if all(kinds) else (None, None)
         return cls(**vars(Score.of(rows)), data=data, yes_no=yes_no, open=others)
 
+    @property
+    def kinds(self) -> list[str]:
+        named = {"yes/no": self.yes_no, "open": self.open}
+        return [f"  {name}: {score}" for name, score in named.items() if score]
+
     def __str__(self) -> str:
-        kinds = [
-            f"  {name}: {score}" for name, score in (("yes/no", self.yes_no), ("open", self.open)) if score
-        ]
-        return "\n".join([f"{self.data}: {super().__str__()}", *kinds])
+        return "\n".join([f"{self.data}: {super().__str__()}", *self.kinds])
 
 
 def mean_of(scores: Sequence[tuple[float, Interval]]) -> tuple[float, Interval]:

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Self
 
 from posttrain.core.statistics import Interval, mean_interval, pass_at_k, with_interval
+from posttrain.core.words import counted
 from posttrain.reinforce.benchmarks import mean_of
 
 if TYPE_CHECKING:
@@ -76,7 +77,9 @@ class Evaluation:
         return [count / self.samples for count in self.correct]
 
     def __str__(self) -> str:
-        lines = [f"Accuracy on {self.rows:,} problems: {with_interval(self.accuracy, self.interval)}"]
+        lines = [
+            f"Accuracy on {counted(self.rows, 'problem')}: {with_interval(self.accuracy, self.interval)}"
+        ]
         lines += [
             f"pass@{k}: {with_interval(chance, self.pass_at_k_intervals[k])}"
             for k, chance in self.pass_at_k.items()

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any, Self
 
 from posttrain.core.statistics import CONFIDENCE, Interval, paired_interval
+from posttrain.core.words import counted
 from posttrain.reinforce.health import WINDOW
 from posttrain.reinforce.trainer import Trainer
 from posttrain.training.journal import Journal
@@ -73,7 +74,7 @@ class RLResult:
             low, high = held.interval
             lines += [
                 f"Held-out accuracy: {held.before:.1%} before, {held.after:.1%} after, on "
-                f"{held.rows:,} problems.",
+                f"{counted(held.rows, 'problem')}.",
                 f"Change: {100 * held.change:+.1f} points ({CONFIDENCE:.0%} paired interval "
                 f"{100 * low:+.1f} to {100 * high:+.1f}).",
                 f"After training, {held.cut_off:,} held-out responses were cut off and "

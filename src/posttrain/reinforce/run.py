@@ -4,6 +4,7 @@ import logging
 from functools import partial
 
 from posttrain.core import progress
+from posttrain.core.words import counted
 from posttrain.parallel import current_team
 from posttrain.reinforce import health
 from posttrain.reinforce.job import Job
@@ -34,7 +35,7 @@ def _load(job: Job, run: Journal) -> Trainer:
     policy = trainer.policy
     logger.info(
         f"{policy.network.size / 1e6:,.1f}M parameters at {policy.quant} on {policy.backend}, "
-        f"{len(job.train.items):,} problems, at most about {memory.described(job.plan.peak_bytes)}."
+        f"{counted(len(job.train.items), 'problem')}, at most about {memory.described(job.plan.peak_bytes)}."
     )
     if (processes := current_team().size) > job.settings.prompts_per_step:
         logger.warning("Some of the %d processes will be idle. Raise --prompts-per-step.", processes)

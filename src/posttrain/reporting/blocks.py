@@ -87,7 +87,3 @@ class Section:
 def cell(text: str) -> str:
     """A figure for a table, with the interval in its brackets as the second line."""
     return text.replace(" (", "\n(", 1)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

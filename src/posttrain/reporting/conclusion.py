@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from posttrain.core.statistics import Estimate, mean_estimate
+from posttrain.core.words import counted
 from posttrain.reinforce.health import WINDOW
-from posttrain.reporting.blocks import Finding, counted
+from posttrain.reporting.blocks import Finding
 from posttrain.reporting.outcomes import Outcome, difference, is_clear
 from posttrain.reporting.runs import Run
 

@@ -11,8 +11,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from posttrain.core import progress
+from posttrain.core.words import counted
 from posttrain.reporting import forecasts, spectra, training
-from posttrain.reporting.blocks import Finding, Remarks, Section, Tile, counted
+from posttrain.reporting.blocks import Finding, Remarks, Section, Tile
 from posttrain.reporting.conclusion import conclude
 from posttrain.reporting.curves import Overlay
 from posttrain.reporting.outcomes import Outcome

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from posttrain.reporting.blocks import counted
+from posttrain.core.words import counted
 from posttrain.reporting.logs import SampleLine, lines_of
 from posttrain.reporting.runs import Run
 

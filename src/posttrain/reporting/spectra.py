@@ -8,11 +8,12 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from posttrain.core.statistics import Estimate
+from posttrain.core.words import counted
 from posttrain.quality import curves
 from posttrain.quality.comparison import Comparison, ScoredSet
 from posttrain.quality.fields import ATTENTION, FIELDS, SPECTRAL
 from posttrain.quality.store import Scores
-from posttrain.reporting.blocks import Block, Charts, Finding, Pen, Remarks, Section, Table, cell, counted
+from posttrain.reporting.blocks import Block, Charts, Finding, Pen, Remarks, Section, Table, cell
 from posttrain.reporting.charts import SMALL, chart, pens_for
 from posttrain.reporting.outcomes import difference, is_clear
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from posttrain.core.statistics import Estimate
+from posttrain.core.words import counted
 from posttrain.reinforce import health
-from posttrain.reporting.blocks import Bar, Bars, Block, Finding, Remarks, Section, Table, Tile, cell, counted
+from posttrain.reporting.blocks import Bar, Bars, Block, Finding, Remarks, Section, Table, Tile, cell
 from posttrain.reporting.curves import Overlay
 from posttrain.reporting.outcomes import ACCURACY, HELD_OUT_LOSS, Outcome
 from posttrain.reporting.runs import Run

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from posttrain.core.errors import UserError
+from posttrain.core.words import counted
 from posttrain.scaling.backtest import Backtest, backtest
 from posttrain.scaling.curves import Curves
 from posttrain.scaling.findings import efficiencies, findings
@@ -90,9 +91,9 @@ def _check_enough(solver: Solver) -> None:
         stages = len(np.unique(points[law.progress]))
         otherwise = ", or fit the training reward with --column score=reward" * law.name.startswith("rl-")
         raise UserError(
-            f"Too few data for {law.name}: {len(points)} point{'s' * (len(points) > 1)} at {stages} "
-            f"value{'s' * (stages > 1)} of {law.progress}. Evaluate each run at 8 or more stages (in our "
-            f"trainers, with --eval-every){otherwise}."
+            f"Too few data for {law.name}: {counted(len(points), 'point')} at {counted(stages, 'value')} of "
+            f"{law.progress}. Evaluate each run at 8 or more stages (in our trainers, with --eval-every)"
+            f"{otherwise}."
         )
     if np.ptp(solver.outcome) == 0:
         raise UserError(

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from posttrain.core.statistics import Interval
 from posttrain.core.text_table import text_table
+from posttrain.core.words import some_of
 from posttrain.scaling.quantities import shown
-from posttrain.scaling.text import some_of, span
+from posttrain.scaling.text import span
 
 _OPTIONS_SHOWN = 10
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from posttrain.core.errors import UserError
+from posttrain.core.words import some_of
 from posttrain.tables.delimited import read_delimited
 from posttrain.tables.json_rows import read_json
 from posttrain.tables.parquet import read_parquet
@@ -81,5 +82,4 @@ def files_in(folder: Path, split: Split | None) -> list[Path]:
 
 
 def _listed(paths: list[Path], folder: Path) -> str:
-    names = ", ".join(str(path.relative_to(folder)) for path in paths[:6])
-    return names + (f" and {len(paths) - 6} more" if len(paths) > 6 else "")
+    return some_of([str(path.relative_to(folder)) for path in paths], ", ", 6)

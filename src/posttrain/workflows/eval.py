@@ -27,11 +27,12 @@ class EvalResult(Evaluation):
 
     def __str__(self) -> str:
         how = f"at temperature {self.temperature:g}" if self.temperature else "greedily"
-        mean = ["That is the mean of these:"] if len(self.benchmarks) > 1 else []
         headline, *rest = super().__str__().splitlines()
-        return "\n".join(
-            [headline, *mean, *map(str, self.benchmarks), *rest, f"Sampled {how}, with --quant {self.quant}."]
-        )
+        if len(self.benchmarks) == 1:
+            opening = [headline + self.benchmarks[0].baseline, *self.benchmarks[0].kinds]
+        else:
+            opening = [headline, "That is the mean of these:", *map(str, self.benchmarks)]
+        return "\n".join([*opening, *rest, f"Sampled {how}, with --quant {self.quant}."])
 
 
 @command(EvalSettings)

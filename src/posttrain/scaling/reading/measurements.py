@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from posttrain.core.errors import UserError
+from posttrain.core.words import counted, some_of
 from posttrain.scaling.law import Law
 from posttrain.scaling.laws import BASE_SCORE, law_named
 from posttrain.scaling.points import Array, Points
@@ -17,7 +18,6 @@ from posttrain.scaling.reading import roles, selection
 from posttrain.scaling.reading.numbers import RATES, Numbers
 from posttrain.scaling.reading.sources import read_source
 from posttrain.scaling.reading.table import Table
-from posttrain.scaling.text import some_of
 from posttrain.tables import fold, parse_roles
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ _EXTRAS = (
     "seconds",
 )
 """Kept where a source has them. They turn a plan into steps and hours."""
+_UNTRAINED = "training had not begun"
 _SCORE = re.compile(r"[\d.,\s]+%?")
 
 
@@ -137,15 +138,19 @@ def _read_table(numbers: Numbers, law: Law, request: Request) -> Measurements:
     if table.is_log and not request.models_of:
         kept &= _logged(numbers, origins[law.outcome])
     rejected = []
+
+    def reject(rows: Array, reason: str) -> None:
+        rejected.extend(Rejected(table.rows[at].where, reason) for at in np.flatnonzero(rows & kept))
+        kept[rows] = False
+
+    if table.is_log and law.progress in needed:
+        reject(needed[law.progress] == 0, _UNTRAINED)
     for role, values in needed.items():
         faults = {"missing": np.isnan(values), "negative": values < (limits[0] if role == "score" else 0)}
         if role != "score" and not origins[role].startswith("1 - "):  # an accuracy may well be 0 or 1
             faults["zero"] = values == 0
         for fault, rows in faults.items():
-            rejected += [
-                Rejected(table.rows[at].where, f"{role} is {fault}") for at in np.flatnonzero(rows & kept)
-            ]
-            kept &= ~rows
+            reject(rows, f"{role} is {fault}")
     groups = selection.labels(table, request.group) if request.group else [""] * len(kept)
     points = Points(columns, np.array(numbers.run_names()), limits).where(kept)
     return Measurements(law, points, np.array(groups)[kept], origins, tuple(rejected))
@@ -159,11 +164,10 @@ def _logged(numbers: Numbers, origin: str) -> Array:
 
 def _joined(parts: list[Measurements], request: Request) -> Measurements:
     law, rejected = parts[0].law, tuple(row for part in parts for row in part.rejected)
-    summary = _summary(rejected)
     if not (parts := [part for part in parts if len(part.points)]):
-        cause = summary or (["No row meets --where."] if request.where else [])
+        cause = _summary(rejected) or (["No row meets --where."] if request.where else [])
         raise UserError("\n".join([f"{', '.join(request.sources)} has no usable row.", *cause]))
-    for line in summary:
+    for line in _summary([row for row in rejected if row.reason != _UNTRAINED]):
         logger.warning("%s", line)
     origins = {role: list(dict.fromkeys(part.origins[role] for part in parts)) for role in parts[0].origins}
     if not request.models_of:
@@ -195,6 +199,6 @@ def _summary(rejected: Sequence[Rejected]) -> list[str]:
     for row in rejected:
         places[row.reason].append(row.where)
     return [
-        f"Left out {len(rows):,} row{'s' * (len(rows) > 1)} where {reason}: {some_of(rows, '; ')}."
+        f"Left out {counted(len(rows), 'row')} where {reason}: {some_of(rows, '; ')}."
         for reason, rows in places.items()
     ]
