@@ -1,7 +1,10 @@
 """What befalls one process ends them all, with one message, and loses only the steps since a checkpoint."""
 
+import atexit
 import os
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -41,6 +44,21 @@ def test_a_killed_or_interrupted_process_ends_the_rest_and_the_same_command_resu
     leader, _ = forks.finish(command_line)
     assert "Resuming after step 4" in leader.err
     assert outcome(out) == outcome(jobs.folder / "unbroken")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_gloo_thread_lives_on_to_abort_pythons_shutdown(jobs, forks):
+    def count_threads():
+        print(sum("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm")))
+
+    def work():
+        atexit.register(count_threads)  # the first to register is the last to run
+        posttrain.sft(**jobs.sft("run"))
+        count_threads()
+
+    for process in forks.finish(work):
+        *_, at_work, at_exit = process.out.split()
+        assert int(at_work) > 0 and int(at_exit) == 0
 
 
 def test_a_fault_on_one_process_is_reported_once(jobs, forks):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed.nn  # if imported later, its default arguments would keep the group from ever ending
 from accelerate import PartialState, tracking
 
 

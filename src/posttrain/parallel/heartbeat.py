@@ -81,6 +81,8 @@ class Heartbeat:
         self._leaving.set()
         self._thread.join()
         distributed.destroy_process_group()
+        # Only this ends the group's threads. One that frees a tensor while Python shuts down aborts it.
+        del self._group
 
 
 def _abandon(what_happened: str, status: int) -> NoReturn:
