@@ -57,7 +57,8 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(shell find native -name '*.h' -o -name '*.cpp')
+	$(BIN)/clang-format --dry-run --Werror --style=file:native/.clang-format \
+		$(shell find native tests -name '*.h' -o -name '*.cpp')
 
 record: install
 	$(BIN)/python -m tests.compatibility.interface

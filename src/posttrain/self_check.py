@@ -64,7 +64,7 @@ def is_exact(sampler: Sampler) -> bool:
     """Decode a ragged batch token by token, then score it in bulk, in another order."""
     prompts = [_arbitrary_ids(sampler.tokens.vocabulary, length) for length in (5, 2)]
     rollouts = sampler.sample(prompts, Sampling(n=2, max_new_tokens=3))[:0:-1]
-    if sampler.network.backend.device.type == "cuda":  # enough rows for the tiles that large batches get
+    if sampler.network.backend.device.type != "cpu":  # enough rows for the tiles that large batches get
         rollouts *= sampler.batch // 4
     with torch.no_grad():
         scored = torch.cat(sampler.network.score(rollouts, sampler.scheme, budget=4096))

@@ -14,7 +14,7 @@ def product_rounded_once(left, right, dtype):
 @pytest.fixture(autouse=True)
 def triton_backend(request, monkeypatch):
     pytest.importorskip("triton")
-    if request.node.get_closest_marker("card") and not ON_CARD:
+    if request.node.get_closest_marker("card") and not (ON_CARD or "mock_card" in request.fixturenames):
         pytest.skip("needs a GPU: make test-gpu")
     monkeypatch.setenv("POSTTRAIN_KERNELS", "triton")
     if not ON_CARD:

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from peft import PeftModel
+from PIL import Image
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -116,6 +118,33 @@ def test_rl_learns_with_no_mismatch_and_resumes_to_the_same_bits(
         load_file(next((tmp_path / each / "model").glob("*.safetensors"))) for each in ("whole", "resumed")
     )
     assert_close(whole, resumed, rtol=0, atol=0)
+
+
+@card
+@pytest.mark.parametrize("joined", [False, True])
+def test_it_learns_to_see(tiny_vlm, tiny_model, tiny_tower, jsonl, tmp_path, joined, caplog):
+    for colour in ("red", "blue"):
+        Image.new("RGB", (30, 20), colour).save(tmp_path / f"{colour}.png")
+    data = jsonl(
+        [{"image": f"{each}.png", "question": "Colour?", "answer": each} for each in ("red", "blue")]
+    )
+    job = {"model": tiny_vlm, "vision_lr": 1e-4}
+    if joined:
+        job = {"model": tiny_model(), "vision_tower": tiny_tower, "image_tokens": 4}
+    posttrain.sft(
+        **job, data=data, out=tmp_path / "run", steps=40, lr=0.003, schedule="constant", quant="w8a16"
+    )
+    assert posttrain.eval(model=tmp_path / "run", data=data, max_new_tokens=8).accuracy == 1
+    assert "CUDA graphs" not in caplog.text
+
+
+@card
+def test_adapters_are_merged_when_a_run_is_loaded(tiny_model, jsonl, tmp_path):
+    posttrain.sft(model=tiny_model(), data=jsonl(CHATS), out=tmp_path / "run", steps=2, lora_rank=4, lr=0.01)
+    rollouts = (merged := Policy.load(tmp_path / "run", "none")).sample(PROMPTS, max_new_tokens=4)
+    adapted = PeftModel.from_pretrained(tiny.plain(tiny_model()), tmp_path / "run/model", torch_device="cpu")
+    expected = [tiny.plain_logprobs(adapted, each) for each in rollouts]
+    assert_close(merged.logprobs(rollouts), expected, rtol=0, atol=1e-3)
 
 
 @card

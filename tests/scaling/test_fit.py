@@ -49,6 +49,11 @@ def test_an_outlier_does_not_move_the_huber_fit():
     assert solve("chinchilla", points) == pytest.approx(WORLDS["chinchilla"].truth, rel=0.03)
 
 
+def test_a_forecast_of_no_loss_has_a_finite_error():
+    errors = law_named("fine-tuning").error(np.array([0.0, np.e]), np.ones(2))
+    assert errors == pytest.approx([np.log(1e-12), 1])
+
+
 def test_a_ceiling_stays_within_what_a_score_can_be():
     flops = np.arange(1.0, 21)
     rising = Points({"flops": flops, "score": 0.04 * flops}, np.zeros(20), (0, 1))

@@ -182,7 +182,7 @@ class Backend(Protocol):
         """The int32 words that `keep` needs for a row."""
 
     def keep(self, values: Tensor, rows: Tensor, kept: Tensor) -> None:
-        """Store `values` at `rows` of `kept`, in about 16 bits."""
+        """Store `values` at `rows` of `kept`, in about 16 bits. On a GPU, a row of -1 is skipped."""
 
     def recall(self, kept: Tensor, rows: Tensor, width: int) -> Tensor: ...
 

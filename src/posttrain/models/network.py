@@ -105,7 +105,7 @@ class Network:
     ) -> Tensor:
         """Add tokens to the cache, and return the logits that follow those at `sources`."""
         device, reach = self.backend.device, reach_of(places)
-        if as_graph := device.type == "cuda" and not scheme.on_masters and bool(places[:, 1].all()):
+        if as_graph := device.type != "cpu" and not scheme.on_masters and bool(places[:, 1].all()):
             reach = max(_LEAST_GRAPH_REACH, 1 << (reach - 1).bit_length())
 
         def run(tokens: Tensor, places: Tensor, tape_rows: Tensor | None = None) -> Tensor:

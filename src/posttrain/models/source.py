@@ -139,7 +139,8 @@ class ModelSource:
 
                 if not (Path(self.location) / "adapter_model.safetensors").is_file():
                     raise ValueError("it has no adapter_model.safetensors")
-                model = PeftModel.from_pretrained(model, self.location).merge_and_unload().requires_grad_()
+                adapted = PeftModel.from_pretrained(model, self.location, torch_device="cpu")
+                model = adapted.merge_and_unload().requires_grad_()
         return model
 
     def _context(self) -> int | None:

@@ -65,7 +65,7 @@ class Sampler:
 
     def _cache(self, slots: int) -> Cache:
         """On a GPU it is kept for the next call, with room to spare, as its graphs are slow to capture."""
-        if self.network.backend.device.type != "cuda":
+        if self.network.backend.device.type == "cpu":
             return Cache(slots)
         if not self._kept_cache or self._kept_cache.slots < slots:
             self._kept_cache = Cache(max(slots, min(slots * 5 // 4, self.cache_slots)))

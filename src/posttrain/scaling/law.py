@@ -10,6 +10,7 @@ from posttrain.scaling.points import Points, Values, distinct
 
 REPEAT_DECAY = 15.39
 """R* of Muennighoff et al. (2023): repeats lose their worth over about this many epochs."""
+_LEAST_LOSS = 1e-12  # a wild fit may forecast 0, which has no logarithm
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,9 @@ class Law:
 
     def error(self, forecast: Any, truth: Any) -> Any:
         """On the scale that the law is fitted on."""
-        return np.log(forecast / truth) if self.log_huber else forecast - truth
+        if not self.log_huber:
+            return forecast - truth
+        return np.log(np.maximum(forecast, _LEAST_LOSS) / np.maximum(truth, _LEAST_LOSS))
 
     def shifted(self, value: Any, error: Any) -> Any:
         return value * np.exp(error) if self.log_huber else value + error
