@@ -15,8 +15,8 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument("folders", type=Path, nargs="+", help="each holds train.jsonl and test.jsonl")
     parser.add_argument("--out", type=Path, default=Path("runs/subsets"), help="holds the subsets")
-    parser.add_argument("--train", type=int, default=96, help="questions from each set")
-    parser.add_argument("--test", type=int, default=30, help="questions from each set")
+    parser.add_argument("--train", type=int, default=800, help="questions from each set")
+    parser.add_argument("--test", type=int, default=60, help="questions from each set")
     args = parser.parse_args(argv)
 
     files: dict[str, list[dict[str, str]]] = {"train": [], "test": []}

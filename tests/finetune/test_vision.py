@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -5,6 +7,7 @@ import pytest
 import torch
 from peft import PeftModel
 from PIL import Image
+from transformers import AutoTokenizer
 
 import posttrain
 from posttrain import UserError, self_check
@@ -108,6 +111,19 @@ def test_a_tower_joins_any_family_and_chat_template(job, tiny_model, tiny_tower,
         plain_loss(*tiny_vision.plain(result.model), tmp_path).item(), rel=1e-4
     )
     assert posttrain.sft(**job, steps=2).steps == 2
+
+
+def test_an_image_is_never_a_joined_models_first_token(job, tiny_model, tiny_tower, tmp_path):
+    base = shutil.copytree(tiny_model(), tmp_path / "base")
+    AutoTokenizer.from_pretrained(base, bos_token="<turn>").save_pretrained(base)  # it adds none to a text
+    job |= {"model": base, "vision_tower": tiny_tower, "eval_data": job["data"]}
+    result = posttrain.sft(**job, steps=1)
+    model, processor = tiny_vision.plain(result.model)
+    ids = tiny_vision.asked(processor, "Colour?", images_of(ROWS[0], tmp_path))["input_ids"][0]
+    assert ids[:2].tolist() == [tiny.TURN, processor.image_token_id]
+    assert result.eval_loss == pytest.approx(
+        plain_loss(model, processor, tmp_path, "{}<end>").item(), rel=1e-4
+    )
 
 
 def test_a_frozen_tower_sees_each_image_once(job, monkeypatch):

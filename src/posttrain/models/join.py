@@ -103,9 +103,11 @@ def _grid(tower: Any, images: Any, name: str) -> tuple[int, int]:
 
 def _processor(tokens: Tokens, images: Any, pixels: int, strategy: str, leading: int) -> Any:
     tokenizer = tokens.tokenizer
-    template = (
-        FLATTEN_PARTS + tokenizer.get_chat_template() if tokens.has_chat_template else plain_template(tokens)
-    )
+    if tokens.has_chat_template:
+        template = FLATTEN_PARTS + tokenizer.get_chat_template()
+    else:
+        # A model parks its spare attention on the first token, and breaks if that is an image's, which moves.
+        template = plain_template(tokens, starts=True)
     tokenizer.add_tokens([IMAGE_MARK], special_tokens=True)
     tokenizer.chat_template = template
     return LlavaProcessor(images, tokenizer, pixels, strategy, template, IMAGE_MARK, leading)

@@ -42,10 +42,13 @@ _PLAIN = """\
 {%- endfor -%}"""
 
 
-def plain_template(tokens: Tokens, *, spaced: bool = False, ends: bool = True) -> str:
-    """Prompt, line break, response. One that is `spaced` has a space there, as after `Answer:`."""
+def plain_template(tokens: Tokens, *, spaced: bool = False, ends: bool = True, starts: bool = False) -> str:
+    """Prompt, line break, response. One that is `spaced` has a space there, as after `Answer:`.
+
+    One that `starts` opens with the start token even if the tokenizer puts none before plain text.
+    """
     words = {
-        "START": "bos_token" if tokens.start_ids else "''",
+        "START": "bos_token" if tokens.start_ids or (starts and tokens.tokenizer.bos_token) else "''",
         "BEFORE": "' '" if spaced else "''",
         "AFTER": "''" if spaced else "'\\n'",
         "END": "eos_token" if ends and tokens.tokenizer.eos_token else "''",
