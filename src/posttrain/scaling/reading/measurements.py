@@ -137,7 +137,7 @@ def _read_table(numbers: Numbers, law: Law, request: Request) -> Measurements:
         kept &= selection.meets(condition, table, columns)
     if table.is_log and not request.models_of:
         kept &= _logged(numbers, origins[law.outcome])
-    rejected = []
+    rejected: list[Rejected] = []
 
     def reject(rows: Array, reason: str) -> None:
         rejected.extend(Rejected(table.rows[at].where, reason) for at in np.flatnonzero(rows & kept))
