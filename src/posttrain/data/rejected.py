@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from posttrain.core.errors import UserError
+from posttrain.core.words import some_of
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +36,8 @@ def summarise(rejected: Iterable[Rejected]) -> str:
     for rejection in rejected:
         kinds.setdefault(rejection.reason.partition(": ")[0], []).append(rejection)
     return "; ".join(
-        f"{first.reason} ({first.where}{f' and {len(rest):,} more' if rest else ''})"
-        for first, *rest in islice(kinds.values(), _REASONS_SHOWN)
+        f"{alike[0].reason} ({some_of([each.where for each in alike], ', ', most=1)})"
+        for alike in islice(kinds.values(), _REASONS_SHOWN)
     ) + (f"; and {len(kinds) - _REASONS_SHOWN:,} other reasons" if len(kinds) > _REASONS_SHOWN else "")
 
 
