@@ -81,7 +81,7 @@ def _store(
 @triton.jit
 def scores_of(left: tl.tensor, right: tl.tensor, SCALE: tl.constexpr, CAP: tl.constexpr) -> tl.tensor:
     scores = product(left, right.trans(), tl.zeros((left.shape[0], right.shape[0]), tl.float32)) * SCALE
-    if CAP:
+    if CAP != 0:
         scores = tanh(scores / CAP) * CAP
     return scores
 

@@ -91,7 +91,7 @@ def _sees(
 def _slope(scores: tl.tensor, SCALE: tl.constexpr, CAP: tl.constexpr) -> Any:
     """Of a score, in the product of its query and key."""
     slope = SCALE
-    if CAP:
+    if CAP != 0:
         slope = SCALE * (1 - scores * scores / (CAP * CAP))
     return slope
 
