@@ -30,7 +30,12 @@ class ModelSettings(CodeSettings, DeviceSettings):
     """The memory to stay within, which on a GPU is the card's. Default: nine tenths of what is free."""
 
 
-class ReadingSettings(Settings):
+class EncodingSettings(Settings):
+    encoding: str | None = Field(default=None, min_length=1)
+    """The encoding of text files, such as cp1250 or shift_jis, where it cannot be told from their bytes."""
+
+
+class ReadingSettings(EncodingSettings):
     column: tuple[str, ...] = ()
     """Where a role is under another name, as in `prompt=task` or `answer=gold`."""
     template: Literal["auto", "chat", "plain"] = "auto"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from posttrain.core.errors import UserError
 from posttrain.core.limits import MAX_NESTING, MAX_ROW_CHARACTERS
@@ -19,6 +19,8 @@ class Row:
     """As it stands in a text file, so that it can be written out unchanged."""
     header: str | None = field(default=None, compare=False)
     """The line that names its columns, in CSV and TSV."""
+    storage: Literal["json", "cells", "arrow"] = field(default="json", compare=False)
+    """`cells` (CSV, workbooks) hold lists only as text. `arrow` gives each object every field that any has."""
 
     def __post_init__(self) -> None:
         size = 0

@@ -13,7 +13,11 @@ from posttrain.tables.splits import Split
 
 
 def read_rows(
-    source: str | Path, *, split: Split | None = None, expected: Collection[str] = ()
+    source: str | Path,
+    *,
+    split: Split | None = None,
+    expected: Collection[str] = (),
+    encoding: str | None = None,
 ) -> Iterator[Row]:
     """Stream the rows of a file, a folder or a Hub data set. There is at least one, or an error.
 
