@@ -47,7 +47,7 @@ def final_answer(gold: str | int | float | None) -> str:
     return answer.strip() if trim(tidy(answer)) else ""
 
 
-def grade(response: str, answer: str | int | float) -> Grade:
+def grade_math(response: str, answer: str | int | float) -> Grade:
     """Grade a response against a gold answer, or a worked solution that holds one. Safe from any thread."""
     gold = trim(tidy(final_answer(answer)))
     if not gold:
@@ -106,3 +106,6 @@ def _matches_number(given: str, gold: str, expected: Number) -> bool:
     if not _BEYOND_ARITHMETIC.search(result):
         return False
     return symbolic.equivalent(_TRAILING_UNIT.sub("", result), str(expected.value))
+
+
+grade = grade_math

@@ -5,7 +5,7 @@ import string
 import unicodedata
 from collections.abc import Sequence
 
-from posttrain.rewards.grader import Grade
+from posttrain.rewards.grader import Grade, final_answer, grade_math
 
 _NUMBERS = {
     word: str(value)
@@ -50,3 +50,25 @@ def grade_choice(response: str, gold: str, choices: Sequence[str]) -> Grade:
 
 def _after_opening(response: str) -> str:
     return _OPENING.sub("", response, count=1).strip()
+
+
+def gold_answer(answer: str | int | float | None, match: str = "auto") -> str:
+    """The final answer to show and count; empty if there is none."""
+    return final_answer(answer) if match in ("auto", "math") else str(answer or "").strip()
+
+
+def grade(
+    response: str,
+    answer: str | int | float,
+    *,
+    match: str = "auto",
+    choices: Sequence[str] = (),
+    thinking: bool = False,
+) -> Grade:
+    """Grade a response against a gold answer, or a worked solution that holds one."""
+    _, closed, reply = response.rpartition("</think>")
+    if "<think>" in reply or (thinking and not closed):
+        return Grade(False, None)
+    if match == "choice" or (match == "auto" and choices):
+        return grade_choice(reply, str(answer), choices)
+    return grade_exact(reply, str(answer)) if match == "exact" else grade_math(reply, answer)
