@@ -2,6 +2,7 @@
 
 from posttrain.runs.checkpoints import Checkpoint
 from posttrain.runs.folder import RunFolder, resolve_model, trained_settings
+from posttrain.runs.manifest import Released
 from posttrain.runs.output import OutputFolder
 
-__all__ = ["Checkpoint", "OutputFolder", "RunFolder", "resolve_model", "trained_settings"]
+__all__ = ["Checkpoint", "OutputFolder", "Released", "RunFolder", "resolve_model", "trained_settings"]

@@ -1,7 +1,7 @@
 """What marks a folder as a run, and tells one run from another."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,10 +12,17 @@ from pydantic import TypeAdapter
 from posttrain.core import durable, strict_json
 from posttrain.core.errors import UserError
 from posttrain.core.formats import FORMATS, MANIFEST, refuse_newer
-from posttrain.core.settings import flag
+from posttrain.core.settings import Settings, flag
+from posttrain.settings import RLSettings, ScoreSettings, SFTSettings
 
 FORMAT = FORMATS["run"]
 CONFIG = "config.toml"
+FINGERPRINT_VERSION = 2
+
+Released = Callable[[Mapping[str, str]], Mapping[str, str]]
+"""Given a folder's fingerprints of version 1, returns those of today's inputs as that version took them."""
+
+_SETTINGS: dict[str, type[Settings]] = {"rl": RLSettings, "sft": SFTSettings, "score": ScoreSettings}
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,7 @@ class Manifest:
     fingerprints: dict[str, str]
     saved_model: bool = False
     command: str = "rl"
+    fingerprint_version: int = FINGERPRINT_VERSION
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -34,7 +42,7 @@ class Manifest:
         try:
             stored = json.loads(path.read_bytes())
             refuse_newer("run", stored["format"], folder, "use another folder")
-            return TypeAdapter(cls).validate_python(stored)
+            return TypeAdapter(cls).validate_python({"fingerprint_version": 1} | stored)
         except (ValueError, KeyError, TypeError, RecursionError):
             raise UserError(f"{path} is damaged. Restore it, or use another folder.") from None
 
@@ -44,21 +52,51 @@ class Manifest:
         given = {name: value for name, value in self.settings.items() if value is not None}
         durable.write_text(folder / CONFIG, tomli_w.dumps(given))
 
-    def changes_from(self, old: Self, may_change: Collection[str]) -> list[str]:
+    def changes_from(self, old: Self, may_change: Collection[str], released: Released | None) -> list[str]:
         """A line for each setting or fingerprint that makes this another run than `old`."""
         if self.command != old.command:
             return [f"it was made by `posttrain {old.command}`"]
+        if "--model" not in old.fingerprints and old.command in _SETTINGS:
+            may_change = {*may_change} - {"model"}  # only its name tells that it is the same model
         pairs = [
-            (flag(name), old.settings.get(name), self.settings.get(name))
-            for name in old.settings  # a setting that is newer than the run cannot have changed
+            (flag(name), was, self.settings.get(name))
+            for name, was in (self._defaults() | old.settings).items()
             if name not in may_change
-        ] + [
-            (f"the fingerprint of {name}", old.fingerprints.get(name), self.fingerprints.get(name))
-            for name in old.fingerprints | self.fingerprints
+        ]
+        fingerprints = self._fingerprints_for(old, released)
+        pairs += [
+            (f"the fingerprint of {name}", old.fingerprints.get(name), fingerprints.get(name))
+            for name in old.fingerprints | fingerprints
         ]
         return [
-            f"{label} was {_show(was)} and is now {_show(now)}" for label, was, now in pairs if was != now
+            f"{label} was {_show(was)} and is now {_show(now)}"
+            for label, was, now in pairs
+            if _plain(was) != _plain(now)
         ]
+
+    def _defaults(self) -> dict[str, Any]:
+        """A run that is older than a setting ran as with that setting's default."""
+        fields = _SETTINGS.get(self.command, Settings).model_fields
+        return {
+            name: json.loads(strict_json.dumps(field.get_default(call_default_factory=True)))
+            for name, field in fields.items()
+            if name in self.settings and not field.is_required()
+        }
+
+    def _fingerprints_for(self, old: Self, released: Released | None) -> dict[str, str]:
+        """Today's inputs, in the terms in which `old` recorded its own."""
+        if old.fingerprint_version == self.fingerprint_version:
+            return self.fingerprints
+        if released:
+            return dict(released(old.fingerprints))
+        return {name: value for name, value in self.fingerprints.items() if name in old.fingerprints}
+
+
+def _plain(value: object) -> object:
+    """A setting may become repeatable, so a list of one equals its item, and an empty one is unset."""
+    if value in ([], {}):
+        return None
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
 def _show(value: object) -> str:

@@ -13,7 +13,7 @@ from posttrain.core import durable, strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.formats import MANIFEST
 from posttrain.core.paths import expanded
-from posttrain.runs.manifest import CONFIG, Manifest
+from posttrain.runs.manifest import CONFIG, Manifest, Released
 
 _LOCK = ".lock"
 # A folder with only these is empty: a killed start, a file browser or the file system put them there.
@@ -35,25 +35,39 @@ class OutputFolder:
         fingerprints: Mapping[str, str],
         may_change: Collection[str] = (),
         command: str = "rl",
+        released: Released | None = None,
     ) -> Iterator[Self]:
-        """Lock `out`, and start a run there or join the same one. `out` itself may always change."""
+        """Lock `out`, and start a run there or join the same one. `out` itself may always change.
+
+        `released` is called, once, only if the folder holds fingerprints of version 1. Without it, those
+        are compared with the `fingerprints` of the same names.
+        """
         run = cls(out, Manifest(json.loads(strict_json.dumps(settings)), dict(fingerprints), command=command))
         may_change = {"out", *may_change}
         with ExitStack() as stack:
             with explaining_storage_errors(f"use --out {run.path}"):
-                run._same_run(may_change)  # before the lock too, which would leave a file in a refused folder
+                # Compared before the lock is taken, which would leave a file in a refused folder.
+                seen = run._stored_run()
+                run._require_same(seen, may_change, released)
                 stack.enter_context(_locked(run.path))
-                if stored := run._same_run(may_change):
+                if (stored := run._stored_run()) != seen:
+                    run._require_same(stored, may_change, released)
+                if stored:
                     run._manifest = replace(run._manifest, saved_model=stored.saved_model)
                 else:
                     run._write_manifest()
             yield run
 
     @classmethod
+    def stored_manifest(cls, out: str | Path) -> Manifest | None:
+        """That of the run in `out`, if one has recorded anything there."""
+        with explaining_storage_errors(f"use --out {out}"):
+            return cls(out, Manifest({}, {}))._stored_run()
+
+    @classmethod
     def stored_settings(cls, out: str | Path) -> dict[str, Any]:
         """The settings of the run in `out`; empty if none has recorded anything there."""
-        with explaining_storage_errors(f"use --out {out}"):
-            stored = cls(out, Manifest({}, {}))._stored_run()
+        stored = cls.stored_manifest(out)
         return stored.settings if stored else {}
 
     def write_rows(self, name: str, rows: Iterable[object]) -> None:
@@ -101,15 +115,15 @@ class OutputFolder:
         is_other = stored.command != self._manifest.command
         return stored if (self._has_files() if is_other else self._has_work()) else None
 
-    def _same_run(self, may_change: Collection[str]) -> Manifest | None:
-        stored = self._stored_run()
-        if stored and (changes := self._manifest.changes_from(stored, may_change)):
+    def _require_same(
+        self, stored: Manifest | None, may_change: Collection[str], released: Released | None
+    ) -> None:
+        if stored and (changes := self._manifest.changes_from(stored, may_change, released)):
             listed = "".join(f"  {change}\n" for change in changes)
             raise UserError(
                 f"{self.path} holds a different run:\n{listed}Use another --out for a new run. "
                 f"To resume this one, use its data and its settings, which are in {self.path / CONFIG}."
             )
-        return stored
 
 
 @contextmanager

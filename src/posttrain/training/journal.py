@@ -13,11 +13,14 @@ from posttrain.core.settings import flag
 from posttrain.learner import Learner
 from posttrain.parallel import Delegate, current_team
 from posttrain.policy import Policy
-from posttrain.runs import Checkpoint, RunFolder
+from posttrain.runs import Checkpoint, Released, RunFolder
 from posttrain.settings import TrainingSettings
 from posttrain.training import trackers
 
 Metrics = dict[str, Any]
+
+# These say where something is, or how to get at it. What they lead to is fingerprinted.
+_FINGERPRINTED = ("model", "reward", "reward_timeout", "encoding")
 
 
 class Logged(Protocol):
@@ -45,12 +48,15 @@ class Journal:
         fingerprints: Mapping[str, str],
         may_change: Collection[str],
         command: str,
+        released: Released | None = None,
     ) -> Iterator[Self]:
+        """Only the leader calls `released`, so it must not wait for the other processes."""
+        may_change = {*may_change, *_FINGERPRINTED}
         team, resolved = current_team(), settings.model_dump()
         team.require_same({flag(name): value for name, value in resolved.items()} | dict(fingerprints))
         team.on_leader(lambda: trackers.require_installed(settings))
         with team.delegate(
-            lambda: RunFolder.open(out, resolved, fingerprints, may_change, command)
+            lambda: RunFolder.open(out, resolved, fingerprints, may_change, command, released)
         ) as folder:
             yield cls(folder, settings, *folder.do(lambda run: (run.path, run.model_path)))
 
