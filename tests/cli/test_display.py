@@ -2,7 +2,7 @@ import io
 
 from rich.console import Console
 
-from posttrain.cli.display import LineDisplay, reporting_to
+from posttrain.cli.display import Lines, reporting_to
 from posttrain.core import progress
 
 
@@ -14,7 +14,7 @@ def lines_of(work):
         now[0] += seconds
         task.advance()
 
-    with progress.shown_on(LineDisplay(Console(file=file), clock=lambda: now[0])):
+    with progress.shown_on(Lines(Console(file=file, get_time=lambda: now[0]))):
         work(advance)
     return file.getvalue().splitlines()
 
@@ -54,3 +54,12 @@ def test_a_terminal_gets_nested_bars_and_its_cursor_back():
     shown = file.getvalue()
     assert all(part in shown for part in ("━", "2/4", "left", "reward [/bold]", "Evaluating"))
     assert shown.rindex("\x1b[?25h") > shown.rindex("\x1b[?25l")
+
+
+def test_a_slow_inner_task_gets_a_line_a_minute_and_its_last():
+    def work(advance):
+        with progress.task("Training"), progress.task("Sampling", total=4) as task:
+            for _ in range(4):
+                advance(task, 20)
+
+    assert lines_of(work) == ["Training", "Sampling  3/4, 0:00:20 left", "Sampling  4/4"]

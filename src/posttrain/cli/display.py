@@ -1,21 +1,20 @@
 """Shows progress and log messages on standard error: live on a terminal, as plain lines anywhere else."""
 
 import logging
+import math
 import re
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
-from rich.console import Console, Group, RenderableType
-from rich.live import Live
+from rich.console import Console, RenderableType
+from rich.progress import Progress, Task, TaskID
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
 from posttrain.core import progress
-from posttrain.core.progress import Task
 
 SECONDS_BETWEEN_LINES = 1.0
 SECONDS_BETWEEN_INNER_LINES = 60.0
@@ -39,7 +38,9 @@ def reporting_to(console: Console) -> Iterator[None]:
     logger.setLevel(logging.INFO)
     logger.propagate = False  # a reward file that configures logging would show each message twice
     try:
-        with progress.shown_on(LiveDisplay(console) if console.is_interactive else LineDisplay(console)):
+        with progress.shown_on(
+            Bars(console) if console.is_interactive or console.is_jupyter else Lines(console)
+        ):
             yield
     finally:
         logger.removeHandler(handler)
@@ -65,94 +66,72 @@ class _ConsoleHandler(logging.Handler):
             self.handleError(record)
 
 
-@dataclass
-class _Pace:
-    """Times a task from where this process took it up, so that resumed work does not count as speed."""
-
-    task: Task
-    clock: Callable[[], float]
-
-    def __post_init__(self) -> None:
-        self.started = self.advanced = self.shown = self.clock()
-        self.done_at_start = self.done_when_shown = self.task.done
-
-    def counts(self) -> str:
-        task = self.task
-        if task.total is None:
-            return str(task.done or "")
-        new, left = task.done - self.done_at_start, task.total - task.done
-        if new <= 0 or left <= 0:
-            return f"{task.done}/{task.total}"
-        seconds = round((self.advanced - self.started) / new * left)
-        return f"{task.done}/{task.total}, {timedelta(seconds=seconds)} left"
-
-    def line(self) -> str:
-        return "  ".join(filter(None, [self.task.description, self.counts(), self.task.status]))
+def _counts(task: Task) -> str:
+    if task.total is None:
+        return str(task.completed or "")
+    left = task.time_remaining
+    return f"{task.completed}/{task.total}" + (f", {timedelta(seconds=left)} left" if left else "")
 
 
-class LineDisplay:
-    """A line for each advance, but at most one a second, or one a minute for an inner task."""
-
-    def __init__(self, console: Console, clock: Callable[[], float] = time.monotonic) -> None:
-        self._console = console
-        self._clock = clock
-        self._paces: dict[Task, _Pace] = {}
-
-    def start(self, task: Task) -> None:
-        self._paces[task] = _Pace(task, self._clock)
-        if len(self._paces) == 1:
-            self._show(self._paces[task])
-
-    def update(self, task: Task) -> None:
-        pace = self._paces[task]
-        pace.advanced = self._clock()
-        outermost = task is next(iter(self._paces))
-        if pace.advanced - pace.shown >= (
-            SECONDS_BETWEEN_LINES if outermost else SECONDS_BETWEEN_INNER_LINES
-        ):
-            self._show(pace)
-
-    def finish(self, task: Task) -> None:
-        pace = self._paces.pop(task)
-        was_shown = not self._paces or pace.done_when_shown != pace.done_at_start
-        if was_shown and pace.done_when_shown != task.done:
-            self._show(pace)
-
-    def _show(self, pace: _Pace) -> None:
-        pace.shown, pace.done_when_shown = self._clock(), pace.task.done
-        say(self._console, pace.line())
+def _line(task: Task) -> str:
+    return "  ".join(filter(None, [task.description, _counts(task), task.fields["status"]]))
 
 
-class LiveDisplay:
+class Lines(Progress):
+    """For a log, where rich would show nothing until the end: a line a second, or one a minute for an
+    inner task."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__(console=console, disable=True, speed_estimate_period=math.inf)
+
+    def add_task(self, *args: Any, **kwargs: Any) -> TaskID:
+        number = super().add_task(*args, **kwargs)
+        task, is_inner = self._tasks[number], len(self._tasks) > 1
+        pause = SECONDS_BETWEEN_INNER_LINES if is_inner else SECONDS_BETWEEN_LINES
+        task.fields.update(pause=pause, due=self.get_time() + pause, shown=None)
+        if not is_inner:
+            self._show(task)
+        return number
+
+    def update(self, task_id: TaskID, **changes: Any) -> None:
+        super().update(task_id, **changes)
+        if self.get_time() >= self._tasks[task_id].fields["due"]:
+            self._show(self._tasks[task_id])
+
+    def remove_task(self, task_id: TaskID) -> None:
+        task = self._tasks.pop(task_id)
+        if task.fields["shown"] not in (None, task.completed):
+            self._show(task)
+
+    def _show(self, task: Task) -> None:
+        task.fields.update(due=self.get_time() + task.fields["pause"], shown=task.completed)
+        say(self.console, _line(task))
+
+
+class Bars(Progress):
     """A bar for each running task, with its status below. An outermost task leaves its last line behind."""
 
     def __init__(self, console: Console) -> None:
-        self._console = console
-        self._paces: dict[Task, _Pace] = {}
-        self._live = Live(console=console, get_renderable=self._render, refresh_per_second=2, transient=True)
+        super().__init__(
+            console=console, refresh_per_second=2, speed_estimate_period=math.inf, transient=True
+        )
 
-    def start(self, task: Task) -> None:
-        self._paces[task] = _Pace(task, time.monotonic)
-        self._live.start()
-        self._live.refresh()
+    def add_task(self, *args: Any, **kwargs: Any) -> TaskID:
+        self.start()
+        return super().add_task(*args, **kwargs)
 
-    def update(self, task: Task) -> None:
-        self._paces[task].advanced = time.monotonic()
+    def remove_task(self, task_id: TaskID) -> None:
+        task = self._tasks[task_id]
+        super().remove_task(task_id)
+        if not self._tasks:
+            self.stop()
+            say(self.console, _line(task))
 
-    def finish(self, task: Task) -> None:
-        pace = self._paces.pop(task)
-        if not self._paces:
-            self._live.stop()
-            say(self._console, pace.line())
-
-    def _render(self) -> RenderableType:
-        parts: list[RenderableType] = []
-        for depth, pace in enumerate(list(self._paces.values())):  # a copy: rich draws from its own thread
-            task, indent = pace.task, "  " * depth
-            row = Table.grid(padding=(0, 2))
+    def get_renderables(self) -> Iterator[RenderableType]:
+        for depth, task in enumerate(self.tasks):
+            row, indent = Table.grid(padding=(0, 2)), "  " * depth
             title = Text(indent + printable(task.description), "bold")
-            row.add_row(title, ProgressBar(task.total, task.done, width=30), Text(pace.counts()))
-            parts.append(row)
-            if task.status:
-                parts.append(Text(f"{indent}  {printable(task.status)}"))
-        return Group(*parts)
+            row.add_row(title, ProgressBar(task.total, task.completed, width=30), Text(_counts(task)))
+            yield row
+            if status := task.fields["status"]:
+                yield Text(f"{indent}  {printable(status)}")

@@ -4,26 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Protocol
 
+from rich.progress import Progress, TaskID
 
-class Display(Protocol):
-    def start(self, task: "Task") -> None: ...
-
-    def update(self, task: "Task") -> None: ...
-
-    def finish(self, task: "Task") -> None: ...
-
-
-_display: ContextVar[Display | None] = ContextVar("display", default=None)
+_display: ContextVar[Progress | None] = ContextVar("display", default=None)
 
 
 @dataclass(eq=False)
 class Task:
-    description: str
-    total: int | None
     done: int
-    display: Display | None
+    shown_as: tuple[Progress, TaskID] | None = None
     status: str = ""
 
     def advance(self, amount: int = 1, *, status: str | None = None) -> None:
@@ -31,25 +21,27 @@ class Task:
         self.done += amount
         if status is not None:
             self.status = status
-        if self.display:
-            self.display.update(self)
+        if self.shown_as:
+            display, number = self.shown_as
+            display.update(number, completed=self.done, status=self.status)
 
 
 @contextmanager
 def task(description: str, *, total: int | None = None, done: int = 0) -> Iterator[Task]:
     """A piece of work, which may hold others. `done` is what an earlier run already finished."""
-    current = Task(description, total, done, _display.get())
-    if current.display:
-        current.display.start(current)
+    if (display := _display.get()) is None:
+        yield Task(done)
+        return
+    number = display.add_task(description, total=total, completed=done, status="")
     try:
-        yield current
+        display.advance(number, 0)  # starts the clock, so that the first step already gives the time left
+        yield Task(done, (display, number))
     finally:
-        if current.display:
-            current.display.finish(current)
+        display.remove_task(number)
 
 
 @contextmanager
-def shown_on(display: Display) -> Iterator[None]:
+def shown_on(display: Progress) -> Iterator[None]:
     """Send the tasks that start inside the block to `display`."""
     token = _display.set(display)
     try:
