@@ -68,6 +68,25 @@ def test_values_arrive_as_typed_and_only_if_typed(run):
     assert json.loads(out) == {"given": given, "loss": None}
 
 
+@pytest.mark.parametrize(
+    ("flags", "given", "warning"),
+    [
+        (
+            "--top-p 0.1 --top-p=0.2",
+            {"top_p": 0.2},
+            "--top-p takes one value, and was given 2. The last is used: '0.2'.",
+        ),
+        ("--shuffle --no-shuffle", {"shuffle": False}, "The last is used: --no-shuffle."),
+        ("--no-shuffle --shuffle", {"shuffle": True}, "The last is used: --shuffle."),
+        ("--model m --shuffle --shuffle --stop a --stop b", {"shuffle": True, "stop": ["a", "b"]}, None),
+    ],
+)
+def test_an_overridden_flag_is_warned_of(run, flags, given, warning):
+    status, out, err = run("job", "--model", "m", *flags.split(), "--json")
+    assert (status, json.loads(out)["given"]) == (0, {"model": "m"} | given)
+    assert warning in err if warning else not err
+
+
 def test_flags_win_over_the_file_and_defaults_do_not(run, tmp_path):
     config = tmp_path / "job.toml"
     config.write_text('model = "m"\nshuffle = false\nstop = ["a"]\nquant = "none"')

@@ -102,7 +102,7 @@ def _callback(command: Command, console: Console) -> Callable[..., int]:
     settings_class = resolve_name(command.settings)
 
     def run(as_json: bool, wants_help: bool, **values: Any) -> int:
-        typed = {name: value for name, value in values.items() if value is not None}
+        typed, overrides = flags.settle(settings_class, values)
         if command.positional and not typed.keys() & {command.positional, "config"}:
             raise typer.TyperException(f"{command.positional.upper()} is required.")
         try:
@@ -112,6 +112,8 @@ def _callback(command: Command, console: Console) -> Callable[..., int]:
                 explaining_storage_errors("continue"),
             ):
                 settings = settings_class(**typed)  # first, so that a typo need not wait for torch to load
+                for warning in overrides:  # only now, as a refused value may hold a secret
+                    say(console, f"warning: {warning}", "yellow")
                 with stdout_sent_to_stderr(), reporting_to(console):
                     result = resolve_name(command.function).__wrapped__(settings)
                 process.print_result(strict_json.dumps(result) if as_json else printable(str(result)))

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
@@ -11,7 +12,7 @@ from posttrain.core.settings import Settings, alternatives, describe, flag, is_r
 
 
 def parameters(settings_class: type[Settings], positional: str | None) -> list[inspect.Parameter]:
-    """What typer needs to see in a signature. A flag that is not typed arrives as None."""
+    """What typer needs to see in a signature. A flag arrives as the list of its values, or as None."""
     return [
         inspect.Parameter(
             name,
@@ -41,8 +42,26 @@ def _option(settings_class: type[Settings], name: str) -> Any:
         show_default=False,
         rich_help_panel=_group(settings_class, name),
     )
-    kind = bool if is_switch else list[str] if is_repeatable(annotation) else str
+    kind: Any = list[bool] if is_switch else list[str]
     return Annotated[kind | None, option]
+
+
+def settle(settings_class: type[Settings], values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The settings that were typed, and a warning for each flag whose last value overrode another.
+
+    Scripts override a flag by repeating it, so that is not refused. The overridden values are never
+    checked and could hold a secret, so the warning leaves them out.
+    """
+    typed, warnings = {name: value for name, value in values.items() if value is not None}, []
+    for name, given in typed.items():
+        if isinstance(given, list) and not is_repeatable(settings_class.model_fields[name].annotation):
+            typed[name] = last = given[-1]
+            if len(set(given)) > 1:
+                used = flag(name if last else f"no_{name}") if isinstance(last, bool) else repr(last)
+                warnings.append(
+                    f"{flag(name)} takes one value, and was given {len(given)}. The last is used: {used}."
+                )
+    return typed, warnings
 
 
 def metavar(annotation: Any) -> str:
