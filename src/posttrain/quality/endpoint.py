@@ -2,102 +2,130 @@
 
 import hashlib
 import json
+import logging
 import os
+import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
-import requests
-from requests.adapters import HTTPAdapter, Retry
+import openai
 
 from posttrain.core import durable
 from posttrain.core.errors import UserError
 from posttrain.quality.questions import Question
 
+logger = logging.getLogger(__name__)
+
 KEY_VARIABLE = "POSTTRAIN_JUDGE_KEY"
-RETRIES = Retry(
-    total=5,
-    backoff_factor=0.5,
-    status_forcelist=(408, 429, 500, 502, 503, 504),
-    allowed_methods=None,
-    raise_on_status=False,
-)
+RETRIES = 5
+"""The client's own, with backoff. They soon end, which suits a server that is down."""
+BUSY_SECONDS, PAUSE_SECONDS = 600.0, 5.0
+"""A server that is only busy gets further rounds of retries for this long, with a pause between them."""
+_BUSY = (429, 529)
+_INVALID = (400, 413, 422)
 _AT_ONCE = 4
-_MAX_REPLY_BYTES = 1 << 20
 _TOO_LONG = ("context", "too long", "too large", "content_filter")
 
 
 class Endpoint:
     def __init__(self, url: str, model: str, timeout: float, cache: Path) -> None:
-        self._url = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
-        self._model, self._timeout, self._cache = model, timeout, cache
+        self._url, self._model, self._cache = url, model, cache
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{KEY_VARIABLE} holds a line break or a character that no key has.")
+        address = urlsplit(url)
+        path = address.path.rstrip("/").removesuffix("/chat/completions")
+        self._client = openai.OpenAI(
+            base_url=address._replace(path=path, query="").geturl(),
+            default_query=dict(parse_qsl(address.query)),
+            api_key="unused",  # or it would read OPENAI_API_KEY, which is meant for another address
+            timeout=timeout,
+            max_retries=RETRIES,
+            http_client=openai.DefaultHttpxClient(follow_redirects=False),
+        )
+        self._headers = self._own_headers(is_azure=bool(address.query))
+        self._takes_temperature = True
+        self._abandoned = threading.Event()
 
     def __call__(self, question: Question, instructions: Sequence[str]) -> list[str]:
         distinct = list(dict.fromkeys(instructions))
         pool = ThreadPoolExecutor(_AT_ONCE)
+        self._abandoned.clear()
         try:
             replies = dict(zip(distinct, pool.map(partial(self._ask, question), distinct), strict=True))
         finally:
+            self._abandoned.set()
             pool.shutdown(cancel_futures=True)
         return [replies[each] for each in instructions]
+
+    def _own_headers(self, is_azure: bool) -> dict[str, Any]:
+        """The client adds headers from OPENAI_* variables. They may hold secrets, so they are left out."""
+        own: dict[str, Any] = dict.fromkeys(("Accept", "Content-Type"), "application/json")
+        own["Authorization"] = f"Bearer {self._key}" if self._key else openai.omit
+        if is_azure and self._key:
+            own["api-key"] = self._key
+        kept = {"user-agent", *map(str.lower, own)}
+        return {name: openai.omit for name in self._client.default_headers if name.lower() not in kept} | own
 
     def _ask(self, question: Question, instruction: str) -> str:
         request = {"model": self._model, "messages": question.about(instruction), "temperature": 0}
         saved = self._cache / hashlib.sha256(json.dumps(request).encode()).hexdigest()
         if not saved.is_file():
-            if not (reply := self._post(request)):
+            if not (reply := self._reply(request)):
                 return ""
             self._cache.mkdir(parents=True, exist_ok=True)
             durable.write_bytes(saved, reply.encode(errors="replace"))
         return saved.read_bytes().decode(errors="replace")
 
-    def _post(self, request: dict[str, Any]) -> str:
+    def _reply(self, request: dict[str, Any]) -> str:
         """The reply's text; empty if the judge refused this one request."""
-        try:
-            with requests.Session() as session:
-                session.mount(self._url, HTTPAdapter(max_retries=RETRIES))
-                response = session.post(
-                    self._url,
-                    json=request,
-                    auth=self._sign,
-                    timeout=self._timeout,
-                    allow_redirects=False,
-                    stream=True,
+        unfixed, fixes = request | {"temperature": openai.omit}, self._takes_temperature
+        status, body = self._post(request if fixes else unfixed)
+        if fixes and status in _INVALID and "temperature" in body.lower():
+            status, body = self._post(unfixed)
+            if status == 200 and self._takes_temperature:
+                self._takes_temperature = False
+                logger.warning(
+                    "%s refuses temperature 0, so its ratings are sampled at its own.", self._model
                 )
-                body = self._body(response)
-        except requests.RequestException as error:
-            cause = "timed out" if "timed out" in str(error) else "cannot be reached"
-            raise self._failure(f"{cause}, after {RETRIES.total} retries") from None
-        if response.status_code in (400, 413, 422) and any(sign in body.lower() for sign in _TOO_LONG):
+        if status in _INVALID and any(sign in body.lower() for sign in _TOO_LONG):
             return ""
-        if response.status_code != 200:
-            advice = f" Check {KEY_VARIABLE}" if response.status_code in (401, 403) else ""
-            raise self._failure(f"answered {response.status_code}: {body[:200]!r}.{advice}".rstrip("."))
+        # Some servers repeat the key in their errors.
+        shown = (body.replace(self._key, "[key]") if self._key else body)[:200]
+        if status != 200:
+            advice = f" Check {KEY_VARIABLE}" if status in (401, 403) else ""
+            raise self._failure(f"answered {status}: {shown!r}.{advice}".rstrip("."))
         try:
             content = json.loads(body)["choices"][0]["message"]["content"]
         except (ValueError, LookupError, TypeError, RecursionError):
-            raise self._failure(f"did not answer with a chat completion: {body[:200]!r}") from None
+            raise self._failure(f"did not answer with a chat completion: {shown!r}") from None
         return content if isinstance(content, str) else ""
 
-    def _body(self, response: requests.Response) -> str:
-        """Up to the limit, and without the key, which some servers repeat in their errors."""
-        body = b""
-        for block in response.iter_content(1 << 16):
-            if len(body := body + block) > _MAX_REPLY_BYTES:
-                break
-        text = body.decode(errors="replace")
-        is_error = response.status_code != 200 or '"choices"' not in text
-        return text.replace(self._key, "[key]") if self._key and is_error else text
-
-    def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        if self._key:
-            request.headers["Authorization"] = f"Bearer {self._key}"
-        return request
+    def _post(self, request: dict[str, Any]) -> tuple[int, str]:
+        """The status and the body, once the server is no longer busy or the wait for that is over."""
+        deadline = time.monotonic() + BUSY_SECONDS
+        completions = self._client.chat.completions.with_raw_response
+        while True:
+            try:
+                response = completions.create(**request, extra_headers=self._headers)
+                return response.status_code, response.text
+            except openai.APIConnectionError as error:
+                cause = "timed out" if isinstance(error, openai.APITimeoutError) else "cannot be reached"
+                raise self._failure(f"{cause}, after {RETRIES} retries") from None
+            except openai.APIStatusError as error:
+                refusal = error.status_code, error.response.text
+                # An account with no credit left gets a 429 too, and no wait cures that.
+                is_busy = error.status_code in _BUSY and error.code != "insufficient_quota"
+            if not is_busy or time.monotonic() >= deadline:
+                return refusal
+            logger.warning("The judge is busy. Trying again for up to %g minutes.", BUSY_SECONDS / 60)
+            if self._abandoned.wait(PAUSE_SECONDS):
+                return refusal
 
     def _failure(self, what: str) -> UserError:
         return UserError(
