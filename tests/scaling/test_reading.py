@@ -212,6 +212,53 @@ def test_a_loss_with_a_decimal_comma_settles_how_the_counts_are_read(file):
     assert values(read(path, "chinchilla")) == [(1.5e9, 2048, 2.125)]
 
 
+@pytest.mark.parametrize(
+    ("text", "size", "tokens"),
+    [
+        ('params,tokens,loss,gpus\n1.125B,"2,048",2.5,"0,1"\n', 1.125e9, 2048),
+        ('params (M),tokens,loss,score\n"1,125",2.048,2.5,"0,1"\n', 1.125e9, 2.048),
+        ("params;tokens;loss\n1.125B;2.048;2,5\n", 1.125e9, 2048),
+        ("params;tokens;loss\n1,125B;2.048,5;2,5\n", 1.125e9, 2048.5),
+        ("params (B);tokens;loss\n1.125;2,048;2,5\n0.5;1,024.5;3\n", 1.125e9, 2048),
+        ("params;tokens;loss\n1,125B;2,048;2.5\n0,5B;1;3\n", 1.125e9, 2048),
+    ],
+)
+def test_a_column_has_its_own_number_format(file, text, size, tokens):
+    assert values(read(file(text), "chinchilla"))[-1] == (size, tokens, 2.5)
+
+
+def test_whole_percentages_leave_the_format_to_the_other_inputs(file):
+    assert values(read(file("params;samples;score\n0,5B;1.024;25\n"))) == [(5e8, 1024, 0.75)]
+
+
+def test_a_size_that_could_be_read_both_ways_is_warned_of(file, caplog):
+    read(file("params;tokens;loss\n1.125B;2;2,5\n"), "chinchilla")
+    assert "'1.125B' could be meant either way, and is read as a decimal mark" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["qwen-7B.jsonl", "qwen-7B/metrics.jsonl"])
+def test_the_file_logger_of_verl(file, name, caplog):
+    held_out = "val-core/openai/gsm8k/acc/mean@1"
+    records = [
+        (0, {held_out: 0.125}),
+        (1, {"critic/score/mean": 0.25, "actor/pg_loss": 0.01}),
+        (2, {"critic/score/mean": 0.375}),
+        (2, {held_out: 0.75}),
+    ]
+    lines = [json.dumps({"step": step, "data": data}) for step, data in records]
+    path = file("\n".join([*lines, '{"step": 3, "da']), name)
+    assert values(read(path)) == [(7e9, 2, 0.25)]
+    assert "unfinished" in caplog.text and "twice" not in caplog.text
+    for column in ("critic/score/mean", "data.critic/score/mean"):
+        assert values(read(path, column=[f"score={column}"])) == [(7e9, 1, 0.75), (7e9, 2, 0.625)]
+
+
+def test_a_value_that_is_set_twice_is_warned_of(file, caplog):
+    path = file("samples,loss\n1,0.5\n")
+    assert values(read(path, constants=["params=1B", "params=2B"])) == [(2e9, 1, 0.5)]
+    assert "--set gives params 2 values. The last is used: 2e+09." in caplog.messages
+
+
 def test_a_trainer_that_has_logged_nothing(file):
     with pytest.raises(UserError, match="holds no measurements yet"):
         read(file('{"epoch": 0, "log_history": []}', "trainer_state.json"))

@@ -8,6 +8,7 @@ from typing import Any
 
 from posttrain.core.errors import UserError
 
+_LEAST, _MOST = 1e-12, 1e40
 _POWERS = {"": 0, "%": -2, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
 _POWERS |= {"thousand": 3, "million": 6, "billion": 9, "bn": 9, "trillion": 12}
 _NUMBER = re.compile(rf"([-+]?)([\d.,]*\d[.,]?)(e[-+]?\d{{1,3}})?({'|'.join(_POWERS)})", re.ASCII)
@@ -20,7 +21,7 @@ def parse(value: Any, *, count: bool = True, decimal_comma: bool = False) -> flo
     """NaN for a value that is absent.
 
     In `1,024`, the comma groups thousands if the number is a `count`, such as of tokens, and is a decimal
-    mark if it is a loss or a score. A table with a `decimal_comma` groups by points instead.
+    mark if it is a loss or a score. A column with a `decimal_comma` groups by points instead.
     """
     if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
         return float(value) if -1e100 < value < 1e100 else math.nan
@@ -44,8 +45,11 @@ def parse(value: Any, *, count: bool = True, decimal_comma: bool = False) -> flo
 
 
 def positive(text: str, *, count: bool = True) -> float:
-    if not (number := parse(text, count=count)) > 0:
-        raise UserError("give a number above 0, such as 0.45, 45%, 360M or 7e9.")
+    """A number that was typed in a flag. Within its limits, a law's powers and products stay finite."""
+    if not _LEAST <= (number := parse(text, count=count)) <= _MOST:
+        raise UserError(
+            f"give a number above 0 (from {_LEAST:g} to {_MOST:g}), such as 0.45, 45%, 360M or 7e9."
+        )
     return number
 
 

@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from posttrain.core.settings import Settings
+from posttrain.settings import EncodingSettings
 
 LawName = Literal[
     "rl-data",
@@ -20,7 +21,7 @@ LawName = Literal[
 ]
 
 
-class ReadingSettings(Settings):
+class ReadingSettings(EncodingSettings):
     column: tuple[str, ...] = ()
     """Where a role is under another name, as in `loss=test_loss`."""
     set: tuple[str, ...] = ()
@@ -38,7 +39,7 @@ class FitSettings(ReadingSettings):
     group: str | None = Field(default=None, min_length=1)
     """Fit each value of this column apart, and show the fits side by side."""
     out: str | None = Field(default=None, min_length=1)
-    """Save the fit here, for `forecast` and `plan`."""
+    """Save the fit here, for `forecast` and `plan`. Only an earlier fit is replaced."""
     plot: str | None = None
     """Draw the fit to this PNG, SVG or PDF file."""
 
@@ -76,9 +77,9 @@ class PlanSettings(ReadingSettings, SavedFitSettings):
     """A table of the base models to choose among. Default: those that were fitted."""
     pretrained: bool = False
     """Pre-training is paid for: choose among base models, and spend everything on fine-tuning."""
-    tokens_per_sample: float | None = Field(default=None, gt=0)
+    tokens_per_sample: float | None = Field(default=None, ge=1, le=10**9)
     """Prompt and response together. Default: as in the fitted runs."""
-    problems: int | None = Field(default=None, ge=1)
+    problems: int | None = Field(default=None, ge=1, le=10**15)
     """How many distinct problems there are to train on. Default: as in the fitted runs."""
 
     @model_validator(mode="after")

@@ -36,5 +36,5 @@ def load_forecaster(settings: ForecastSettings | PlanSettings) -> Forecaster:
         logger.warning("In this fit, steps stand in for %s.", law.progress)
     if not settings.pilot:
         return forecaster
-    pilot = read_measurements(Request(settings.pilot, fit.law, settings.column, settings.set))
-    return forecaster.with_pilot(pilot.points)
+    pilot = Request(settings.pilot, fit.law, settings.column, settings.set, encoding=settings.encoding)
+    return forecaster.with_pilot(read_measurements(pilot).points)

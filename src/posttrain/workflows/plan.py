@@ -27,7 +27,14 @@ def plan(settings: PlanSettings) -> Plan:
     if settings.models is not None:
         if not law.setup or at:
             raise UserError("--models needs a law that tells models apart, and no model given with --at.")
-        request = Request([settings.models], law.name, settings.column, settings.set, models_of=law)
+        request = Request(
+            [settings.models],
+            law.name,
+            settings.column,
+            settings.set,
+            models_of=law,
+            encoding=settings.encoding,
+        )
         models = read_measurements(request).points
     constraints = Constraints(
         at, models, settings.pretrained, settings.tokens_per_sample, settings.problems, unique_tokens

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -48,6 +48,7 @@ class Request:
     group: str | None = None
     models_of: Law | None = None
     """Read only what is fixed for a run under this law: the sources list models, not measurements."""
+    encoding: str | None = None
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,17 @@ def read_measurements(request: Request) -> Measurements:
     chosen = parse_roles(request.column, known)
     constants = [selection.Constant.parse(text, [*known, *RATES]) for text in request.constants]
 
+    for (run, role), count in Counter((each.run, each.role) for each in set(constants)).items():
+        if count > 1:
+            used = next(each.value for each in reversed(constants) if (each.run, each.role) == (run, role))
+            logger.warning("--set gives %s %d values. The last is used: %g.", role, count, used)
+
     expected = [*chosen.values(), *(name for names in roles.NAMES.values() for name in names)]
-    found = {table.name: table for source in request.sources for table in read_source(source, expected)}
+    found = {
+        table.name: table
+        for source in request.sources
+        for table in read_source(source, expected, request.encoding)
+    }
     if not (tables := [table for table in found.values() if table.rows]):
         raise UserError(f"{', '.join(request.sources)} holds no measurements yet.")
     for constant in constants:
@@ -93,7 +103,7 @@ def read_measurements(request: Request) -> Measurements:
     parts = []
     for table in tables:
         own = {constant.role: constant.value for constant in constants if constant.run in table.name}
-        part = _read_table(Numbers(_long(table, law, chosen, own), chosen, own), law, request)
+        part = _read_table(Numbers(_long(table, law, chosen, own), law, chosen, own), law, request)
         if len(tables) > 1 or table.is_log:
             names = np.array([f"{table.name} {run}".strip() for run in part.points.run], str)
             part = replace(part, points=replace(part.points, run=names))

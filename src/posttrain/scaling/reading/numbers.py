@@ -1,5 +1,6 @@
 """One table's numbers by role: read from a column, given with `--set`, or worked out from others."""
 
+import logging
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,6 +16,8 @@ from posttrain.scaling.points import Array
 from posttrain.scaling.reading import roles
 from posttrain.scaling.reading.table import Table
 
+logger = logging.getLogger(__name__)
+
 RATES = ("samples_per_step", "tokens_per_sample")
 _PRODUCTS = {
     "samples": (1, "step", "samples_per_step"),
@@ -23,15 +26,25 @@ _PRODUCTS = {
     "data": (1, "samples"),
     "flops": (6, "params", "tokens"),
 }
-_DECIMAL_COMMA = re.compile(r"\s*[-−]?(0,\d+|\d+,(\d{1,2}|\d{4,}))([eE][-+]?\d+)?\s*[%a-zA-Z]?\s*")
+# A mark is surely decimal after a lone 0, before other than three digits, or after the other mark.
+_DECIMAL = {
+    mark: re.compile(
+        rf"(?<![\d.,])0[{mark}]\d|\d[{mark}](\d{{1,2}}|\d{{4,}})(?![\d.,])|\d[{other}]\d{{3}}[{mark}]\d"
+    )
+    for mark, other in (",.", ".,")
+}
+_ONE_MARK = re.compile(r"[^.,]*\d[.,]\d{3}[^.,]*")
+_POINT_AND_SUFFIX = re.compile(r"\s*\d+\.\d{3}\s*[a-zA-Z]+\s*")
 
 
 class Numbers:
-    def __init__(self, table: Table, chosen: Mapping[str, str], constants: Mapping[str, float]) -> None:
+    def __init__(
+        self, table: Table, law: Law, chosen: Mapping[str, str], constants: Mapping[str, float]
+    ) -> None:
+        self._law = law
         self.table, self._chosen, self._constants = table, chosen, constants
         self.origins: dict[str, str] = {}
         """Where each role that was found came from."""
-        self._decimal_comma = _has_decimal_commas(table, chosen)
 
     def find(self, role: str) -> Array | None:
         if role in self._constants:
@@ -88,11 +101,12 @@ class Numbers:
 
     def read(self, column: str, role: str) -> Array:
         unit = quantities.unit_of(column)[1]
-        is_count = not (role in ("loss", "score") or role.startswith(BASE_SCORE))
+        is_count = _is_count(role)
+        decimal_comma = is_count and self._has_decimal_comma(column)
         values = np.empty(len(self.table.rows))
         for at, (row, cell) in enumerate(zip(self.table.rows, self.table.cells(column), strict=True)):
             with located(f"{row.where}, {column}"):
-                value = quantities.parse(cell, count=is_count, decimal_comma=self._decimal_comma)
+                value = quantities.parse(cell, count=is_count, decimal_comma=decimal_comma)
             has_own_unit = isinstance(cell, str) and not cell.strip()[-1:].isdigit()
             values[at] = value if has_own_unit else value * unit
         return values
@@ -101,6 +115,38 @@ class Numbers:
         columns = [column for name in roles.RUN_NAMES if (column := roles.named(self.table, name))]
         cells = zip(*map(self.table.cells, columns), strict=True)
         return [" ".join(str(cell).strip() for cell in row) for row in cells] or [""] * len(self.table.rows)
+
+    def _has_decimal_comma(self, column: str) -> bool:
+        """A column's own cells decide. Only where all could be read both ways, as `1,500` can, is the
+        file's convention taken from the law's other columns. An unused column has no say."""
+        cells = self._texts(column)
+        if mark := _decimal_mark(cells):
+            return mark == ","
+        unclear = next(filter(_ONE_MARK.fullmatch, cells), None)
+        if unclear is None or self._mark_of_the_file() != ",":
+            return False
+        # A spreadsheet respells numbers for its locale, but leaves text such as 1.125B as it was typed.
+        decimal_comma = not _POINT_AND_SUFFIX.fullmatch(unclear)
+        if quantities.unit_of(column)[1] != 1 or not unclear.strip()[-1].isdigit():
+            reading = "a decimal mark" if ("," in unclear) == decimal_comma else "grouping thousands"
+            logger.warning(
+                "%s, %s: the mark in %r could be meant either way, and is read as %s.",
+                *(self.table.name, column, unclear, reading),
+            )
+        return decimal_comma
+
+    def _mark_of_the_file(self) -> str | None:
+        """From the first of the law's columns that shows it. A loss or a score has no thousands."""
+        for role in (self._law.outcome, "score", roles.CELL, *self._law.inputs):
+            with suppress(UserError):  # raised again, if the role is needed
+                cells = self._texts(roles.column_for(self.table, role, self._chosen) or roles.CELL)
+                marks = (mark for cell in cells for mark in re.findall(r"\d([.,])\d", cell))
+                if mark := _decimal_mark(cells) if _is_count(role) else next(marks, None):
+                    return mark
+        return None
+
+    def _texts(self, column: str) -> list[str]:
+        return [cell for cell in self.table.cells(column) if isinstance(cell, str)]
 
     def _sizes_in_names(self) -> Array | None:
         places = [str(self.table.settings.get("run", "")), *PurePath(self.table.name).parts[:-3:-1]]
@@ -132,12 +178,9 @@ class Numbers:
         return UserError(f"{self.table.name} has no column for {role}. {advice}. Its columns: {columns}.")
 
 
-def _has_decimal_commas(table: Table, chosen: Mapping[str, str]) -> bool:
-    """`1,234` could be either as a count, but as a loss it settles how the table's counts are written."""
-    cells = (cell for row in table.rows for cell in row.values.values() if isinstance(cell, str))
-    if any(map(_DECIMAL_COMMA.fullmatch, cells)):
-        return True
-    with suppress(UserError):  # raised again, if the law needs a loss
-        losses = table.cells(roles.column_for(table, "loss", chosen) or roles.CELL)
-        return any(re.fullmatch(r"\s*\d,\d{3}\s*", cell) for cell in losses if isinstance(cell, str))
-    return False
+def _is_count(role: str) -> bool:
+    return not (role in ("loss", "score", roles.CELL) or role.startswith(BASE_SCORE))
+
+
+def _decimal_mark(cells: list[str]) -> str | None:
+    return next((mark for mark in ".," if any(map(_DECIMAL[mark].search, cells))), None)

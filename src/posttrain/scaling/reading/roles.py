@@ -50,6 +50,8 @@ def named(table: Table, name: str) -> str | None:
     """The column that a user means by `name`."""
     if name in table.columns:
         return name
+    if table.is_log and name.removeprefix("data.") in table.columns:  # as it stands in verl's file
+        return name.removeprefix("data.")
     return next((column for column in table.columns if plain(column) == plain(name)), None)
 
 

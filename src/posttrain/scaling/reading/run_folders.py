@@ -28,7 +28,7 @@ def read_run(folder: Path) -> list[Table]:
     if (folder / LABELS).is_file() and (folder / LABELS).read_bytes().strip() != b"{}":
         labels = next(read_rows(folder / LABELS)).values
     rows, elapsed = [], 0.0
-    for row in _whole_lines(folder / METRICS):
+    for row in whole_lines(folder / METRICS):
         if isinstance(seconds := row.values.get("seconds"), int | float) and 0 < seconds < _AGES:
             elapsed += seconds
         rows.append(replace(row, values=row.values | labels | {"elapsed_seconds": elapsed or None}))
@@ -39,11 +39,11 @@ def read_run(folder: Path) -> list[Table]:
     return [Table(str(folder), rows, is_log=True, settings=settings)]
 
 
-def _whole_lines(path: Path) -> list[Row]:
+def whole_lines(path: Path, encoding: str | None = None) -> list[Row]:
     """A run that is still going, or was killed, may end in half a line."""
     rows: list[Row] = []
     try:
-        for row in read_rows(path):
+        for row in read_rows(path, encoding=encoding):
             rows.append(row)
     except UserError:
         *whole, torn = path.read_bytes().split(b"\n")

@@ -57,14 +57,20 @@ def meets(condition: str, table: Table, numbers: Values) -> Array:
             raise UserError("write a name, a comparison and a value, as in 'params<=32B' or family=OPT.")
         name, sign, wanted = parts.groups()
         if fold(name) in numbers:
-            values, limit = numbers[fold(name)], quantities.parse(wanted)
+            values, limit = numbers[fold(name)], _limit(wanted)
             if fold(name) == "params":  # 135M means the model of 134,515,008
                 values = np.where((values > limit / SAME_SIZE) & (values < limit * SAME_SIZE), limit, values)
             return _COMPARISONS[sign](values, limit)
         if sign in ("=", "!="):
             return _COMPARISONS[sign](np.array(labels(table, name)), _label(wanted))
         values = np.array([quantities.parse(label) for label in labels(table, name)])
-        return _COMPARISONS[sign](values, quantities.parse(wanted))
+        return _COMPARISONS[sign](values, _limit(wanted))
+
+
+def _limit(text: str) -> float:
+    if math.isnan(number := quantities.parse(text)):
+        raise UserError("compare with a number between -1e100 and 1e100.")
+    return number
 
 
 def _label(cell: Any) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from posttrain.core.errors import UserError
 from posttrain.core.paths import expanded
 from posttrain.scaling.reading import trainers
-from posttrain.scaling.reading.run_folders import CONFIG, METRICS, read_run
+from posttrain.scaling.reading.run_folders import CONFIG, METRICS, read_run, whole_lines
 from posttrain.scaling.reading.table import Table
 from posttrain.tables import read_rows
 from posttrain.tables.files import table_suffix
@@ -19,44 +19,52 @@ _EVENTS = "*tfevents*"
 _TRAINER_STATE = "trainer_state.json"
 
 
-def read_source(source: str, expected: Collection[str]) -> list[Table]:
+def read_source(source: str, expected: Collection[str], encoding: str | None = None) -> list[Table]:
     """A table for each run in a log or a folder, or for each file of measurements."""
+    return [
+        run for table in _tables(source, expected, encoding) for run in trainers.verl_runs(table) or [table]
+    ]
+
+
+def _tables(source: str, expected: Collection[str], encoding: str | None) -> list[Table]:
     path = expanded(source)
     try:
-        if source and path.is_dir() and (runs := _runs_in(path)) is not None:
+        if source and path.is_dir() and (runs := _runs_in(path, encoding)) is not None:
             return runs
-        if path.is_file() and (runs := _runs_of(path)) is not None:
+        if path.is_file() and (runs := _runs_of(path, encoding)) is not None:
             return runs
     except (EOFError, zlib.error, UnicodeError):
         pass  # `read_rows` meets the same damage, and explains it
     except OSError as error:
         raise UserError(f"{error.filename or source} cannot be read: {error.strerror or error}.") from None
-    files = itertools.groupby(read_rows(source, expected=expected), lambda row: row.file)
+    files = itertools.groupby(read_rows(source, expected=expected, encoding=encoding), lambda row: row.file)
     tables = [Table(str(file or source), list(rows)) for file, rows in files]
     return [run for table in tables for run in trainers.wandb_runs(table) or [table]]
 
 
-def _runs_in(folder: Path) -> list[Table] | None:
+def _runs_in(folder: Path, encoding: str | None) -> list[Table] | None:
     if ours := sorted(folder.rglob(METRICS)):
         return [run for metrics in ours for run in read_run(metrics.parent)]
     if states := list(folder.rglob(_TRAINER_STATE)):
         # Every checkpoint repeats the log so far, so each run's longest is the one to read.
         by_length = sorted(states, key=lambda state: state.stat().st_size)
         longest = {re.sub(r"[/\\]?checkpoint-\d+$", "", str(state.parent)): state for state in by_length}
-        return [trainers.read_trainer_state(run, state) for run, state in sorted(longest.items())]
+        return [trainers.read_trainer_state(run, state, encoding) for run, state in sorted(longest.items())]
     if events := sorted(filter(Path.is_file, folder.rglob(_EVENTS)), key=lambda file: file.parent):
         runs = itertools.groupby(events, lambda file: file.parent)
         return [trainers.read_tensorboard(run, list(files)) for run, files in runs]
     return None
 
 
-def _runs_of(file: Path) -> list[Table] | None:
+def _runs_of(file: Path, encoding: str | None) -> list[Table] | None:
     if file.match(_EVENTS):
         return [trainers.read_tensorboard(file, [file])]
     if file.name == METRICS or (file.name == CONFIG and file.with_name(METRICS).is_file()):
         return read_run(file.parent)
     if table_suffix(file) == ".json" and '"log_history"' in "".join(first_lines(file, 50)):
-        return [trainers.read_trainer_state(str(file), file)]
+        return [trainers.read_trainer_state(str(file), file, encoding)]
+    if file.suffix == ".jsonl" and trainers.is_verl_record(next(read_rows(file, encoding=encoding))):
+        return [Table(str(file), whole_lines(file, encoding))]
     if table_suffix(file):
         return None
     if log := trainers.read_verl(file):

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from posttrain.core.errors import UserError
@@ -21,9 +22,11 @@ _RECORD_FRAME_BYTES = 16
 """An event file has a length and two checksums around each record."""
 
 
-def read_trainer_state(name: str, path: Path) -> Table:
+def read_trainer_state(name: str, path: Path, encoding: str | None) -> Table:
     """With an empty history, the file reads as one row, which is no measurement."""
-    return log_of(name, (row for row in read_rows(path) if "log_history" not in row.values))
+    return log_of(
+        name, (row for row in read_rows(path, encoding=encoding) if "log_history" not in row.values)
+    )
 
 
 def read_verl(path: Path) -> Table | None:
@@ -39,6 +42,24 @@ def read_verl(path: Path) -> Table | None:
             metrics = filter(None, (_VERL_METRIC.match(part.strip()) for part in text.split(" - ")))
             rows.append(Row({"step": int(step)} | {metric[1]: metric[2] for metric in metrics}, where))
     return log_of(str(path), rows) if rows else None
+
+
+def is_verl_record(row: Row) -> bool:
+    """verl's `file` logger writes lines like `{"step": 3, "data": {"critic/score/mean": 0.41}}`."""
+    return "step" in row.values and isinstance(row.values.get("data"), dict)
+
+
+def verl_runs(table: Table) -> list[Table]:
+    if not (table.rows and all(map(is_verl_record, table.rows))):
+        return []
+    rows = (
+        replace(
+            row,
+            values=row.values["data"] | {name: value for name, value in row.values.items() if name != "data"},
+        )
+        for row in table.rows
+    )
+    return [log_of(table.name, rows)]
 
 
 def wandb_runs(table: Table) -> list[Table]:
