@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import pytest
+from pydantic import Field
 
 from posttrain.cli import main
 from posttrain.cli.commands import Command
@@ -20,7 +21,7 @@ from posttrain.core.settings import Settings, command
 class SamplingRuleSettings(Settings):
     stop: tuple[str, ...] = ()
     """Ends a response, as [/bold] might."""
-    top_p: float = 0.9
+    top_p: float = Field(default=0.9, le=1)
 
 
 class JobSettings(SamplingRuleSettings):
@@ -171,7 +172,14 @@ def test_help_groups_flags_by_the_class_that_declares_them(run):
     status, out, _ = run("job", "--help")
     text = " ".join(out.replace("│", " ").split())
     assert status == 0
-    landmarks = ["--config", "Sampling rule", "as [/bold] might", "Default: 0.9", "Job", "w8a16, none"]
+    landmarks = [
+        "--config",
+        "Sampling rule",
+        "as [/bold] might",
+        "At most 1. Default: 0.9",
+        "Job",
+        "w8a16, none",
+    ]
     assert sorted(landmarks, key=text.index) == landmarks
 
 

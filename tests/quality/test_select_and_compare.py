@@ -8,6 +8,7 @@ import pytest
 import posttrain
 from posttrain import UserError
 from posttrain.quality.comparison import curve_agreement, hedges_g
+from posttrain.tables import read_rows, write_rows
 from tests import tiny
 
 ROWS = [{"id": n, "instruction": f"Q{n}", "output": "é" + "ab"[n % 2] * n} for n in range(5)]
@@ -108,7 +109,7 @@ def test_what_select_refuses(folder, jsonl, tmp_path):
         ({"tokens": 2}, "best row alone has 7 tokens"),
         ({"rows": 1, "out": tmp_path / "rows.jsonl"}, "part of the data"),
         ({"rows": 1, "out": tmp_path / "best.xlsx"}, "End it in .jsonl"),
-        ({"rows": 1, "out": scores / "scores.jsonl"}, "its scores"),
+        ({"rows": 1, "out": scores / "scores.jsonl"}, "one of the sources"),
         ({"rows": 3, "data": jsonl(ROWS[::-1], "other.jsonl")}, "not the row that was scored"),
     ]:
         with pytest.raises(UserError, match=message):
@@ -117,6 +118,40 @@ def test_what_select_refuses(folder, jsonl, tmp_path):
         posttrain.select(tmp_path, rows=1, **good)
     moved = shutil.move(tmp_path / "rows.jsonl", tmp_path / "moved.jsonl")
     assert posttrain.select(scores, rows=1, data=moved, **good).selected == [2]
+
+
+@pytest.mark.parametrize("name", ["best.jsonl", "best.csv", "best.parquet"])
+def test_select_replaces_only_an_earlier_selection(folder, jsonl, tmp_path, name):
+    scores, out = folder(), tmp_path / name
+    other = folder(jsonl([row | {"id": 9} for row in ROWS], "other.jsonl"), "other")
+    posttrain.select(other, by="random", rows=4, out=out)
+    posttrain.select(scores, by="nuclear_norm", rows=2, out=out)
+    copy = shutil.copy(out, tmp_path / f"copy-{name}")  # without its digest, as older selections are
+    posttrain.select(scores, by="nuclear_norm", rows=3, out=copy)
+    assert len(list(read_rows(copy))) == 3
+
+    write_rows(list(read_rows(tmp_path / "rows.jsonl"))[:2], out)
+    for theirs in (out, scores / "layers.parquet"):
+        before = theirs.read_bytes()
+        with pytest.raises(UserError, match="is not a selection"):
+            posttrain.select(scores, by="nuclear_norm", rows=2, out=theirs)
+        assert theirs.read_bytes() == before
+
+
+def test_a_plot_and_a_report_replace_only_their_own_kind(folder, tmp_path):
+    scores = folder()
+    for path, write in [
+        (tmp_path / "curves.svg", lambda path: posttrain.compare(scores, plot=path)),
+        (tmp_path / "index.html", lambda path: posttrain.report(scores, out=path)),
+    ]:
+        write(path)
+        path.write_text(path.read_text() + "stale")
+        write(path)
+        assert not path.read_text().endswith("stale")
+        path.write_text("<p>Mine, on posttrain report and Matplotlib.</p>")
+        with pytest.raises(UserError, match="exists, and is not a"):
+            write(path)
+        assert path.read_text().startswith("<p>Mine")
 
 
 def test_compare_gives_effects_correlations_and_curves(folder, tmp_path):

@@ -5,6 +5,7 @@ from typing import get_args
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 import posttrain
 from benchmarks.scaling import recovery
@@ -159,6 +160,27 @@ def test_a_source_is_never_overwritten(tmp_path, write_table, rl_rows):
     source = write_table(tmp_path / "runs.csv", rl_rows())
     with pytest.raises(UserError, match="one of the sources"):
         posttrain.fit(source=source, law="rl-data", out=source)
+
+
+@pytest.mark.parametrize("ending", ["png", pytest.param("pdf", marks=pytest.mark.slow)])
+def test_only_an_earlier_fit_or_plot_is_replaced(tmp_path, write_table, rl_rows, ending):
+    job = {"source": write_table(tmp_path / "runs.csv", rl_rows(steps=8)), "law": "rl-data"}
+    ours = {"out": tmp_path / "fit.json", "plot": tmp_path / f"fit.{ending}"}
+    ours["out"].touch()
+    posttrain.fit(**job, **ours)
+    posttrain.fit(**job | {"law": "fine-tuning"}, **ours)
+    assert read_fit(str(ours["out"])).law == "fine-tuning"
+
+    theirs = {"out": tmp_path / "notes.json", "plot": tmp_path / f"figure.{ending}"}
+    theirs["out"].write_text('{"format": 1, "step": 1}')
+    Figure().savefig(theirs["plot"])
+    for name, path in theirs.items():
+        before = path.read_bytes()
+        with pytest.raises(UserError, match=f"--{name} .* exists, and is not a"):
+            posttrain.fit(**job, **{name: path})
+        assert path.read_bytes() == before
+    with pytest.raises(UserError, match="other files of this command"):
+        posttrain.fit(**job, out=tmp_path / f"new.{ending}", plot=tmp_path / f"new.{ending}")
 
 
 def test_the_three_commands_run_without_torch_and_help_without_scipy(tmp_path, write_table, rl_rows):

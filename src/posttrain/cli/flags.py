@@ -80,6 +80,9 @@ def help_of(settings_class: type[Settings], name: str) -> str:
     sentences = [describe(field)]
     if is_repeatable(field.annotation):
         sentences.append("Repeatable.")
+    for rule in field.metadata:
+        if (most := getattr(rule, "le", None)) is not None:
+            sentences.append(f"At most {most:,}." if most <= 10**9 else f"At most {most:.3g}.")
     if field.is_required():
         sentences.append("Required.")
     elif isinstance(default, bool):

@@ -1,19 +1,24 @@
 """Choosing rows by a score, within a budget."""
 
 import difflib
+import hashlib
 import itertools
 import logging
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from posttrain.core.errors import UserError
+from posttrain.core import durable
+from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.words import counted
 from posttrain.data import Conversation
 from posttrain.quality import rows
 from posttrain.quality.fields import FIELDS
 from posttrain.quality.store import Scores
+from posttrain.tables import Row, read_rows, write_rows
 
 logger = logging.getLogger(__name__)
 
@@ -104,3 +109,36 @@ def originals(scores: Scores, chosen: Sequence[Line], data: str | None = None) -
             "Name the scored file with --data, or score it again.",
         )
     return [row for line in chosen if isinstance(row := found[line["row"]], Conversation)]
+
+
+def write(chosen: Sequence[Row], path: Path) -> None:
+    """The rows are the user's and can bear no mark of ours, so a hidden file beside them has their digest."""
+    write_rows(chosen, path)
+    with explaining_storage_errors(f"write {_receipt(path)}"):
+        durable.write_bytes(_receipt(path), _digest(path))
+
+
+def is_selection(path: Path, scores: Scores, order: Sequence[Line], data: str | None) -> bool:
+    """Whether the file is as `write` left it, or else holds just the best rows of `order`.
+
+    The second finds a selection that was copied without its digest, or written before there were any.
+    """
+    if _receipt(path).is_file() and _receipt(path).read_bytes() == _digest(path):
+        return True
+    try:
+        found = [repr(row.values) for row in itertools.islice(read_rows(path), len(order) + 1)]
+        best = [each.source for each in originals(scores, order[: len(found)], data) if each.source]
+        with tempfile.TemporaryDirectory() as folder:  # another format may change the values' types
+            write_rows(best, copy := Path(folder, path.name))
+            return found == [repr(row.values) for row in read_rows(copy)]
+    except UserError:
+        return False
+
+
+def _receipt(path: Path) -> Path:
+    return path.with_name(f".{path.name}.posttrain")
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest().encode()

@@ -11,8 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from posttrain.core import durable
-from posttrain.core.errors import explaining_storage_errors
+from posttrain.core import figures
 from posttrain.scaling.backtest import largest_size, late_steps
 from posttrain.scaling.forecasting import Forecaster, Inputs
 from posttrain.scaling.law import Law
@@ -20,7 +19,8 @@ from posttrain.scaling.points import Array, Points, members
 from posttrain.scaling.quantities import shown
 from posttrain.scaling.result import Fit
 
-_MAX_CURVES, _PANELS_ACROSS = 8, 3
+_MAX_CURVES, _PANELS_ACROSS, _DPI = 8, 3, 120
+_MOST_PANELS = 1000
 _MARKS: dict[str, dict[str, Any]] = {
     "measured": {"marker": "o", "markersize": 3, "markeredgewidth": 0},
     "held out: late steps": {
@@ -34,15 +34,26 @@ _MARKS: dict[str, dict[str, Any]] = {
 
 
 def save_plot(fits: Mapping[str, Fit], path: Path) -> None:
-    with explaining_storage_errors(f"write {path}"), durable.replacing_file(path) as unfinished:
-        draw(fits).savefig(unfinished, format=path.suffix[1:].lower(), dpi=120)
+    figures.save(draw(fits), path, _DPI)
+
+
+def is_plot(path: Path) -> bool:
+    return figures.is_plot(path, (_inches(*_grid(panels)) for panels in range(1, _MOST_PANELS)), _DPI)
+
+
+def _grid(panels: int) -> tuple[int, int]:
+    across = min(panels, _PANELS_ACROSS)
+    return across, -(-panels // across)
+
+
+def _inches(across: int, down: int) -> figures.Inches:
+    return 1.5 + 6 * across, 4.6 * down
 
 
 def draw(fits: Mapping[str, Fit]) -> Figure:
     """A panel for each fit, under its title."""
-    across = min(len(fits), _PANELS_ACROSS)
-    down = -(-len(fits) // across)
-    figure = Figure(figsize=(1.5 + 6 * across, 4.6 * down), layout="constrained")
+    across, down = _grid(len(fits))
+    figure = Figure(figsize=_inches(across, down), layout="constrained")
     with rc_context({"axes.spines.top": False, "axes.spines.right": False}):
         for number, (title, fit) in enumerate(fits.items(), 1):
             axes = figure.add_subplot(down, across, number)

@@ -1,6 +1,7 @@
 """Writing and reading FIT.json."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +10,23 @@ from pydantic import TypeAdapter
 from posttrain.core import durable, strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.formats import refuse_newer
+from posttrain.core.outputs import start_of
 from posttrain.core.paths import expanded
 from posttrain.scaling.result import Fit, GroupedFit
 from posttrain.tables.text import read_pieces
 
+_OPENING = re.compile(rb'\{\s*"format": ?\d+,\s*"law": ?"')
+
 
 def write_fit(fit: Fit | GroupedFit, path: Path) -> None:
     with explaining_storage_errors(f"write {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
         durable.write_text(path, strict_json.dumps(fit) + "\n")
+
+
+def is_fit(path: Path) -> bool:
+    """By how it starts, which holds for a fit that was cut short, too."""
+    return bool(_OPENING.match(start_of(path, 256)))
 
 
 def read_fit(name: str, group: str | None = None) -> Fit:

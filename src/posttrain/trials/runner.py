@@ -23,6 +23,7 @@ from posttrain.core.interrupts import PARENT_VARIABLE
 logger = logging.getLogger(__name__)
 
 FORMAT = FORMATS["job"]
+MAX_WORKERS = 1024
 _POLL_SECONDS = 0.2
 
 

@@ -1,18 +1,22 @@
 """`posttrain compare`: data sets or models side by side."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from posttrain.core.errors import UserError, explaining_storage_errors
-from posttrain.core.paths import expanded
+from posttrain.core import figures
+from posttrain.core.errors import UserError
+from posttrain.core.outputs import destination
 from posttrain.core.settings import Settings, command
 from posttrain.quality.store import Scores
 
 if TYPE_CHECKING:
     from posttrain.quality.comparison import Comparison
+
+_INCHES, _DPI = (11, 5.2), 110
 
 
 class CompareSettings(Settings):
@@ -31,11 +35,14 @@ def compare(settings: CompareSettings) -> "Comparison":
 
     from posttrain.quality import comparison, curves  # take a second, for scipy and matplotlib
 
+    if not settings.plot:
+        return comparison.Comparison.of(folders)
+    is_ours = partial(figures.is_plot, sizes=[_INCHES], dpi=_DPI)
+    path = destination("--plot", settings.plot, "a plot of layer curves", is_ours)
     result = comparison.Comparison.of(folders)
-    if settings.plot:
-        if not (layers := {each.name: each.layers for each in result.sets if each.layers}):
-            raise UserError("--plot draws the spectrum metric, which none of these folders has.")
-        with explaining_storage_errors(f"write {settings.plot}"):
-            (path := expanded(settings.plot)).parent.mkdir(parents=True, exist_ok=True)
-            curves.draw(layers).savefig(path, dpi=110)
+    if not (layers := {each.name: each.layers for each in result.sets if each.layers}):
+        raise UserError("--plot draws the spectrum metric, which none of these folders has.")
+    figure = curves.draw(layers)
+    figure.set_size_inches(_INCHES)
+    figures.save(figure, path, _DPI)
     return replace(result, plot=settings.plot)

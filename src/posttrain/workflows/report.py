@@ -1,21 +1,26 @@
 """`posttrain report`: runs, scores and fits on one page."""
 
+import mmap
+import sys
 from dataclasses import dataclass
+from pathlib import Path, PurePath
 
 from pydantic import Field
 
 from posttrain.core import durable
 from posttrain.core.errors import UserError, explaining_storage_errors
-from posttrain.core.paths import expanded
+from posttrain.core.outputs import destination
 from posttrain.core.settings import Settings, command
+
+_FOOTER = b"<footer>Written by <code>posttrain report</code>"
 
 
 class ReportSettings(Settings):
     sources: tuple[str, ...] = Field(min_length=1)
     """The --out of `rl`, `sft`, `score`, `sweep`, `trial` or `fit`, or a folder that holds some."""
     out: str = Field(min_length=1)
-    """The .html file to write. One that is there is replaced."""
-    samples: int = Field(default=2000, ge=0)
+    """The .html file to write. Only an earlier report is replaced."""
+    samples: int = Field(default=2000, ge=0, le=sys.maxsize)
     """The most samples to put in the page, shared among the runs."""
 
 
@@ -42,12 +47,9 @@ class ReportResult:
 @command(ReportSettings, positional="sources")
 def report(settings: ReportSettings) -> ReportResult:
     """Write one self-contained HTML page about any mix of runs, scores and fits."""
-    out = expanded(settings.out)
-    with explaining_storage_errors(f"write {out}"):
-        if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
-            raise UserError(f"--out {out} must name a file that ends in .html.")
-        if any(parent.is_file() for parent in out.parents):
-            raise UserError(f"--out {out} lies inside a file. Name another folder.")
+    if PurePath(settings.out).suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--out {settings.out} must name a file that ends in .html.")
+    out = destination("--out", settings.out, "a report", _is_report, settings.sources)
 
     from posttrain.reporting.samples import Samples
     from posttrain.reporting.sources import Sources
@@ -73,3 +75,8 @@ def report(settings: ReportSettings) -> ReportResult:
         samples_shown=len(samples.shown),
         notes=sources.notes + ([samples.coverage] if len(samples.shown) < samples.total else []),
     )
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as page:
+        return page.find(_FOOTER) >= 0

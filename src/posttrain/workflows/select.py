@@ -1,19 +1,22 @@
 """`posttrain select`: the best rows by a score, written as they were read."""
 
 import logging
+import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from pydantic import Field, model_validator
 
 from posttrain.core.errors import UserError
+from posttrain.core.outputs import destination
 from posttrain.core.paths import expanded
 from posttrain.core.settings import Settings, command
 from posttrain.data.messages import pictures_in
 from posttrain.quality import selection
-from posttrain.quality.store import Scores
-from posttrain.tables import own_suffix, write_rows
+from posttrain.quality.store import SCORES, Scores
+from posttrain.tables import own_suffix
 from posttrain.tables.files import table_suffix
 
 logger = logging.getLogger(__name__)
@@ -26,13 +29,13 @@ class SelectSettings(Settings):
     """The file to write. Its ending gives the format; in the source's own, rows are copied unchanged."""
     by: str | None = None
     """A field of scores.jsonl, or `random` or `length`. Default: ifd, or else effective_rank_residual."""
-    rows: int | None = Field(default=None, ge=1)
+    rows: int | None = Field(default=None, ge=1, le=sys.maxsize)
     """The budget, in rows."""
-    tokens: int | None = Field(default=None, ge=1)
+    tokens: int | None = Field(default=None, ge=1, le=sys.maxsize)
     """The budget, in tokens of prompts and responses as they were scored."""
     reverse: bool = False
     """Take the worst, to see what a score dislikes."""
-    seed: int = Field(default=0, ge=0)
+    seed: int = Field(default=0, ge=0, le=2**64 - 1)
     """For `random`, and for ties."""
     data: str | None = Field(default=None, min_length=1)
     """The source that was scored, if it has moved."""
@@ -71,18 +74,16 @@ def select(settings: SelectSettings) -> SelectResult:
     conversations = selection.originals(scores, chosen, settings.data)
     rows = [each.source for each in conversations if each.source]
     source = expanded(settings.data or scores.settings["data"]).resolve()
-    if (
-        out.is_dir()
-        or out.resolve().is_relative_to(source)
-        or (out.exists() and out.resolve().is_relative_to(scores.folder.resolve()))
-    ):
-        raise UserError(f"--out {out} is a folder, or part of the data or of its scores. Name another file.")
+    if out.resolve().is_relative_to(source):
+        raise UserError(f"--out {out} is part of the data. Name another file.")
     if out.suffix and not table_suffix(out):
         raise UserError(
             f"--out {out} names no format that rows are written in. End it in {own_suffix(rows[0])}."
         )
-    replaces = out.exists()
-    write_rows(rows, out)
+    is_ours = partial(selection.is_selection, scores=scores, order=order, data=settings.data)
+    inputs = [scores.settings["data"], scores.folder / SCORES]
+    replaces = destination("--out", settings.out, "a selection", is_ours, inputs).exists()
+    selection.write(rows, out)
     if replaces:
         logger.warning("Replaced the file that was at %s.", out)
 

@@ -13,7 +13,7 @@ from posttrain.runs import OutputFolder
 from posttrain.scaling.reading.run_folders import LABELS
 from posttrain.scaling.result import Fit, GroupedFit
 from posttrain.trials.grid import Sweep
-from posttrain.trials.runner import Outcome, Runner
+from posttrain.trials.runner import MAX_WORKERS, Outcome, Runner
 from posttrain.workflows.fit import fit
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class SweepSettings(Settings):
     """A TOML file with `command`, [settings], [grid], [[case]] and [[fit]]."""
     out: str = Field(min_length=1)
     """Holds the runs and the fits. The same command resumes, and tries failed jobs again."""
-    workers: int = Field(default=1, ge=1)
+    workers: int = Field(default=1, ge=1, le=MAX_WORKERS)
     """Jobs at once. They share the cores, and each needs its own memory."""
     keep_models: bool = True
     """Keep each finished run's model and checkpoints. Without them it cannot be continued."""

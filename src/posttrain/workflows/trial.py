@@ -1,6 +1,7 @@
 """`posttrain trial`: does choosing by a score beat choosing at random, on this data?"""
 
 import math
+import sys
 from typing import Any
 
 from pydantic import Field
@@ -13,9 +14,9 @@ from posttrain.data import Conversations, Reading
 from posttrain.quality import selection
 from posttrain.quality.store import Scores
 from posttrain.runs import OutputFolder
-from posttrain.settings import SFTSettings
+from posttrain.settings import ReadingSettings, SFTSettings
 from posttrain.tables import own_suffix, write_rows
-from posttrain.trials.runner import Job, Runner
+from posttrain.trials.runner import MAX_WORKERS, Job, Runner
 from posttrain.trials.selection import Arm, TrialResult
 
 _SET_BY_THE_TRIAL = ("data", "eval_data", "out", "seed", "steps", "batch_size", "limit", "eval_before")
@@ -26,19 +27,19 @@ class TrialSettings(Settings):
     """The --out folder of `posttrain score`."""
     eval_data: str = Field(min_length=1)
     """Held-out rows, like those that the model is meant for."""
-    tokens: int = Field(ge=1)
+    tokens: int = Field(ge=1, le=sys.maxsize)
     """The budget of each selection."""
     out: str = Field(min_length=1)
     """Holds the selections and their runs. The same command resumes; more --seeds or --by add to it."""
     by: tuple[str, ...] = ()
     """A score to try, beside `random`. Default: `length`, and every score in the folder."""
-    seeds: int = Field(default=3, ge=2)
+    seeds: int = Field(default=3, ge=2, le=1000)
     """Runs for each score."""
-    steps: int = Field(default=16, ge=1)
+    steps: int = Field(default=16, ge=1, le=10**9)
     """Each selection is split into about this many batches, so that short rows get no more updates."""
     sft: str | None = Field(default=None, min_length=1)
     """A TOML file of further settings for `sft`, such as `lr`, `model` or `eval_limit`."""
-    workers: int = Field(default=1, ge=1)
+    workers: int = Field(default=1, ge=1, le=MAX_WORKERS)
     """Runs at once. They share the cores, and each needs its own memory."""
 
 
@@ -91,7 +92,7 @@ def _sft_settings(settings: TrialSettings, scores: Scores) -> dict[str, Any]:
         raise UserError(
             f"{settings.sft} sets {', '.join(taken)}, which the trial sets for each run. Remove them."
         )
-    names = ("model", "template", "max_tokens", "column", "prompt_format", "image_folder")
+    names = ("model", "max_tokens", *(name for name in ReadingSettings.model_fields if name != "config"))
     shared = {name: value for name in names if (value := scores.settings.get(name))} | further
     checked = SFTSettings(**shared, data=settings.folder, eval_data=settings.eval_data, out=settings.out)
     # A bad file is refused now, not in each run.

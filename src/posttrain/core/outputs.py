@@ -1,0 +1,41 @@
+"""Where a command may write a file: it replaces only an earlier output of the same kind."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from posttrain.core.errors import UserError, explaining_storage_errors
+from posttrain.core.paths import expanded
+
+
+def destination(
+    flag: str, name: str, kind: str, is_ours: Callable[[Path], bool], inputs: Iterable[str | Path | None] = ()
+) -> Path:
+    """The path to write, whose folder may not exist yet. Ask before the work, so a slip costs no wait.
+
+    `is_ours` tells whether a file is `kind`, such as "a fit". An empty file has nothing to lose.
+    """
+    path = expanded(name)
+    with explaining_storage_errors(f"write {path}"):
+        if any(parent.is_file() for parent in path.parents):
+            fault = "lies inside a file"
+        elif any(_same(path, expanded(each)) for each in inputs if each):
+            fault = "is one of the sources or other files of this command"
+        elif path.exists() and not path.is_file():
+            fault = "is a folder or a device"
+        elif path.exists() and path.stat().st_size and not is_ours(path):
+            raise UserError(
+                f"{flag} {path} exists, and is not {kind} as posttrain wrote it. It is left as it is. "
+                "Name another file, or delete that one first."
+            )
+        else:
+            return path
+    raise UserError(f"{flag} {path} {fault}. Name another file to write.")
+
+
+def start_of(path: Path, size: int) -> bytes:
+    with path.open("rb") as file:
+        return file.read(size)
+
+
+def _same(one: Path, other: Path) -> bool:
+    return one.samefile(other) if one.exists() and other.exists() else one.absolute() == other.absolute()
