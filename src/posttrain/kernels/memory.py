@@ -1,17 +1,26 @@
 """Large buffers, and the room that there is for them."""
 
+import ctypes
+import errno
 import math
 import mmap
-from contextlib import suppress
+import os
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import torch
 
+from posttrain.core.errors import UserError
 from posttrain.parallel import current_team
 
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
+# Torch's CPU allocator, safetensors and threads raise general errors, with the cause only in the message.
+_SIGNS_OF_SHORTAGE = (os.strerror(errno.ENOMEM), "DefaultCPUAllocator", "bad_alloc", "can't start new thread")
 
 
 def zeros(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device = CPU) -> torch.Tensor:
@@ -26,13 +35,55 @@ def zeros(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device 
     return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
+def release_freed() -> None:
+    """Make glibc's allocator give up the tensors that were freed, which it would otherwise keep."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def resident_bytes() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
 def free_bytes(device: torch.device) -> int:
     """What the card, the machine or a container's limit leaves for this process, with what it holds now."""
     if device != CPU:
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     neighbours = current_team().on_this_machine
-    free = psutil.virtual_memory().available // neighbours + psutil.Process().memory_info().rss
+    free = psutil.virtual_memory().available // neighbours + resident_bytes()
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         if Path(limit).is_file() and (text := Path(limit).read_text().strip()).isdigit():
             free = min(free, int(text) // neighbours)
     return int(free)
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most that this process has held since it started: on the card, or resident in the machine."""
+    if device != CPU:
+        return torch.cuda.max_memory_reserved(device)
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, ru_maxrss starts from the parent's peak.
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+def shortage(error: BaseException | None) -> BaseException | None:
+    """The failure to get memory that `error` is or was caused by, if there is one."""
+    if error is None or isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return error
+    says_so = not isinstance(error, UserError) and any(sign in str(error) for sign in _SIGNS_OF_SHORTAGE)
+    return error if says_so else shortage(error.__cause__)
+
+
+@contextmanager
+def explaining_shortage() -> Iterator[None]:
+    """Raise a lack of memory as a UserError, even one that was taken for another fault on its way here."""
+    try:
+        yield
+    except Exception as error:
+        if (cause := shortage(error)) is None:
+            raise
+        raise UserError(
+            f"The {'GPU' if isinstance(cause, torch.OutOfMemoryError) else 'machine'} ran out of memory. "
+            "Lower --memory-gb or --micro-batch-tokens, close other programs, or use a smaller model."
+        ) from None
