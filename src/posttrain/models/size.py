@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
+
 from posttrain.kernels import Backend, round_up
 from posttrain.models import recognise
 
@@ -21,6 +24,12 @@ class ModelSize:
     """Those that one token is multiplied by."""
     body: int
     head: int
+    head_is_tied: bool
+    """Whether the head is also the embedding."""
+    largest_matrix: int
+    """In the body. A stack of experts counts as one."""
+    rearranged: int
+    """Those that may be copied as they load and save, as their files hold them in another shape."""
     adapters_per_rank: int
     saved_bytes: int
     """Of one weight, in the model's files."""
@@ -43,12 +52,17 @@ class ModelSize:
         head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
         key_heads = getattr(config, "num_key_value_heads", None) or heads
         outputs = sum(min(chosen, experts) * rows for experts, rows, _ in shapes)
+        body = sum(shape.numel() for shape in shapes)
+        converted = any(isinstance(each, WeightConverter) for each in get_model_conversion_mapping(skeleton))
         return cls(
             parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
             active_parameters=head.weight.numel()
             + sum(min(chosen, e) * rows * width for e, rows, width in shapes),
-            body=sum(shape.numel() for shape in shapes),
+            body=body,
             head=head.weight.numel(),
+            head_is_tied=head.weight is skeleton.get_input_embeddings().weight,
+            largest_matrix=max((shape.numel() for shape in shapes), default=0),
+            rearranged=body if converted else 0,
             adapters_per_rank=sum(experts * (rows + width) for experts, rows, width in shapes),
             saved_bytes=head.weight.element_size(),
             layers=layers,

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 class Plan:
     cache_slots: int
     peak_bytes: float
-    """If every response runs to the length limit."""
+    """From loading to saving, if every response runs to the length limit."""
     micro_batch_tokens: int = 0
     kept_rows: int = 0
 
@@ -32,18 +32,21 @@ def for_sampling(size: ModelSize, settings: TaskSettings, longest_prompt: int) -
     scheme = SCHEMES[settings.quant]
     sequence = round_up(longest_prompt) + round_up(settings.max_new_tokens)
     slot = size.cached_per_token * scheme.cache_dtype.itemsize
+    sizes, loading = backend().sizes, memory.loaded_in_fp32(size)
     least = (
-        memory.PROGRAM
+        memory.program(size)
         + 4 * size.parameters
         + memory.packed(size, scheme)
-        + memory.one_pass(size, backend().sizes.prefill_tokens + longest_prompt)
+        + memory.sampling_pass(size, sizes.prefill_tokens + longest_prompt + sizes.sequences, sizes.sequences)
+        + sequence * slot
     )
-    least += sequence * slot
     budget = memory.require(
-        least, settings.memory_gb, "Use a lower-bit --quant, a lower --max-new-tokens, or a smaller model."
+        max(least, loading),
+        settings.memory_gb,
+        "Use a lower-bit --quant, a lower --max-new-tokens, or a smaller model.",
     )
-    more = int(min((backend().sizes.sequences - 1) * sequence, (budget - least) / slot))
-    return Plan(sequence + more, least + more * slot)
+    more = int(min((sizes.sequences - 1) * sequence, (budget - least) / slot))
+    return Plan(sequence + more, max(least + more * slot, loading) + memory.surplus())
 
 
 def for_training(size: ModelSize, settings: RLSettings, longest_prompt: int) -> Plan:
@@ -54,21 +57,34 @@ def for_training(size: ModelSize, settings: RLSettings, longest_prompt: int) -> 
     group_rows = longest_prompt + settings.group_size * (settings.max_new_tokens - 1)
     prompts = -(-settings.prompts_per_step // current_team().size)
     step_rows = prompts * group_rows * (1 + (settings.redraws or 0))
-    fixed = memory.PROGRAM + _weights(size, settings) + (prompt + response) * slot
+    sequences = min(backend().sizes.sequences, prompts * settings.group_size)
+    samples = settings.prompts_per_step * settings.group_size * (1 + (settings.redraws or 0))
+    loading = memory.loading(size, settings, sampler)
+    fixed = (
+        memory.program(size)
+        + _weights(size, settings)
+        + memory.updating(size, settings)
+        + memory.responses(samples, longest_prompt, settings.max_new_tokens)
+        + (prompt + response) * slot
+    )
 
     def rows_at_once(micro_batch: int) -> int:
         return max(min(micro_batch, step_rows), longest_prompt + settings.max_new_tokens)
 
+    def own_tape(micro_batch: int) -> float:
+        return memory.learner_tape(size, learner, rows_at_once(micro_batch), micro_batch)
+
     def least(micro_batch: int) -> float:
-        rows = rows_at_once(micro_batch)
-        return fixed + memory.one_pass(size, rows) + rows * (kept_row + 4 * size.layers * size.width)
+        learning = memory.learning_pass(size, learner, rows_at_once(micro_batch))
+        sampling = _sampling_pass(size, settings, longest_prompt, prompts)
+        # The kernels keep the head's backward operand for the next step, so it is there while sampling.
+        return fixed + own_tape(micro_batch) + max(learning, sampling + 2 * size.head)
 
     choices = memory.micro_batches(settings.micro_batch_tokens)
-    budget = memory.require(least(choices[-1]), settings.memory_gb, _advice(settings))
+    budget = memory.require(max(least(choices[-1]), loading), settings.memory_gb, _advice(settings))
     micro_batch = next(each for each in choices if least(each) <= budget)
     spare = budget - least(micro_batch)
 
-    sequences = min(backend().sizes.sequences, prompts * settings.group_size)
     wanted_slots = (-(-sequences // settings.group_size) * prompt) + (sequences - 1) * response
     more_slots = int(min(wanted_slots, spare / slot))
     spare -= more_slots * slot
@@ -82,12 +98,20 @@ def for_training(size: ModelSize, settings: RLSettings, longest_prompt: int) -> 
         kept_rows = int(min(step_rows, spare / kept_row))
         spare -= kept_rows * kept_row
         if kept_rows == step_rows:  # the learner then never writes a tape of its own
-            spare += rows_at_once(micro_batch) * kept_row
-    if budget - spare > free_bytes():
-        logger.warning(
-            "This run may take %.1f GB, and only %.1f GB is free.", (budget - spare) / GB, free_bytes() / GB
-        )
-    return Plan(prompt + response + more_slots, budget - spare, micro_batch, kept_rows)
+            spare += own_tape(micro_batch)
+    peak = max(budget - spare, loading) + memory.surplus()
+    if peak > free_bytes():
+        logger.warning("This run may take %.1f GB, and only %.1f GB is free.", peak / GB, free_bytes() / GB)
+    return Plan(prompt + response + more_slots, peak, micro_batch, kept_rows)
+
+
+def _sampling_pass(size: ModelSize, settings: RLSettings, longest_prompt: int, prompts: int) -> float:
+    sizes = backend().sizes
+    if settings.eval_data:  # an evaluation may fill the sampler, however small a step is
+        prompts = sizes.sequences
+    sequences = min(sizes.sequences, prompts * settings.group_size)
+    prefill = min(sizes.prefill_tokens + longest_prompt, prompts * longest_prompt)
+    return memory.sampling_pass(size, prefill + sequences, sequences)
 
 
 def _weights(size: ModelSize, settings: RLSettings) -> float:
@@ -95,7 +119,9 @@ def _weights(size: ModelSize, settings: RLSettings) -> float:
     total = memory.trained_weights(size, settings, learner, current_team().size)
     total += memory.packed(size, sampler)
     total += memory.packed(size, learner) if learner.weight_bits != sampler.weight_bits else 0
-    return total + (memory.frozen_weights(size) + memory.packed(size, learner) if settings.kl else 0)
+    if settings.kl:  # the reference model is packed in the first update, when all the rest is there
+        total += memory.frozen_weights(size) + memory.packed(size, learner) + memory.widened_head(size)
+    return total
 
 
 def _advice(settings: RLSettings) -> str:

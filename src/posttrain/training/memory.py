@@ -10,11 +10,30 @@ from posttrain.quant import Scheme
 from posttrain.settings import TrainingSettings
 
 GB = 1e9
-PROGRAM = 0.7 * GB  # Python, torch, transformers and the data
+PROGRAM = 0.7 * GB  # Python, torch, transformers and a little data
+_IMPORTED_LATER = 0.1 * GB
+_HEAP = 0.3 * GB  # the most that has been seen of freed tensors which the C allocator keeps
+_RESPONSE_TOKEN = 200  # its id, log-probability and text, as Python objects
 
 
 def free_bytes() -> int:
     return memory.free_bytes(kernels.backend().device)
+
+
+def on_cpu() -> bool:
+    return kernels.backend().device == memory.CPU
+
+
+def program(size: ModelSize) -> float:
+    return PROGRAM + min(_HEAP, size.parameters)
+
+
+def surplus() -> float:
+    """What the process holds beyond `PROGRAM` before any weight loads: a large data set, or a caller's own.
+
+    It varies between launches, so it is added to an estimate and never decides a plan.
+    """
+    return max(0, memory.resident_bytes() + _IMPORTED_LATER - PROGRAM) if on_cpu() else 0
 
 
 def micro_batches(chosen: int | None) -> list[int]:
@@ -28,7 +47,45 @@ def default_gb() -> float:
 
 
 def frozen_weights(size: ModelSize) -> float:
-    return size.body * size.saved_bytes + 4 * (size.parameters - size.body)
+    """The matrices as they were saved, and the rest in fp32."""
+    matrices = size.body + (0 if size.head_is_tied else size.head)
+    return size.saved_bytes * matrices + 4 * (size.parameters - matrices) + _copied_from(size, matrices)
+
+
+def _copied_from(size: ModelSize, unconverted: int) -> float:
+    """The mapped file's pages behind weights that were copied. They stay for as long as the file is open."""
+    copied = size.rearranged + (0 if size.saved_bytes == 4 else size.parameters - unconverted)
+    return size.saved_bytes * min(copied, size.parameters) if on_cpu() else 0
+
+
+def loaded_in_fp32(size: ModelSize) -> float:
+    """The peak of loading every weight as a master. Experts are converted first, and stacked afterwards."""
+    return program(size) + 4 * (size.parameters + size.rearranged) + _copied_from(size, 0)
+
+
+def widened_head(size: ModelSize) -> float:
+    """A frozen head is copied to fp32 to be packed, checked or multiplied by."""
+    return 0 if size.head_is_tied or size.saved_bytes == 4 else 4 * size.head
+
+
+def loading(size: ModelSize, settings: TrainingSettings, scheme: Scheme) -> float:
+    """The peak of loading a model to train, and of comparing it with `transformers`."""
+    if not (settings.lora_rank or settings.shard):
+        return loaded_in_fp32(size)
+    copies = packed(size, scheme) + max(widened_head(size), _merging(size))
+    return program(size) + frozen_weights(size) + copies
+
+
+def _merging(size: ModelSize) -> float:
+    """Two frozen matrices with their adapters added, and one more on its way to fp32."""
+    return 12 * size.largest_matrix
+
+
+def updating(size: ModelSize, settings: TrainingSettings) -> float:
+    """What an optimiser step, the packing that follows it, or saving takes for a moment."""
+    if settings.lora_rank:
+        return _merging(size)
+    return max(24 * size.largest_matrix if settings.optimizer == "muon" else 0, 4 * size.rearranged)
 
 
 def trained_weights(size: ModelSize, settings: TrainingSettings, scheme: Scheme, processes: int) -> float:
@@ -52,19 +109,36 @@ def kept_row(size: ModelSize, scheme: Scheme) -> float:
     return size.kept_per_token * (2.0625 if scheme.integer_backward else 4)
 
 
+def learner_tape(size: ModelSize, scheme: Scheme, rows: int, micro_batch: int) -> float:
+    """It has room for a whole micro-batch, but on the CPU only the `rows` that are written take memory."""
+    return (rows if on_cpu() else max(rows, micro_batch)) * kept_row(size, scheme)
+
+
+def responses(count: int, prompt: int, new_tokens: int) -> float:
+    """A step's samples, which stay in the host's memory."""
+    return count * (8 * prompt + _RESPONSE_TOKEN * new_tokens) if on_cpu() else 0
+
+
 def packed(size: ModelSize, scheme: Scheme) -> float:
     if scheme.on_masters:
         return 0
     return (size.body * (scheme.weight_bits + 0.5) + size.head * (scheme.head_bits + 0.5)) / 8
 
 
-def one_pass(size: ModelSize, rows: int) -> float:
-    """One layer's activations and their gradients, a chunk of logits, and the head's backward operands."""
-    layer = size.kept_per_token / size.layers
+def sampling_pass(size: ModelSize, rows: int, sequences: int) -> float:
+    """One layer's activations, and each sequence's logits with the copies that top-p makes of them."""
+    return 10 * rows * size.kept_per_token / size.layers + 16 * sequences * size.vocabulary
+
+
+def learning_pass(size: ModelSize, scheme: Scheme, rows: int) -> float:
+    """Each layer's input, one layer's activations and their gradients, and a chunk of logits."""
+    layer, chunk = size.kept_per_token / size.layers, logit_rows(size.vocabulary, kernels.backend())
+    # The gradient passes through the head as 16-bit integers, or else through an unpacked copy.
+    head = 0 if scheme.on_masters else 2 if scheme.integer_backward else 4
     return (
-        20 * rows * layer
-        + 12 * min(rows, logit_rows(size.vocabulary, kernels.backend())) * size.vocabulary
-        + 2 * size.head
+        rows * (4 * size.layers * size.width + 20 * layer)
+        + 14 * min(rows, chunk) * size.vocabulary
+        + head * size.head
     )
 
 
