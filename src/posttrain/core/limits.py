@@ -1,4 +1,4 @@
-"""Limits on what is read from users' files, so that a wrong file is refused before it fills memory."""
+"""Limits on users' files and settings, so that a wrong one is refused before it fills memory or runs on."""
 
 MAX_ROW_CHARACTERS = 16_000_000
 """The longest line or row. Far beyond any model's context, with room for an inline image."""
@@ -8,3 +8,27 @@ MAX_NESTING = 32
 
 MAX_IMAGE_BYTES = 64_000_000
 MAX_IMAGE_PIXELS = 50_000_000
+
+MAX_STEPS = 1_000_000_000
+"""Enough to mean "until I stop it"."""
+MAX_EPOCHS = 1_000_000
+MAX_EVALUATIONS = 1_000_000
+MAX_EVAL_POINTS = 10_000
+MAX_STEPS_WITH_EVAL_POINTS = 1_000_000
+"""Placing the points means counting every step's tokens before the first."""
+
+MAX_BATCH = 1_000_000
+"""The examples or responses of one step."""
+MAX_GROUP_SIZE = 4_096
+MAX_REDRAWS = 1_000
+
+MAX_EXAMPLE_TOKENS = 1_000_000_000
+"""Enough to mean "never cut"."""
+MAX_PASS_TOKENS = 10_000_000
+"""Of a micro-batch, or of a response."""
+MAX_IMAGE_TOKENS = 65_536
+"""A token's place in its image is stored in 16 bits."""
+
+MAX_CLIP = 1e9
+"""Enough to mean "never clip", and well within fp32."""
+MAX_KL_WEIGHT = 1_000

@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from posttrain.core import limits
 from posttrain.core.settings import Settings
 from posttrain.settings.common import DataSettings, TrainingSettings
 from posttrain.settings.task import TaskSettings
@@ -12,12 +13,12 @@ from posttrain.settings.task import TaskSettings
 class StepSettings(Settings):
     out: str | None = Field(default=None, min_length=1)
     """The run folder. The same command on the same folder resumes. Required, except with --dry-run."""
-    steps: int = Field(default=100, ge=1)
+    steps: int = Field(default=100, ge=1, le=limits.MAX_STEPS)
     """Rounds of sampling and learning. A larger number continues a finished run."""
-    prompts_per_step: int = Field(default=8, ge=1)
-    """Problems drawn for each step."""
-    group_size: int = 8
-    """Responses to each problem, which are ranked against each other."""
+    prompts_per_step: int = Field(default=8, ge=1, le=limits.MAX_BATCH)
+    """Problems drawn for each step. A step has at most 1,000,000 responses in all."""
+    group_size: int = Field(default=8, le=limits.MAX_GROUP_SIZE)
+    """Responses to each problem, which are ranked against each other. From 2 to 4,096."""
     dry_run: bool = False
     """Try one short step, report on the task and on the run's time and memory, and write nothing."""
 
@@ -29,21 +30,21 @@ class ObjectiveSettings(Settings):
     """`exact`: the learner computes the sampler's bits. `off`: it runs in fp32 on quantized rollouts."""
     correction: Literal["auto", "none", "truncated", "masked", "sequence"] = "auto"
     """The importance weight when not aligned. `auto` is `sequence` for tbpo, else `truncated`."""
-    updates_per_rollout: int = Field(default=1, ge=1)
+    updates_per_rollout: int = Field(default=1, ge=1, le=limits.MAX_BATCH)
     """Split a step's samples into this many minibatches, each with an optimiser step."""
     band: Literal["scaled", "published"] = "scaled"
     """TBPO's band: widened for short responses and for rounding noise, or as in the paper."""
     clip_low: float | None = Field(default=None, gt=0, lt=1)
     """Replaces the objective's own lower clip, for grpo, dr-grpo, dapo and gspo."""
-    clip_high: float | None = Field(default=None, gt=0)
+    clip_high: float | None = Field(default=None, gt=0, le=limits.MAX_CLIP)
     """Replaces their upper clip."""
-    dual_clip: float | None = Field(default=None, gt=1)
+    dual_clip: float | None = Field(default=None, gt=1, le=limits.MAX_CLIP)
     """Also caps their ratio where the advantage is negative; 3 is usual."""
-    kl: float = Field(default=0.0, ge=0)
+    kl: float = Field(default=0.0, ge=0, le=limits.MAX_KL_WEIGHT)
     """The weight of a KL penalty to the starting model."""
     mask_cut_off: bool = False
     """Do not train on responses that reached --max-new-tokens."""
-    redraws: int | None = Field(default=None, ge=0)
+    redraws: int | None = Field(default=None, ge=0, le=limits.MAX_REDRAWS)
     """Rounds of new problems to replace groups with equal rewards. Default: 3 for dapo, else 0."""
     length_penalty: float | None = Field(default=None, ge=0, le=1)
     """Reward falls by up to 1 over this last share of the length limit. Default: 0.2 for dapo, else 0."""
@@ -52,7 +53,7 @@ class ObjectiveSettings(Settings):
 class SpeedSettings(Settings):
     keep_activations: bool | None = None
     """Keep the sampler's activations, to skip a forward pass. Default: on, except with LoRA."""
-    micro_batch_tokens: int | None = Field(default=None, ge=1)
+    micro_batch_tokens: int | None = Field(default=None, ge=1, le=limits.MAX_PASS_TOKENS)
     """Tokens in one backward pass. Default: 1,024 (16,384 on a GPU), or fewer if memory is short."""
     backward: Literal["integer", "fp32"] = "integer"
     """The arithmetic of the backward pass of a low-bit learner."""
@@ -74,6 +75,16 @@ class RLSettings(
             )
         elif self.updates_per_rollout > samples:
             faults.append(f"--updates-per-rollout cannot exceed a step's {samples} samples.")
+        if samples > limits.MAX_BATCH:
+            faults.append(
+                f"--prompts-per-step times --group-size is {samples:,} responses a step, and the limit is "
+                f"{limits.MAX_BATCH:,}."
+            )
+        if self.eval_every and self.steps // self.eval_every > limits.MAX_EVALUATIONS:
+            faults.append(
+                f"A run has at most {limits.MAX_EVALUATIONS:,} evaluations. "
+                "Raise --eval-every, or lower --steps."
+            )
         if self.temperature == 0 or self.top_k == 1:
             faults.append(
                 "Raise --temperature above 0 and --top-k above 1, or a group's responses are all one."

@@ -4,36 +4,39 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from posttrain.core import limits
 from posttrain.core.settings import Settings
 from posttrain.settings.common import DataSettings, ModelSettings, Quant, TrainingSettings
 from posttrain.settings.task import Match
 
 
 class StepSettings(Settings):
-    out: str = Field(min_length=1)
-    """The run folder. The same command on the same folder resumes."""
-    steps: int | None = Field(default=None, ge=1)
+    out: str | None = Field(default=None, min_length=1)
+    """The run folder. The same command on the same folder resumes. Required, except with --dry-run."""
+    steps: int | None = Field(default=None, ge=1, le=limits.MAX_STEPS)
     """Optimiser steps. A larger number continues a finished run."""
-    epochs: float | None = Field(default=None, gt=0)
+    epochs: float | None = Field(default=None, gt=0, le=limits.MAX_EPOCHS)
     """Passes over the data, in place of --steps. Default: 1."""
-    batch_size: int = Field(default=8, ge=1)
-    """Examples in each step."""
-    max_tokens: int = Field(default=2048, ge=2)
+    batch_size: int = Field(default=8, ge=1, le=limits.MAX_BATCH)
+    """Examples in each step, up to 1,000,000."""
+    max_tokens: int = Field(default=2048, ge=2, le=limits.MAX_EXAMPLE_TOKENS)
     """Longer examples are cut here, or at the model's context, and counted in a warning."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the learning rate falls, to a tenth, after the warm-up."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Fixes the order of the data, and any new weights."""
-    micro_batch_tokens: int | None = Field(default=None, ge=1)
+    micro_batch_tokens: int | None = Field(default=None, ge=1, le=limits.MAX_PASS_TOKENS)
     """Tokens packed into one pass. Default: 1,024 (16,384 on a GPU), or fewer if memory is short."""
     gradient_checkpointing: bool | None = None
     """Compute each layer again in place of keeping its activations. Default: only if memory is short."""
+    dry_run: bool = False
+    """Try one short step, report on the rows and on the run's time and memory, and write nothing."""
 
 
 class VisionSettings(Settings):
     vision_tower: str | None = Field(default=None, min_length=1)
     """An image encoder, such as facebook/dinov2-small, to join to a text --model through a new projector."""
-    image_tokens: int | None = Field(default=None, ge=1)
+    image_tokens: int | None = Field(default=None, ge=1, le=limits.MAX_IMAGE_TOKENS)
     """With --vision-tower, pool each image to this many tokens, such as 16 or 64. Default: one a patch."""
     vision_lr: float = Field(default=0.0, ge=0, le=1)
     """The tower's learning rate. At 0 it is frozen, and each image's features are computed once."""
@@ -48,12 +51,12 @@ class BenchmarkSettings(Settings):
     """Problems with known answers, answered greedily at each evaluation."""
     match: Match = "auto"
     """How their answers are graded, as in `eval`."""
-    max_new_tokens: int = Field(default=256, ge=1)
+    max_new_tokens: int = Field(default=256, ge=1, le=limits.MAX_PASS_TOKENS)
     """The most tokens in a response to one."""
     eval_before: bool = True
     """Evaluate before the first step."""
-    eval_points: int | None = Field(default=None, ge=2)
-    """Also evaluate at this many token counts, evenly spaced in their logarithm."""
+    eval_points: int | None = Field(default=None, ge=2, le=limits.MAX_EVAL_POINTS)
+    """Also evaluate at this many token counts, up to 10,000, evenly spaced in their logarithm."""
 
 
 class SFTSettings(
@@ -65,12 +68,13 @@ class SFTSettings(
     """Train through this quantization, for a model that will be run with it. `none` is fp32."""
     lr: float | None = Field(default=None, gt=0, le=1)
     """The peak learning rate. Default: 5e-5, or 5e-4 with LoRA."""
-    warmup_steps: int | None = Field(default=None, ge=0)  # type: ignore[assignment]
+    warmup_steps: int | None = Field(default=None, ge=0, le=limits.MAX_STEPS)  # type: ignore[assignment]
     """Steps over which the learning rate rises to its peak. Default: a twentieth of the run."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         rules = {
+            "--out is required. It names the run folder.": self.out is None and not self.dry_run,
             "Give --steps or --epochs, not both.": self.steps and self.epochs,
             "--eval-every, --eval-points and --eval-limit need --eval-data or --benchmark.": (
                 (self.eval_every or self.eval_points or self.eval_limit)
