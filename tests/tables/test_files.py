@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from posttrain.core.errors import UserError
 from posttrain.core.limits import MAX_NESTING, MAX_ROW_CHARACTERS
 from posttrain.tables import json_rows, read_rows
+from posttrain.tables import text as text_module
 
 ROWS = [{"question": "Zoë’s 2, and 3?", "answer": "5"}, {"question": "Half of 8?", "answer": "4"}]
 CSV = 'question,answer\n"Zoë’s 2, and 3?",5\nHalf of 8?,4\n'
@@ -81,6 +82,24 @@ def test_unnamed_index_and_short_rows(read):
     ]
 
 
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_only_unquoted_cells_lose_their_padding(read, line_end):
+    text = 'a,b,c,d\n  x" y\t,  "  ""p"",\n q ", \xa0z\xa0 ," r "\n'.replace("\n", line_end)
+    (row,) = read("a.csv", text)
+    assert (row.values, row.storage) == (
+        {"a": 'x" y', "b": '  "p",\n q ', "c": "\xa0z\xa0", "d": " r "},
+        "cells",
+    )
+
+
+@pytest.mark.parametrize("shape", ["%s", "[%s]"])
+def test_json_values_are_those_of_pythons_json(read, shape):
+    numbers = "1, 1.0, 1E2, -0.0, 1e400, NaN, -Infinity, 123456789012345678901234, 0.12345678901234567890"
+    text = rf'{{"a": [{numbers}], "\u0000b": " NaN,]\r\n\ud83d \ud83d\ude00 "}}'
+    (row,) = read("a.json", shape % text)
+    assert (repr(row.values), row.storage) == (repr(json.loads(text)), "json")
+
+
 def test_windows_1252_is_reported_once(read, caplog):
     read("a.jsonl", JSONL.encode("cp1252"))
     assert caplog.text.count("Windows-1252") == 1
@@ -92,6 +111,8 @@ def test_windows_1252_is_reported_once(read, caplog):
         ("a.json", JSONL),
         ("a.txt", JSONL),
         ("a.jsonl", JSON),
+        ("a.json", JSON.replace("}\n]", "},\n\n]")),
+        ("a.json", json.dumps(ROWS).replace("}]", "}, ]")),
         ("a.json", json.dumps({"version": 1.25, "tags": ["a"], "data": ROWS, "meta": {"b": [{}]}})),
         ("a.json", json.dumps({"data": ROWS}, indent=1)),
         ("a.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
@@ -143,6 +164,12 @@ BROKEN = [
     ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "more than one list of rows: 'train' and 'test'"),
     ("a.json", '{"question": {"0": "x"}, "answer": {"0": 1}}', "orient='records'"),
     ("a.json", "[]", "has no rows"),
+    ("a.json", " \n", "has no rows"),
+    ("a.json", '[\n{"a": "é"},\n{"a": None}]', "line 3: .*printed Python"),
+    ("a.json", r'[{"a": "\sqrt2"}]', "line 1: .*Double each backslash"),
+    ("a.json", '[{"a": ' + "9" * 5000 + "}]", "line 1: a number has too many digits"),
+    ("a.arrow", b"ARROW1 cut", "cannot be read as Arrow"),
+    ("a.arrow", b"", "cannot be read as Arrow"),
     ("a.csv", CSV + "Add 1, then 2,3\n", "line 4: the row has 3 cells, but the header has 2"),
     ("a.csv", CSV + '"Add 1,3\nmore,4\n', "line 4: a cell opens with a double quote"),
     ("a.csv", "a,b,a\n1,2,3\n", "line 1: the header has 2 columns named 'a'"),
@@ -200,7 +227,9 @@ def test_a_json_array_is_streamed(tmp_path):
     assert peak < path.stat().st_size / 4
 
 
-SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
+SCALARS = (
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.text('",]\\')
+)
 
 
 @given(
@@ -213,16 +242,17 @@ def test_json_reads_alike_wherever_a_chunk_ends(tmp_path_factory, rows, chunk, i
     path.write_text(json.dumps({"version": 1.5e300, "rows": rows}, indent=indent))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_rows, "_CHUNK", chunk)
+        patch.setattr(text_module, "_BLOCK", chunk)
         assert values(read_rows(path)) == rows
 
 
-CELLS = st.text('ab,;|\t"\né', min_size=1).filter(str.strip)
+CELLS = st.text('ab,;|\t "\né', min_size=1).filter(str.strip)
 
 
 @given(cells=st.lists(st.tuples(CELLS, CELLS), min_size=1), separator=st.sampled_from(",;\t"))
-def test_what_the_csv_module_writes_reads_back(tmp_path_factory, cells, separator):
+def test_what_the_csv_module_quotes_reads_back(tmp_path_factory, cells, separator):
     text = io.StringIO()
-    csv.writer(text, delimiter=separator).writerows([("question", "answer"), *cells])
+    csv.writer(text, delimiter=separator, quoting=csv.QUOTE_ALL).writerows([("question", "answer"), *cells])
     path = tmp_path_factory.getbasetemp() / "cells.csv"
     path.write_bytes(text.getvalue().encode())
     assert values(read_rows(path, expected=["question"])) == [{"question": q, "answer": a} for q, a in cells]

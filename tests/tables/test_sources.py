@@ -14,7 +14,8 @@ def hub_calls(tmp_path, monkeypatch):
     """Work in an empty folder, with a stand-in for `datasets` that records what it is asked for."""
     calls = []
 
-    def load_dataset(name, config):
+    def load_dataset(name, config, *, streaming):
+        assert streaming
         calls.append((name, config))
         if name != "acme/sums":
             raise FileNotFoundError(f"Dataset {name!r} doesn't exist")

@@ -1,11 +1,11 @@
 """Reads TOML files as editors on any system save them."""
 
-import codecs
 import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
+from posttrain.core.decoding import WESTERN, detect_encoding
 from posttrain.core.errors import UserError
 
 MAX_TOML_BYTES = 1 << 20
@@ -20,9 +20,9 @@ def read_toml(path: Path) -> dict[str, Any]:
     if len(raw) > MAX_TOML_BYTES:
         raise UserError(f"{path} is over {MAX_TOML_BYTES >> 20} MiB, too large for a settings file.")
 
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = re.sub(r"\r\n?", "\n", raw.decode("utf-16" if is_utf16 else "utf-8-sig"))
+    found = detect_encoding(raw)
+    try:  # TOML is Unicode, and a wrong guess would change a prompt or a path.
+        text = re.sub(r"\r\n?", "\n", raw.decode(found if found and found != WESTERN else "utf-8"))
     except UnicodeDecodeError:
         raise UserError(f"{path} is neither UTF-8 nor UTF-16 text. Save it as UTF-8.") from None
     try:

@@ -21,7 +21,8 @@ def fold(name: str) -> str:
 
 def lookup(row: Row, name: str) -> Any:
     """A column's value, or MISSING. Dots reach inside: `reward_model.ground_truth`, `turns.0.text`."""
-    return _descend(row.values, name, row.where)
+    value = row.values.get(name, MISSING)
+    return _descend(row.values, name, row.where) if value is MISSING else value
 
 
 def _descend(value: Any, name: str, where: str) -> Any:
@@ -39,14 +40,19 @@ def _child(value: Any, name: str, where: str) -> Any:
         return MISSING
     if name in value:
         return value[name]
-    folded = fold(name)
-    matches = [key for key in value if fold(key) == folded]
+    matches = _spellings(name, tuple(value))
     if len(matches) > 1:
         raise UserError(
             f"{where}: the columns {matches[0]!r} and {matches[1]!r} could both be {name!r}. "
             "Give the exact name with --column, or rename one."
         )
     return value[matches[0]] if matches else MISSING
+
+
+@functools.lru_cache(maxsize=256)
+def _spellings(name: str, keys: tuple[str, ...]) -> tuple[str, ...]:
+    """Rows mostly share their columns, so these are searched once and not for each row."""
+    return tuple(key for key in keys if fold(key) == fold(name))
 
 
 def column_names(rows: Iterable[Row]) -> list[str]:

@@ -1,10 +1,11 @@
-"""Rows of a Hugging Face Hub data set, named as `OWNER/NAME[:CONFIG][:SPLIT]`."""
+"""Rows streamed from a Hugging Face Hub data set, named as `OWNER/NAME[:CONFIG][:SPLIT]`."""
 
 import importlib
 import re
 from collections.abc import Iterator
 
 from posttrain.core.errors import UserError
+from posttrain.core.words import counted
 from posttrain.tables.row import Row
 from posttrain.tables.splits import SPLIT_NAMES, Split, choose_split
 
@@ -29,7 +30,7 @@ def read_hub(source: str, default_split: Split | None) -> Iterator[Row]:
             f"{neither} reading it from the Hub needs the `datasets` package: run `pip install datasets`."
         ) from None
     try:
-        parts = load_dataset(name, config or None)
+        parts = load_dataset(name, config or None, streaming=True)
     except Exception as error:  # `datasets` has no common base for missing, gated and unreachable
         raise UserError(
             f"{neither} it could not be loaded from the Hub: {error}\n"
@@ -40,5 +41,14 @@ def read_hub(source: str, default_split: Split | None) -> Iterator[Row]:
     if chosen not in parts:
         choices = ", ".join(f"{name}:{config}:{part}" for part in parts)
         raise UserError(f"{source} has no {split or default_split or 'single'} split. Name one of {choices}.")
-    for number, values in enumerate(parts[chosen], 1):
-        yield Row(values, f"{name}:{config}:{chosen} row {number}")
+    place, number = f"{name}:{config}:{chosen}", 0
+    try:
+        for number, values in enumerate(parts[chosen], 1):
+            yield Row(values, f"{place} row {number}", storage="arrow")
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"{place} could not be streamed from the Hub after {counted(number, 'row')}: {error}\n"
+            "Check your connection, or download the data set and name its folder."
+        ) from error

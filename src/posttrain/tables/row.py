@@ -11,7 +11,7 @@ from posttrain.core.limits import MAX_NESTING, MAX_ROW_CHARACTERS
 @dataclass(frozen=True)
 class Row:
     values: dict[str, Any]
-    """By column name. Cells of CSV and TSV are text; other formats keep their own types."""
+    """By column name. Cells of CSV, TSV and workbooks are text; other formats keep their own types."""
     where: str
     """Such as "train.jsonl line 12" or "train.parquet row 3", counted from 1."""
     file: Path | None = field(default=None, compare=False)
@@ -20,19 +20,22 @@ class Row:
     header: str | None = field(default=None, compare=False)
     """The line that names its columns, in CSV and TSV."""
     storage: Literal["json", "cells", "arrow"] = field(default="json", compare=False)
-    """`cells` (CSV, workbooks) hold lists only as text. `arrow` gives each object every field that any has."""
+    """`cells` (CSV, workbooks) hold lists only as text. `arrow` gives an object every field that any has."""
 
     def __post_init__(self) -> None:
+        text = self.text
+        if text and len(text) <= MAX_ROW_CHARACTERS and text.count("{") + text.count("[") < MAX_NESTING:
+            return  # Values are no longer or deeper than the text that they were parsed from.
         size = 0
         level: list[Any] = [self.values]
         for _ in range(MAX_NESTING + 1):
             inside: list[Any] = []
             for value in level:
-                if isinstance(value, str | bytes):
+                if isinstance(value, (str, bytes)):
                     size += len(value)
                 elif isinstance(value, dict):
                     inside.extend(value.values())
-                elif isinstance(value, list | tuple):
+                elif isinstance(value, (list, tuple)):
                     inside.extend(value)
             size += len(inside)
             if size > MAX_ROW_CHARACTERS:

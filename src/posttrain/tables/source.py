@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from posttrain.core.decoding import codec_named
 from posttrain.core.errors import UserError
 from posttrain.core.paths import expanded
 from posttrain.tables.files import files_in, read_file, table_suffix
@@ -22,10 +23,13 @@ def read_rows(
     """Stream the rows of a file, a folder or a Hub data set. There is at least one, or an error.
 
     `split` picks the part of a source that has several and names none. `expected` holds column names
-    that the caller looks for; they tell a CSV header from a title above it.
+    that the caller looks for; they tell a CSV header from a title above it. `encoding` is that of text
+    files whose bytes do not tell it.
     """
+    if encoding is not None:
+        codec_named(encoding)
     try:
-        rows = _rows(str(source), split, expected)
+        rows = _rows(str(source), split, expected, encoding)
         first = next(rows, None)
         if first is None:
             raise UserError(f"{source} has no rows. Check that it was saved or downloaded in full.")
@@ -35,13 +39,13 @@ def read_rows(
         raise UserError(f"{error.filename or source} cannot be read: {error.strerror or error}.") from None
 
 
-def _rows(source: str, split: Split | None, expected: Collection[str]) -> Iterator[Row]:
+def _rows(source: str, split: Split | None, expected: Collection[str], encoding: str | None) -> Iterator[Row]:
     if not source.strip():
         raise UserError("The data source is empty. Name a file, a folder or a Hub data set.")
     path = expanded(source)
     if path.exists():
         for file in files_in(path, split) if path.is_dir() else [path]:
-            yield from read_file(file, expected)
+            yield from read_file(file, split, expected, encoding)
     elif source.startswith(HUB_PREFIX):
         yield from read_hub(source, split)
     else:

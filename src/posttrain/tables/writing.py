@@ -11,7 +11,9 @@ from typing import Any
 
 from posttrain.core import durable
 from posttrain.core.errors import UserError, explaining_storage_errors
-from posttrain.tables.files import table_suffix
+from posttrain.tables.arrow import parquet_bytes
+from posttrain.tables.delimited import PADDING
+from posttrain.tables.files import WRITTEN_SUFFIXES, table_suffix
 from posttrain.tables.row import Row
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
@@ -26,10 +28,12 @@ def write_rows(rows: Sequence[Row], path: Path, *, for_people: bool = True) -> N
     People open CSV and TSV in a spreadsheet, so a file for them may hold no formula.
     """
     suffix = table_suffix(path) or own_suffix(rows[0])
+    if suffix not in WRITTEN_SUFFIXES:
+        raise UserError(f"{suffix} files are read but not written. End --out in {own_suffix(rows[0])}.")
     if for_people and suffix in _SEPARATORS:
         _refuse_formulas(rows, _ACTIVE_FORMULA if _is_copy(rows, suffix) else _FORMULA)
     try:
-        contents = _parquet(rows) if suffix == ".parquet" else _text(rows, suffix)
+        contents = parquet_bytes(rows, _names(rows)) if suffix == ".parquet" else _text(rows, suffix)
     except (TypeError, ValueError) as error:
         raise UserError(
             f"These rows cannot be written as {suffix} ({error}). End --out in {own_suffix(rows[0])}."
@@ -40,9 +44,13 @@ def write_rows(rows: Sequence[Row], path: Path, *, for_people: bool = True) -> N
 
 
 def own_suffix(row: Row) -> str:
-    if row.file is None:
+    """The row's own format, or the nearest one that is written."""
+    if row.file is None or row.storage == "arrow":
         return ".parquet"
-    return table_suffix(row.file) or (".csv" if row.header else ".jsonl")
+    suffix = table_suffix(row.file)
+    if suffix and suffix in WRITTEN_SUFFIXES:
+        return suffix
+    return ".csv" if row.storage == "cells" or row.header else ".jsonl"
 
 
 def _refuse_formulas(rows: Sequence[Row], formula: re.Pattern[str]) -> None:
@@ -85,19 +93,12 @@ def _delimited(rows: Sequence[Row], separator: str) -> str:
 
     text, names = io.StringIO(), _names(rows)
     lines: list[list[Any]] = [names, *([row.values.get(name) for name in names] for row in rows)]
-    csv.writer(text, delimiter=separator, lineterminator="\n").writerows(map(cell, line) for line in lines)
+    plain = csv.writer(text, delimiter=separator, lineterminator="\n")
+    quoted = csv.writer(text, delimiter=separator, lineterminator="\n", quoting=csv.QUOTE_ALL)
+    for line in lines:  # Spaces at the ends of a cell are text only if it is quoted.
+        is_padded = any(isinstance(value, str) and value != value.strip(PADDING) for value in line)
+        (quoted if is_padded else plain).writerow(map(cell, line))
     return text.getvalue()
-
-
-def _parquet(rows: Sequence[Row]) -> bytes:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    own = rows[0].file and own_suffix(rows[0]) == ".parquet"
-    columns = {name: [row.values.get(name) for row in rows] for name in _names(rows)}
-    table = pa.Table.from_pydict(columns, pq.read_schema(rows[0].file) if own else None)
-    pq.write_table(table, contents := io.BytesIO())
-    return contents.getvalue()
 
 
 def _names(rows: Sequence[Row]) -> list[str]:
