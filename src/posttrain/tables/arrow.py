@@ -68,7 +68,7 @@ def parquet_bytes(rows: Sequence[Row], names: Sequence[str]) -> bytes:
 
 
 def _is_parquet(path: Path) -> bool:
-    return ".parquet" in path.name.lower()[-len(".parquet.gz") :]
+    return path.name.lower().endswith((".parquet", ".parquet.gz"))
 
 
 def _parquet_batches(path: Path) -> Iterator["pa.RecordBatch"]:
@@ -97,6 +97,7 @@ def _arrow_batches(path: Path) -> Iterator["pa.RecordBatch"]:
         else:
             batches = pa.ipc.open_stream(file)
         for batch in batches:
+            batch.validate(full=True)  # Arrow trusts the offsets in a damaged file, and would crash.
             step = _batch_rows(batch.get_total_buffer_size(), batch.num_rows)
             yield from (batch.slice(start, step) for start in range(0, batch.num_rows, step))
 

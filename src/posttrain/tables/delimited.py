@@ -66,13 +66,14 @@ def _records(lines: Iterable[str], separator: str, path: Path, above: int) -> It
             yield line
 
     reader = csv.reader(noted(), delimiter=separator, skipinitialspace=True, strict=True)
-    where = f"{path} line {above + 1}"
+    place = f"{path} line"
+    where = f"{place} {above + 1}"
     try:
         for cells in reader:
             text = "".join(consumed).removesuffix("\n")
             yield where, _unpadded(cells, text), text
             consumed.clear()
-            size, where = 0, f"{path} line {above + reader.line_num + 1}"
+            size, where = 0, f"{place} {above + reader.line_num + 1}"
     except csv.Error:
         raise UserError(
             f"{where}: a cell opens with a double quote but does not end with one. "

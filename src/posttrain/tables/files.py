@@ -90,7 +90,8 @@ def files_in(folder: Path, split: Split | None) -> list[Path]:
 
 def _tables_in(folder: Path) -> list[Path]:
     """Workbooks and Arrow files count only if nothing else does: beside a table they are notes or caches."""
-    tables, lesser = [], []
+    tables: list[Path] = []
+    lesser: list[Path] = []
     for path in sorted(folder.rglob("*")):
         hidden = any(part.startswith((".", "__MACOSX", "~$")) for part in path.relative_to(folder).parts)
         if (

@@ -36,9 +36,10 @@ def read_json(path: Path, encoding: str | None) -> Iterator[Row]:
 
 
 def _line_rows(path: Path, encoding: str | None) -> Iterator[Row]:
+    place = f"{path} line"
     for number, line in enumerate(map(str.strip, read_lines(path, encoding=encoding)), 1):
         if line:
-            where = f"{path} line {number}"
+            where = f"{place} {number}"
             yield _row(_parsed(line, where), where, path, line)
 
 
@@ -182,13 +183,10 @@ def _parsed(text: str, where: str) -> Any:
 def _refused(error: Exception, where: str) -> UserError:
     """ijson's message has the cause, then the text around the fault, which it puts in column 40."""
     message = error.args[0] if isinstance(error.args[0], bytes) else str(error).encode()
-    cause, _, around = message.partition(b"\n")
-    around = around.partition(b"\n")[0]
-    parts = (
-        part.decode(errors="ignore")
-        for part in (cause.partition(b": ")[2].rstrip(b"."), around[:39], around[39:])
-    )
-    return _broken(*parts, where)
+    first, _, rest = message.partition(b"\n")
+    around = rest.partition(b"\n")[0]
+    cause, before, after = (part.decode(errors="ignore") for part in (first, around[:39], around[39:]))
+    return _broken(cause.partition(": ")[2].rstrip("."), before, after, where)
 
 
 def _broken(cause: str, before: str, after: str, where: str) -> UserError:

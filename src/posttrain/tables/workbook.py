@@ -32,7 +32,7 @@ def read_workbook(path: Path, split: Split | None, expected: Collection[str]) ->
     try:
         _refuse_huge(path)
         sheet = _choose_sheet(path, split, expected)
-    except (CalamineError, zipfile.BadZipFile) as error:
+    except (CalamineError, zipfile.BadZipFile, RuntimeError) as error:
         raise UserError(
             f"{path} cannot be read as an Excel workbook ({error}). Save it again as .xlsx, with no password."
         ) from None
