@@ -100,5 +100,5 @@ def test_rows_are_written_with_their_spaces(workbook, tmp_path, suffix):
         {"question": "Six?", "answer": "6"},
     ]
     assert own_suffix(rows[0]) == ".csv"
-    with pytest.raises(UserError, match=r"read but not written. End --out in \.csv"):
+    with pytest.raises(UserError, match=r"read but not written.* End it in \.csv"):
         write_rows(rows, tmp_path / "b.xlsx")
