@@ -29,9 +29,7 @@ def write_rows(rows: Sequence[Row], path: Path, *, for_people: bool = True) -> N
     """
     suffix = table_suffix(path) or own_suffix(rows[0])
     if suffix not in WRITTEN_SUFFIXES:
-        raise UserError(
-            f"{suffix} files are read but not written, so --out cannot be one. End it in {own_suffix(rows[0])}."
-        )
+        raise UserError(f"--out: {suffix} files are read but not written. End it in {own_suffix(rows[0])}.")
     if for_people and suffix in _SEPARATORS:
         _refuse_formulas(rows, _ACTIVE_FORMULA if _is_copy(rows, suffix) else _FORMULA)
     try:
