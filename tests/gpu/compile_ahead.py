@@ -1,59 +1,89 @@
-"""Compiles every kernel for a card that is not here: `python -m tests.gpu.compile_ahead 90`.
+"""Compiles what real runs launch, for cards that are not here: `python -m tests.gpu.compile_ahead OUT.json`.
 
-It makes the back end's own calls, at a real model's widths, and prints each kernel's shared memory as JSON.
+No kernel runs, and every result is zero, as what Triton compiles does not depend on a tensor's values. The
+file gets the most shared memory that each kernel takes, for each compute capability.
 """
 
 import json
 import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
 
-from posttrain.kernels import FP8, AdamWStep, Attention, Norm
+from posttrain.kernels import choice
 from posttrain.kernels.gpu.backend import TritonBackend
+from posttrain.quant import SCHEMES
+from tests.gpu import workloads
 
-WIDTH, HEAD = 1024, 128
-
-
-def call_everything(backend, has_fp8):
-    x, weight, rows = torch.zeros(8, WIDTH), torch.zeros(WIDTH), torch.zeros(8, dtype=torch.int64)
-    for weight_bits, activation_bits in [(8, 16), (4, 16), (8, 8), (4, 8), (32, 32)] + has_fp8 * [(FP8, 8)]:
-        packed = backend.allocate(1, 8, WIDTH, weight_bits)
-        backend.pack([x], packed, 0)
-        backend.linear(x, packed, activation_bits)
-    experts = backend.allocate(2, 8, WIDTH, 8)
-    backend.linear(torch.zeros(600, WIDTH), experts, 16, rows[:2], weight[:8], torch.zeros(600, 8))
-    backend.unpack(experts, 0)
-    attention = x, x[:, :256], x[:, :256], torch.zeros(8, 4, dtype=torch.int32), Attention(HEAD, 0, 0.1, 0)
-    backend.attend(*attention, torch.zeros(2, 2, 16, HEAD, dtype=torch.float16))
-    backend.attend_backward(*attention, x, rough=True)
-    backend.rotate(x, x[:, :HEAD], x[:, :HEAD])
-    backend.normalize(x, weight, None, Norm(1e-6, False))
-    backend.normalize_backward(x, weight, Norm(1e-6, True), x)
-    backend.activate_backward("silu", x, True, x[:, :512])
-    backend.score(x, weight[:8], rows)
-    backend.score_backward(x, weight[:8], rows, weight[:8])
-    backend.keep(x, rows, torch.zeros(8, WIDTH, dtype=torch.int32))
-    backend.adamw(weight, weight, weight, AdamWStep(1, 0.1, 0.9, 0.999, 1e-8, 0, 1, 1))
+AMPERE, HOPPER = GPUTarget("cuda", 80, 32), GPUTarget("cuda", 90, 32)
 
 
-def main(capability):
-    target, shared, run = GPUTarget("cuda", capability, 32), {}, triton.JITFunction.run
+@contextmanager
+def recording():
+    """Gives a dictionary that gains each distinct launch, as Triton specialises it."""
+    launches, backend = {}, TritonBackend(torch.device("cpu"))
 
-    def compile_only(function, *arguments, warmup, **options):
-        compiled = run(function, *arguments, warmup=True, **options)
-        assert compiled.asm["cubin"]
-        shared[compiled.name] = max(shared.get(compiled.name, 0), compiled.metadata.shared)
+    def record(fn, compile, **_):
+        source = ASTSource(fn.jit_function, compile["signature"], compile["constants"], *compile["configs"])
+        options = {name: compile[name] for name in ("num_warps", "num_stages", "enable_fp_fusion")}
+        launches[source.hash(), str(options)] = source, options  # the hash tells 0 from 0.0
+        return True  # Triton then neither compiles nor launches
 
     triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
+        SimpleNamespace(get_current_target=lambda: HOPPER, get_current_device=int, get_current_stream=int)
     )
-    triton.JITFunction.run = compile_only
-    call_everything(TritonBackend(torch.device("cpu")), has_fp8=capability >= 89)
-    print(json.dumps(shared))
+    with (
+        mock.patch.object(triton.knobs.runtime, "jit_cache_hook", record),
+        mock.patch.object(choice, "_choose", lambda device, name: backend),
+        mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros),
+        mock.patch.object(torch, "empty", zeroed(torch.empty)),
+    ):
+        yield launches
+
+
+def zeroed(allocate):
+    return lambda *shape, **options: allocate(*shape, **options).zero_()
+
+
+def launches_by_target(folder):
+    models = workloads.save_models(folder)
+    with recording() as everywhere:
+        for model in models.values():
+            for quant in SCHEMES.keys() - {"fp8"}:
+                workloads.sample_and_learn(model, quant)
+        workloads.run_commands(folder, models)
+    with recording() as in_fp8:
+        for model in models.values():
+            workloads.sample_and_learn(model, "fp8")
+    return {AMPERE: everywhere, HOPPER: everywhere | in_fp8}
+
+
+def shared_memory(launches, target):
+    most = {}
+    for source, options in launches.values():
+        try:
+            compiled = triton.compile(source, target, options)
+        except Exception as error:
+            constants = {source.fn.arg_names[at]: value for (at,), value in source.constants.items()}
+            error.add_note(f"In {source.name} for sm_{target.arch}, with {constants}.")
+            raise
+        assert compiled.asm["cubin"]
+        most[source.name] = max(most.get(source.name, 0), compiled.metadata.shared)
+    return most
+
+
+def main(out):
+    with tempfile.TemporaryDirectory() as folder:
+        launches = launches_by_target(Path(folder))
+    out.write_text(json.dumps({card.arch: shared_memory(each, card) for card, each in launches.items()}))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(Path(sys.argv[1]))

@@ -9,18 +9,21 @@ import pytest
 
 from posttrain.kernels import gpu
 
-SMALLEST_SHARED_MEMORY = 99 * 1024  # of a block, on compute capabilities 8.6 and 8.9
+# What a block may have. The first is that of compute capabilities 8.6 and 8.9, which is less than 8.0's.
+SHARED_MEMORY = {"80": 99 * 1024, "90": 227 * 1024}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "limit"), [(80, SMALLEST_SHARED_MEMORY), (90, 227 * 1024)])
-def test_every_kernel_compiles_ahead_of_time(capability, limit):
-    printed = subprocess.check_output(
-        [sys.executable, "-m", "tests.gpu.compile_ahead", str(capability)],
+def test_every_launch_of_every_family_and_scheme_compiles(tmp_path):
+    """In a process of its own, as Triton chooses its interpreter when it is imported."""
+    subprocess.run(
+        [sys.executable, "-m", "tests.gpu.compile_ahead", tmp_path / "shared.json"],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         cwd=Path(__file__).parents[2],
+        check=True,
     )
-    shared = json.loads(printed)
+    shared = json.loads((tmp_path / "shared.json").read_text())
     source = "".join(path.read_text() for path in Path(gpu.__file__).parent.glob("*.py"))
-    assert set(shared) == set(re.findall(r"@kernel\ndef (\w+)", source))
-    assert max(shared.values()) <= limit, shared
+    for capability, limit in SHARED_MEMORY.items():
+        assert set(shared[capability]) == set(re.findall(r"@kernel\ndef (\w+)", source))
+        assert max(shared[capability].values()) <= limit, shared[capability]
