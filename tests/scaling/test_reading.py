@@ -316,3 +316,12 @@ def test_real_logs(shared_data, name, law, count, point):
     found = values(read(shared_data / "logs" / name, law, constants=["params=100M"]))
     assert len(found) == count
     assert point in found
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("runs.csv", "step,Łódź\n1,0.25\n"), ("job.log", "step:1 - Łódź:0.25 - lr:0\n")]
+)
+def test_a_named_encoding_is_used(tmp_path, name, text):
+    (tmp_path / name).write_text(text, encoding="cp1250")
+    found = read(tmp_path / name, "rl-sigmoid", column=["score=Łódź"], encoding="cp1250")
+    assert values(found) == [(1, 0.25)]

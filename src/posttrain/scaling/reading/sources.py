@@ -61,13 +61,13 @@ def _runs_of(file: Path, encoding: str | None) -> list[Table] | None:
         return [trainers.read_tensorboard(file, [file])]
     if file.name == METRICS or (file.name == CONFIG and file.with_name(METRICS).is_file()):
         return read_run(file.parent)
-    if table_suffix(file) == ".json" and '"log_history"' in "".join(first_lines(file, 50)):
+    if table_suffix(file) == ".json" and '"log_history"' in "".join(first_lines(file, 50, encoding)):
         return [trainers.read_trainer_state(str(file), file, encoding)]
     if file.suffix == ".jsonl" and trainers.is_verl_record(next(read_rows(file, encoding=encoding))):
         return [Table(str(file), whole_lines(file, encoding))]
     if table_suffix(file):
         return None
-    if log := trainers.read_verl(file):
+    if log := trainers.read_verl(file, encoding):
         return [log]
     if file.suffix.lower() in (".log", ".out"):
         raise UserError(f"{file} has no metric lines like verl's `step:1 - critic/score/mean:0.4 - ...`.")

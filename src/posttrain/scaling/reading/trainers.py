@@ -29,11 +29,11 @@ def read_trainer_state(name: str, path: Path, encoding: str | None) -> Table:
     )
 
 
-def read_verl(path: Path) -> Table | None:
+def read_verl(path: Path, encoding: str | None) -> Table | None:
     """The lines like `step:3 - critic/score/mean:0.41 - ...`, among whatever else the job printed."""
     rows = []
     # Processes that share a console cut into each other's progress bars, in the middle of a character.
-    for number, line in enumerate(read_lines(path, lossy=True), 1):
+    for number, line in enumerate(read_lines(path, encoding=encoding, lossy=True), 1):
         where, (_, *steps) = f"{path} line {number}", _VERL_STEP.split(_COLOUR.sub("", line))
         if steps and not line.endswith("\n"):
             logger.warning("%s has no line end, so its last value may be cut short, and is left out.", where)
