@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from posttrain.core.errors import UserError
-from posttrain.rewards import Grade, final_answer, grade
+from posttrain.rewards import Grade, gold_answer, grade
 
 RIGHT = [
     ("**73**", 73),
@@ -221,12 +221,12 @@ def test_a_wrong_answer_is_still_reported():
     ],
 )
 def test_final_answer(gold, expected):
-    assert final_answer(gold) == expected
+    assert gold_answer(gold) == expected
 
 
 @pytest.mark.parametrize("gold", ["", "  ", "Working.\n#### ", r"\boxed{}", "$ $", float("nan"), None])
 def test_an_empty_gold_is_refused(gold):
-    assert final_answer(gold) == ""
+    assert gold_answer(gold) == ""
     with pytest.raises(UserError, match="gold answer is empty"):
         grade("42", gold)
 

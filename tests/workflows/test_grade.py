@@ -64,3 +64,15 @@ def test_a_reader_that_leaves_early_causes_no_traceback(file):
     os.close(writer)
     assert "Grading" in done.stderr
     assert "BrokenPipe" not in done.stderr
+
+
+def test_options_are_read_and_json_is_text(tmp_path):
+    rows = [
+        {"response": "elm", "options": ["oak", "elm"], "answer": 1},
+        {"response": '[{"value": 5}]', "answer": '[{"value":5}]'},
+    ]
+    path = tmp_path / "a.jsonl"
+    path.write_text("\n".join(map(json.dumps, rows)))
+    assert posttrain.grade(path).correct == 2
+    assert posttrain.grade(path, match="choice").no_gold == 1
+    assert posttrain.grade(path, thinking=True).no_answer == 2

@@ -1,9 +1,10 @@
 """Scoring responses: the built-in grader, and users' own TRL-style or verl-style functions."""
 
-from posttrain.rewards.grader import Grade, final_answer
+from posttrain.rewards.gold import gold_answer
+from posttrain.rewards.grader import Grade, final_answer, grade, grade_choice, grade_exact
 from posttrain.rewards.loading import load_reward
-from posttrain.rewards.matching import gold_answer, grade, grade_choice, grade_exact, normalised
 from posttrain.rewards.reward import Attempt, Reward, Scores
+from posttrain.rewards.words import normalised
 
 __all__ = [
     "Attempt",

@@ -5,15 +5,18 @@ the chance of a reward. Candidates offered side by side come back as a list, whi
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise, zip_longest
 
 from posttrain.rewards.notation import Mark, boxes, tidy, trim
 from posttrain.rewards.plain import read_number
-from posttrain.rewards.sentences import ALTERNATIVE, bold_numbers, numbers
+from posttrain.rewards.scripts import ANSWER_IS
+from posttrain.rewards.sentences import ALTERNATIVE, Reader, bold_numbers
 
-Reader = Callable[[str, bool], list[str]]
-
+_THINKING_STARTS = re.compile(r"<(?:seed:)?think(?:ing)?>|\[THINK\]")
+_THINKING_ENDS = re.compile(r"</(?:seed:)?think(?:ing)?>|\[/THINK\]")
+_END_TOKEN = re.compile(r"<\|\w{1,20}\|>|</s>")
+_ANSWER_FIELD = re.compile(r'"(?:final_)?answer": *+(?:"([^"\n]{1,200}+)"|(-?\d[\d.e+-]*+))', re.I)
 _ASKING = re.compile(r"\?|(?<=\n)(?:Find|Calculate|Compute|Solve|Evaluate|Simplify) ")
 _NEXT_QUESTION = re.compile(
     r"(?<=[\s.])[#* ]{0,8}(?:Question|QUESTION|Problem|Exercise|Q|User|Human) ?\d{0,3}\*{0,2}:"
@@ -21,12 +24,15 @@ _NEXT_QUESTION = re.compile(
 _CALCULATOR_NOTE = re.compile(r"<<[^<>\n]{0,200}+>>")
 _STEP_LABEL = re.compile(r"^[ #*]{0,8}(?:step \d{1,3}\b[:.]?|[-*•] )", re.I | re.M)
 _ITEM_NUMBER = re.compile(r"^[ #*]{0,8}(\d{1,2})[.)] (?=\S)", re.M)
-_SENTENCE_END = re.compile(r"(?<=[.!?]) (?![a-z])|(?<=[.!?]\*\*) |\n")
+_SENTENCE_END = re.compile(
+    r" (?<=[.!?] )(?![a-z])(?<!\b(?:Jan|Feb|Mar|Apr|Aug|Sep|Oct|Nov|Dec|Mrs)\. )(?<!\b(?:St|Mr|Dr|Mt)\. )"
+    r"| (?<=[.!?]\*\* )|\n"
+)
 # Markdown uses #### too. A heading starts with a word or an item number, and has more text under it.
 _HASHES = re.compile(r"(?<!#)####(?!#)(?! ?\**+(?:[A-Za-z]{2}|\d{1,2}[.)] )[^\n]{0,200}+\n\s*+\S)")
 _ANNOUNCEMENT = re.compile(
     r"(?i:\banswer(?: to (?:the|this) \w++)?\*{0,2}(?: (?:is|would be|will be)\b| ?[:=]))"
-    r"|(?i:<answer>|final answer\W{0,3}\n)"
+    rf"|(?i:<answer>|final answer\W{{0,3}}\n|{ANSWER_IS})"
     r"|^ ?A:(?![^\n]{0,200}+\n ?B:)",
     re.M,
 )
@@ -39,27 +45,44 @@ _AFTERTHOUGHT = re.compile(
 )
 _FILLER = re.compile(rf"\b(?:{ALTERNATIVE}|it|is|it's|be|could|might|even|the|answer)\b", re.I)
 _DIGITS = re.compile(r"\d++")
-_VARYING = re.compile(r"-?\d[\d.,/]*+|\b[A-H]\b")
+_VARYING = re.compile(r"-?\d[\d.,/]*+|\b[A-Z]\b")
 
 
-def extract(response: str, read: Reader) -> str | None:
-    """The response's answer in tidy notation, or None if it gives none."""
-    reply = response.rpartition("</think>")[2].strip() or response.strip()
-    reply, *later = _NEXT_QUESTION.split(reply, maxsplit=2)
-    found = _marked(reply, read) or _unmarked(reply, read)
-    if not found and later:  # nothing was answered yet, so that "next" question restated the one asked
+def after_thinking(response: str, thinking: bool = False) -> str:
+    """What the response says once it has stopped thinking; empty if it never does.
+
+    With `thinking`, the prompt has already opened the block.
+    """
+    *thoughts, reply = _THINKING_ENDS.split(response)
+    return "" if (thinking and not thoughts) or _THINKING_STARTS.search(reply) else reply.strip()
+
+
+def standing_boxes(solution: str) -> list[str]:
+    """Each different answer that a solution boxes and does not take back, as it is written there."""
+    written = list(boxes(solution))
+    marks = [box for box in written if trim(tidy(box.text))] or written
+    answers = {trim(tidy(text)): text for text in _standing(solution, marks)}
+    return [answers[each] for each in _distinct(list(answers))]
+
+
+def extract(reply: str, reader: Reader, marked_only: bool = False) -> str | None:
+    """The reply's answer in tidy notation, or None if it gives none."""
+    reply, *later = _NEXT_QUESTION.split(_END_TOKEN.sub("\n", reply), maxsplit=2)
+    found = _marked(reply, reader) or ([] if marked_only else _unmarked(reply, reader))
+    # If nothing was answered yet, that "next" question restated the one asked.
+    if not found and later and not marked_only:
         found = _settle(later[0], _boxed(later[0]))
     return _join(found) if found else None
 
 
-def _marked(reply: str, read: Reader) -> list[str]:
-    """The answer in a box, else after ####, else after words like "the answer is"."""
+def _marked(reply: str, reader: Reader) -> list[str]:
+    """The answer in a box or JSON field, else after ####, else after words like "the answer is"."""
     reply = _before_invented_question(reply)
     if found := _settle(reply, _boxed(reply)):
         return found
     text = tidy(_CALCULATOR_NOTE.sub("", reply))
-    return _settle(text, list(_announced(text, _HASHES, read))) or _settle(
-        text, list(_announced(text, _ANNOUNCEMENT, read))
+    return _settle(text, list(_announced(text, _HASHES, reader))) or _settle(
+        text, list(_announced(text, _ANNOUNCEMENT, reader))
     )
 
 
@@ -81,14 +104,17 @@ def _before_invented_question(reply: str) -> str:
 
 
 def _boxed(reply: str) -> list[Mark]:
-    return [box._replace(text=text) for box in boxes(reply) if (text := trim(tidy(box.text)))]
+    marks = list(boxes(reply)) or [
+        Mark(field[1] or field[2], *field.span()) for field in _ANSWER_FIELD.finditer(reply)
+    ]
+    return [mark._replace(text=text) for mark in marks if (text := trim(tidy(mark.text)))]
 
 
-def _announced(text: str, pattern: re.Pattern[str], read: Reader) -> Iterator[Mark]:
+def _announced(text: str, pattern: re.Pattern[str], reader: Reader) -> Iterator[Mark]:
     for marker, following in zip_longest(markers := list(pattern.finditer(text)), markers[1:]):
         section = text[marker.end() : following.start() if following else None]
         sentence, rest = _statement(section)
-        if (found := read(sentence, True)) and not _only_leads_in(marker[0], sentence, rest):
+        if (found := reader.read(sentence, True)) and not _only_leads_in(marker[0], sentence, rest):
             yield Mark(_join(found), marker.start(), marker.end() + len(section) - len(rest))
 
 
@@ -109,26 +135,28 @@ def _only_leads_in(marker: str, sentence: str, rest: str) -> bool:
 
 def _settle(text: str, marks: list[Mark]) -> list[str]:
     """Every marked answer that was not taken back, and any alternative tacked on to the last."""
-    if not marks:
-        return []
-    standing = [marks[0].text]
+    return _standing(text, marks) + _afterthought(text[marks[-1].end :]) if marks else []
+
+
+def _standing(text: str, marks: list[Mark]) -> list[str]:
+    standing = [mark.text for mark in marks[:1]]
     for earlier, mark in pairwise(marks):
         if _RETRACTION.search(text, earlier.end, mark.start + len("answer")):
             standing.clear()
         standing.append(mark.text)
-    return standing + _afterthought(text[marks[-1].end :])
+    return standing
 
 
 def _afterthought(rest: str) -> list[str]:
     """The 41 of "... Or maybe 41."."""
     if match := _AFTERTHOUGHT.match(rest):
         offer = trim(tidy(_FILLER.sub("", _SENTENCE_END.split(match["offer"])[0]))).rstrip("?")
-        if read_number(offer) or len(offer) == 1:
+        if read_number(offer) or len(offer.strip("()")) == 1:
             return [offer]
     return []
 
 
-def _unmarked(reply: str, read: Reader) -> list[str]:
+def _unmarked(reply: str, reader: Reader) -> list[str]:
     """A bare answer that opens the reply, else its only bold number, else its last statement."""
     text = _STEP_LABEL.sub("", tidy(_CALCULATOR_NOTE.sub("", reply)))
     if "1" in _ITEM_NUMBER.findall(text):
@@ -137,24 +165,26 @@ def _unmarked(reply: str, read: Reader) -> list[str]:
     if len(lines) > 1 and lines[-1].rstrip().endswith("?"):
         lines.pop()  # the facts of an invented question are no answer either
     sentences = [sentence.strip() for sentence in _SENTENCE_END.split("\n".join(lines))]
-    stated = [(sentence, found) for sentence in sentences if (found := read(sentence, False))]
+    stated = [(sentence, found) for sentence in sentences if (found := reader.read(sentence, False))]
     stated = [(s, found) for s, found in stated if not s.endswith("?") or _AFTERTHOUGHT.match(s)]
     if not stated:
         return []
-    chosen = _choose([sentence for sentence, _ in stated], _is_bare(sentences[0], read))
+    chosen = _choose([sentence for sentence, _ in stated], _is_bare(sentences[0], reader), reader)
     sentence, found = stated[chosen]
     rivals = [
         candidate
         for index, (other, offered) in enumerate(stated)
         if (index == chosen + 1 and _AFTERTHOUGHT.match(other))
         or (index == chosen - 1 and _AFTERTHOUGHT.match(sentence))
-        or (abs(index - chosen) == 1 and _are_parallel(sentence, other, read))
+        or (abs(index - chosen) == 1 and _are_parallel(sentence, other, reader))
         for candidate in offered
     ]
     return rivals + found
 
 
-def _choose(sentences: list[str], opens_bare: bool) -> int:
+def _choose(sentences: list[str], opens_bare: bool, reader: Reader) -> int:
+    if conclusions := [index for index, sentence in enumerate(sentences) if reader.concludes(sentence)]:
+        return conclusions[-1]
     if opens_bare and not any(_RETRACTION.search(sentence) for sentence in sentences):
         return 0
     bold = [index for index, sentence in enumerate(sentences) if bold_numbers(sentence)]
@@ -163,16 +193,16 @@ def _choose(sentences: list[str], opens_bare: bool) -> int:
     return len(sentences) - 1
 
 
-def _is_bare(sentence: str, read: Reader) -> bool:
+def _is_bare(sentence: str, reader: Reader) -> bool:
     """Whether the sentence is an answer and nothing more."""
-    if sentence.endswith((":", "?", "!")) or len(sentence.split()) > 3 or not read(sentence, False):
+    if sentence.endswith((":", "?", "!")):
         return False
-    return bool(read_number(trim(sentence))) if read is numbers else len(sentence.split()) == 1
+    return reader.is_bare(sentence) and bool(reader.read(sentence, False))
 
 
-def _are_parallel(first: str, second: str, read: Reader) -> bool:
+def _are_parallel(first: str, second: str, reader: Reader) -> bool:
     """Whether two sentences are entries of one list: "It is 41. It is 42." Steps of working are not."""
-    if _is_bare(first, read) and _is_bare(second, read):
+    if _is_bare(first, reader) and _is_bare(second, reader):
         return True
     if "=" in first:  # the same sum twice
         posed = first.rpartition("=")[0]
@@ -181,9 +211,14 @@ def _are_parallel(first: str, second: str, read: Reader) -> bool:
 
 
 def _join(candidates: list[str]) -> str:
-    """One answer if all are spellings of the same, else their list."""
+    return ", ".join(_distinct(candidates))
+
+
+def _distinct(candidates: list[str]) -> list[str]:
+    """One answer if all are spellings of the same number, else each once."""
     distinct = list(dict.fromkeys(candidates))
-    last, *others = (read_number(candidate) for candidate in reversed(distinct))
-    if last and all(other and other.equals(last) for other in others):
-        return distinct[-1]
-    return ", ".join(distinct)
+    if len(distinct) > 1:
+        last, *others = (read_number(candidate) for candidate in reversed(distinct))
+        if last and all(other and other.equals(last) for other in others):
+            return distinct[-1:]
+    return distinct

@@ -1,26 +1,29 @@
-"""Whether a response's final answer is the gold one."""
+"""Whether a response's final answer is the gold one: the grader behind `grade`, `eval` and `rl`."""
 
 import logging
-import math
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 
 from posttrain.core.errors import UserError
-from posttrain.rewards import sentences, symbolic
-from posttrain.rewards.extract import Reader, extract
-from posttrain.rewards.notation import boxes, tidy, trim
-from posttrain.rewards.plain import MAX_ANSWER_CHARACTERS, Number, read_number
+from posttrain.rewards import compare, sentences
+from posttrain.rewards.extract import after_thinking, extract
+from posttrain.rewards.gold import final_answers, gold_answer
+from posttrain.rewards.literals import BRACKETED, literal_kind
+from posttrain.rewards.notation import tidy, trim
+from posttrain.rewards.options import Options, letter_in
+from posttrain.rewards.plain import MAX_ANSWER_CHARACTERS
+from posttrain.rewards.scripts import standardised
+from posttrain.rewards.structured import find_json, json_value, unfenced
+from posttrain.rewards.words import normalised
 
 logger = logging.getLogger(__name__)
 
-_STATED_GOLD = re.compile(r"(?:\banswer is\b:?|^(?:final )?answer:|^A:)", re.I | re.M)
-_CHOICE = re.compile(r"\(?([A-H])\)?")
-_WORDS = re.compile(r"(?=.*?[^\W\d_]{3}|(?i:no)$)(?:[^\W_]|[ ',.]|(?<=[a-z]{2})-)++")
-_ARTICLE = re.compile(r"^(?:the|an?) ")
-_NAME = re.compile(r"([a-zA-Z]) ?=")
-_SEVERAL = re.compile(r"[;<>]|, |,[^\d]|\b(?:or|and)\b|=.*,.*=")
-_BEYOND_ARITHMETIC = re.compile(r"[\^!]|sqrt|\\(?!times|cdot|div|frac)[a-zA-Z]")
-_TRAILING_UNIT = re.compile(r"(?<=[\d}i]) (?!(?:pi|sqrt)\b)[a-z]{2,}+(?: [a-z]{2,}+)?(?:\^[23])?$")
+_MATCHES = ("auto", "math", "exact", "choice")
+_LETTER = re.compile(r"\(?[A-Z]\)?|\([a-z]\)")
+_INTERVAL = re.compile(r"\[-?[\d.]++, ?-?[\d.]++\]")
+_OPENING = re.compile(r"[\s*]*+(?:(?:the )?(?:final |correct )?(?:answer|option)(?: is)?\b[\s:*]*+)?", re.I)
 
 
 @dataclass(frozen=True)
@@ -30,82 +33,106 @@ class Grade:
     timed_out: bool = False
 
 
+def grade(
+    response: str,
+    answer: str | int | float,
+    *,
+    match: str = "auto",
+    choices: Sequence[str] = (),
+    thinking: bool = False,
+) -> Grade:
+    """Grade a response against a gold answer, or a worked solution that holds one. Safe from any thread.
+
+    `match` is auto, math, exact or choice. `choices` are the options' texts. `thinking` says that the prompt
+    opened a <think> block, so a response that never closes it has no answer.
+    """
+    grade_reply = _grader(answer, match, tuple(map(str, choices)))
+    reply = after_thinking(response, thinking)
+    return grade_reply(reply) if reply else Grade(False, None)
+
+
 def final_answer(gold: str | int | float | None) -> str:
-    """A gold answer without the worked solution around it; empty if there is none."""
-    if gold is None or (isinstance(gold, float) and math.isnan(gold)):
-        return ""
-    answer = str(gold).strip()
-    last_line = answer.rpartition("\n")[2]
-    if "####" in last_line:
-        answer = last_line.rpartition("####")[2]
-    if found := list(boxes(answer)):
-        answer = found[-1].text
-    elif "####" in answer:
-        answer = answer.rpartition("####")[2].strip().partition("\n")[0]
-    elif _STATED_GOLD.search(last_line):
-        answer = _STATED_GOLD.split(answer)[-1].rstrip(". ")
-    return answer.strip() if trim(tidy(answer)) else ""
+    return gold_answer(gold)
 
 
-def grade_math(response: str, answer: str | int | float) -> Grade:
-    """Grade a response against a gold answer, or a worked solution that holds one. Safe from any thread."""
-    gold = trim(tidy(final_answer(answer)))
-    if not gold:
+def grade_exact(response: str, gold: str) -> Grade:
+    return grade(response, gold, match="exact")
+
+
+def grade_choice(response: str, gold: str, choices: Sequence[str]) -> Grade:
+    return grade(response, gold, match="choice", choices=choices)
+
+
+@lru_cache(maxsize=1024, typed=True)  # the samples of a group share their gold answer
+def _grader(answer: str | int | float, match: str, choices: tuple[str, ...]) -> Callable[[str], Grade]:
+    """The way of grading that suits a gold answer."""
+    if match not in _MATCHES:
+        raise UserError(f"match must be one of {', '.join(_MATCHES)}, not {match!r}.")
+    written = gold_answer(answer, "exact" if match == "exact" else "auto")
+    if not written:
         raise UserError("The gold answer is empty, so nothing can match it. Fill it in or remove the row.")
-    if trim(tidy(response)) == gold:
-        return Grade(True, gold)
-    given = extract(response, _reader(gold))
-    if given is None:
-        return Grade(False, None)
-    try:
-        return Grade(_matches(given, gold), given)
-    except TimeoutError:
-        logger.warning("Comparing %.60r with %.60r passed the time limit; it counts as wrong.", given, gold)
-        return Grade(False, given, timed_out=True)
+    gold = _tidied(written)
+    if match == "choice" or (match == "auto" and choices) or (match != "exact" and _LETTER.fullmatch(gold)):
+        options = Options(choices)
+        letter = options.named(gold) or letter_in(gold)
+        if not letter or letter not in options.letters:
+            raise UserError(f"The gold answer {written[:60]!r} is not the letter or text of an option.")
+        return partial(_grade_choice, options, letter)
+    if json_value(written) is not None:
+        return partial(_grade_json, written, match)
+    if match == "exact":
+        return partial(_grade_exact, written)
+    golds = tuple(map(_tidied, final_answers(answer)))
+    return partial(_grade_value, golds, compare.reader_for(gold))
 
 
-def _reader(gold: str) -> Reader:
-    if _gold_number(gold):
-        return sentences.numbers
-    return sentences.choices if _CHOICE.fullmatch(gold) else sentences.phrases
+def _tidied(text: str) -> str:
+    return trim(tidy(standardised(text)))
 
 
-def _matches(given: str, gold: str) -> bool:
-    if given == gold:
-        return True
+def _grade_choice(options: Options, gold: str, reply: str) -> Grade:
+    letter = options.picked(standardised(reply))
+    return Grade(letter == gold, letter)
+
+
+def _grade_json(gold: str, match: str, reply: str) -> Grade:
+    # [1, 2] is also an interval, which a worked solution may write as an inequality.
+    if match != "exact" and _INTERVAL.fullmatch(gold) and not unfenced(reply).startswith("["):
+        return _grade_value((gold,), sentences.FORMULAS, reply)
+    given = find_json(reply, gold[0])
+    return Grade(given is not None and json_value(given) == json_value(gold), given)
+
+
+def _grade_exact(gold: str, reply: str) -> Grade:
+    """The marked answer, or else the whole first line, must be the gold: a list of guesses earns nothing."""
+
+    def words(text: str) -> str:
+        return normalised(_tidied(text) or text)
+
+    line = _OPENING.sub("", reply, count=1).partition("\n")[0]
+    given = extract(standardised(reply), sentences.PHRASES, marked_only=True) or line
+    if words(line) == words(gold) and words(line).startswith(words(given)):
+        given = line  # its first sentence ended early, as in "Answer: J. K. Rowling"
+    correct = words(given) == words(gold)
+    if literal_kind(_tidied(gold)) is BRACKETED:  # these brackets are a sign, not punctuation
+        correct = correct and BRACKETED.matches(_tidied(given), _tidied(gold))
+    return Grade(correct, words(given) or None)
+
+
+def _grade_value(golds: tuple[str, ...], reader: sentences.Reader, reply: str) -> Grade:
+    reply, gold = standardised(reply), ", ".join(golds)
+    given = gold if trim(tidy(reply)) == gold else extract(reply, reader)
+    if given is None or given == gold:
+        return Grade(given is not None, given)
     if max(len(given), len(gold)) > MAX_ANSWER_CHARACTERS:
         logger.warning(
             "The answer %.40r... is over %d characters, so it counts as wrong.",
             max(given, gold, key=len),
             MAX_ANSWER_CHARACTERS,
         )
-        return False
-    if number := _gold_number(gold):
-        return _matches_number(given, gold, number)
-    if choice := _CHOICE.fullmatch(gold):
-        return set(sentences.choices(given, True)) == {choice[1]}
-    if _WORDS.fullmatch(gold) and not re.search(r"\d,| (?:and|or) -?\d", gold):
-        return _ARTICLE.sub("", given.casefold()) == _ARTICLE.sub("", gold.casefold())
-    return symbolic.equivalent(_TRAILING_UNIT.sub("", given), _TRAILING_UNIT.sub("", gold))
-
-
-def _gold_number(gold: str) -> Number | None:
-    """The gold's value if it is a plain number, with or without a name: "5" or "x = 5"."""
-    name = _NAME.match(gold)
-    return read_number(gold[name.end() :].strip() if name else gold)
-
-
-def _matches_number(given: str, gold: str, expected: Number) -> bool:
-    names = {name[1] for text in (given, gold) if (name := _NAME.match(text))}
-    if len(names) > 1 or _SEVERAL.search(given):
-        return False
-    result = given.rpartition("=")[2].strip()
-    if number := read_number(result):
-        return number.equals(expected)
-    # 2^{10} is a way to write 1024, but 23 \times 17 leaves to the grader the sum that was set.
-    if not _BEYOND_ARITHMETIC.search(result):
-        return False
-    return symbolic.equivalent(_TRAILING_UNIT.sub("", result), str(expected.value))
-
-
-grade = grade_math
+        return Grade(False, given)
+    try:
+        return Grade(compare.matches_all(given, golds) if golds[1:] else compare.matches(given, gold), given)
+    except TimeoutError:
+        logger.warning("Comparing %.60r with %.60r passed the time limit; it counts as wrong.", given, gold)
+        return Grade(False, given, timed_out=True)

@@ -12,10 +12,12 @@ _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*+\{| ++(?P<bare>[^\s${}]++))")
 _BRACE = re.compile(r"\\.|[{}]")
 _SYMBOLS = str.maketrans(
     {"−": "-", "–": "-", "×": r" \times ", "÷": r" \div ", "·": r" \cdot ", "π": r"\pi ", "∞": r"\infty "}
-    | {"±": r" \pm ", "≤": r" \le ", "≥": r" \ge ", "≈": "=", "²": "^2", "³": "^3", "’": "'", "\xa0": " "}
-    | {"½": " 1/2", "⅓": " 1/3", "⅔": " 2/3", "¼": " 1/4", "¾": " 3/4", "⁄": "/", "\u202f": " "}
-    | dict.fromkeys("€£¥₹¢°`\u200b\ufeff", "")
+    | {"±": r" \pm ", "≤": r" \le ", "≥": r" \ge ", "≠": r" \ne ", "≈": "=", "²": "^2", "³": "^3", "’": "'"}
+    | {"½": " 1/2", "⅓": " 1/3", "⅔": " 2/3", "¼": " 1/4", "¾": " 3/4", "⁄": "/"}
+    | dict.fromkeys("€£¥₹¢°`", "")
 )
+_FONT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm)|mbox) ?\{([^{}]*+)\}"
+_MATRIX = re.compile(r"\\begin\{(\w?matrix|array|cases)\}.{0,1000}?\\end\{\1\}", re.S)
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -24,7 +26,8 @@ _REWRITES = [
         (r"\{,\}|(?<=\d)\\,(?=\d{3})", ","),
         (r"(?<!\\)\\[,;: ]|\\q?quad|~", " "),
         (r"\^ ?(?:\\circ|\{\\circ\})|\\degree", ""),
-        (r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm)|mbox) ?\{([^{}]*+)\}", r" \1"),
+        (_FONT, r" \1"),
+        (_FONT, r" \1"),  # one font may be set inside another
         (r"\\[dtc]?frac ?", r"\\frac"),
         (r"\} \{", "}{"),
         (r"\\frac(\d) ?(?=[\d{])", r"\\frac{\1}"),
@@ -68,7 +71,7 @@ def boxes(text: str) -> Iterator[Mark]:
 
 def tidy(text: str) -> str:
     """Text without maths delimiters, fonts, spacing, currency and degree signs. Bold marks stay."""
-    text = text.translate(_SYMBOLS)
+    text = _MATRIX.sub(lambda matrix: matrix[0].replace("\n", " "), text.translate(_SYMBOLS))
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     return text

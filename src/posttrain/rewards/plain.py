@@ -4,15 +4,19 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 
+from posttrain.rewards.scripts import NON_LATIN
+
 MAX_ANSWER_CHARACTERS = 1000
 
 _SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})++(?!\d)|\d++)"
+# Digits are grouped in threes, or in twos and a three as in India.
+_DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})++(?!\d)|[1-9]\d?(?:,\d\d(?=,)){1,2},\d{3}(?![\d,])|\d++)"
 _DECIMAL = rf"(?:{_DIGITS}(?:\.\d++)?|\.\d++)"
 # Words that change a number's value or offer another. Any other word after a number is taken for its unit.
-_NOT_UNITS = "or|and|not|pi|sqrt|squared|cubed|factorial|sin|cos|tan|ln|log|" + "|".join(_SCALES)
+_NOT_UNITS = "or|oder|ou|and|not|pi|sqrt|squared|cubed|factorial|sin|cos|tan|ln|log|" + "|".join(_SCALES)
 _UNIT = rf"""
-    (?: [ /-] (?!(?:{_NOT_UNITS})\b) (?:[^\W\d_]{{2,}}+) | [ ][mgshl]\b | (?<=[a-z])(?:/[a-z]|[ ]a)\b
+    (?: [ /][{NON_LATIN}]++
+      | [ /-] (?!(?:{_NOT_UNITS})\b) (?:[^\W\d_]{{2,}}+) | [ ][mgshl]\b | (?<=[a-z])(?:/[a-z]|[ ]a)\b
       | [ ]?(?:[kcm]m|[km]g|ml|ft|lbs?|oz|mph|hrs?|mins?|st|nd|rd|th)\b )
     \.? (?:\^[23]|\^\{{[23]\}})?
 """

@@ -8,17 +8,23 @@ from typing import Any, overload
 from posttrain import rewards
 from posttrain.core import progress
 from posttrain.core.errors import UserError
-from posttrain.core.settings import Settings, command
+from posttrain.core.settings import command
 from posttrain.core.statistics import Interval, wilson_interval, with_interval
 from posttrain.data import load_responses
 from posttrain.rewards import Grade
+from posttrain.settings.common import EncodingSettings
+from posttrain.settings.task import Match
 
 
-class GradeSettings(Settings):
+class GradeSettings(EncodingSettings):
     file: str
     """A table whose rows hold `response` and `answer`: JSONL, JSON, CSV or Parquet."""
     column: tuple[str, ...] = ()
     """Where a role is under another name, as in `response=output` or `answer=gold`."""
+    match: Match = "auto"
+    """How answers are graded, as in `eval`."""
+    thinking: bool = False
+    """The prompts opened a <think> block, so a response that never closes it has no answer."""
 
 
 @dataclass(frozen=True)
@@ -48,15 +54,20 @@ class GradeResult:
 @command(GradeSettings)
 def grade_file(settings: GradeSettings) -> GradeResult:
     """Grade every row of a file."""
-    rows = load_responses(settings.file, settings.column)
+    rows = load_responses(settings.file, settings.column, settings.encoding)
     graded: dict[int, Grade] = {}
     with progress.task("Grading", total=len(rows)) as task:
         for index, row in enumerate(rows):
-            if row.answer is not None and rewards.final_answer(row.answer):
-                graded[index] = rewards.grade(row.response, row.answer)
+            is_visual = settings.match == "auto" and row.has_image and not row.choices
+            match = "exact" if is_visual else settings.match
+            if row.answer is not None and rewards.gold_answer(row.answer, match):
+                graded[index] = rewards.grade(
+                    row.response, row.answer, match=match, choices=row.choices, thinking=settings.thinking
+                )
             task.advance()
     if not graded:
-        raise UserError(f"No row of {settings.file} has a gold answer. Name them with --column answer=NAME.")
+        wanted = "an option's letter as its gold answer" if settings.match == "choice" else "a gold answer"
+        raise UserError(f"No row of {settings.file} has {wanted}. Name them with --column answer=NAME.")
 
     correct = sum(result.correct for result in graded.values())
     return GradeResult(
@@ -72,10 +83,23 @@ def grade_file(settings: GradeSettings) -> GradeResult:
 
 
 @overload
-def grade(response: str, answer: str | int | float) -> Grade: ...
+def grade(
+    response: str,
+    answer: str | int | float,
+    *,
+    match: Match = ...,
+    choices: Sequence[str] = ...,
+    thinking: bool = ...,
+) -> Grade: ...
 @overload
 def grade(
-    file: str | Path = ..., *, column: str | Sequence[str] = ..., config: str | Path | None = ...
+    file: str | Path = ...,
+    *,
+    column: str | Sequence[str] = ...,
+    match: Match = ...,
+    thinking: bool = ...,
+    encoding: str | None = ...,
+    config: str | Path | None = ...,
 ) -> GradeResult: ...
 def grade(*arguments: Any, **keywords: Any) -> Grade | GradeResult:
     """`grade(response, answer)` grades one response. `grade(file, column=...)` is the command."""
