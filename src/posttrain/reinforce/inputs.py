@@ -36,4 +36,6 @@ def read_problems(settings: TaskSettings, source: str, split: Split) -> ProblemS
 
 
 def read_reward(settings: TaskSettings) -> Reward | None:
-    return load_reward(settings.reward) if settings.reward else None
+    if not settings.reward:
+        return None
+    return load_reward(settings.reward, settings.reward_weight, settings.reward_timeout)

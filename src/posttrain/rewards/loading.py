@@ -1,93 +1,119 @@
-"""From `--reward FILE.py:FUNCTION` to a Reward."""
+"""From each `--reward` and its weight to one Reward, their sum."""
 
 import hashlib
-import inspect
-import sys
+import json
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from types import ModuleType
+from statistics import mean
+from typing import Any
 
 from posttrain.core.errors import UserError
 from posttrain.core.paths import expanded
-from posttrain.core.streams import stdout_sent_to_stderr
-from posttrain.rewards.reward import Reward
-from posttrain.rewards.styles import TRL_ARGUMENTS, TrlReward, VerlReward
-from posttrain.rewards.user_code import UserFunction, describe
-
-_DEFAULT_NAME = "compute_score"
-_SIGNATURES = (
-    "Write it as f(completions, **kwargs), like TRL, or as "
-    "f(data_source, solution_str, ground_truth, extra_info), like verl."
-)
+from posttrain.rewards.hosting import Host
+from posttrain.rewards.reward import Attempt, Reward, Scores
+from posttrain.rewards.styles import VERL_DEFAULT_NAME, Style, Verdict, finite, style_of
+from posttrain.rewards.user_code import Address, Failure
 
 
-def load_reward(spec: str) -> Reward:
-    """The function that "FILE.py:FUNCTION" names."""
-    file, colon, name = spec.rpartition(":")
-    if not colon or spec.endswith(".py"):
-        file, name = spec, _DEFAULT_NAME
-    return _adapt(_load_function(expanded(file).absolute(), name))
-
-
-def _load_function(path: Path, name: str) -> UserFunction:
+def load_reward(
+    spec: str | Sequence[str], weights: Sequence[float] | None = None, timeout: float = 600.0
+) -> Reward:
+    """The weighted sum of the functions that each "FILE.py:FUNCTION" or "MODULE:FUNCTION" names."""
+    addresses = [_address(each) for each in ([spec] if isinstance(spec, str) else spec)]
+    host = Host(timeout, "--reward-timeout")
     try:
-        source = path.read_bytes()
+        styles = [style_of(host.load(address)) for address in addresses]
+    except BaseException:
+        host.close()
+        raise
+    terms = zip(_names(addresses), weights or [1.0] * len(styles), styles, strict=True)
+    return _Sum(host, [_Term(name, float(weight), style) for name, weight, style in terms])
+
+
+@dataclass(frozen=True)
+class _Term:
+    name: str
+    weight: float
+    style: Style
+
+
+class _Sum:
+    def __init__(self, host: Host, terms: Sequence[_Term]) -> None:
+        self._host, self._terms = host, terms
+        functions = [term.style.function for term in terms]
+        facts = [
+            [function.address.name, term.weight, function.digest, function.imported]
+            for term, function in zip(terms, functions, strict=True)
+        ]
+        self.digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+        self.released_digest = functions[0].digest if [term.weight for term in terms] == [1] else None
+
+    def __call__(self, attempts: Sequence[Attempt], step: int, max_steps: int, **state: Any) -> Scores:
+        if not attempts:
+            return Scores([], parts={term.name: [] for term in self._terms})
+        state |= {"global_step": step, "max_steps": max_steps}
+        calls = [[(t.style.function, each) for each in t.style.calls(attempts, state)] for t in self._terms]
+        replies = iter(self._host.call_each([call for own in calls for call in own]))
+        verdicts, series = {}, defaultdict(list)
+        for term, own in zip(self._terms, calls, strict=True):
+            verdicts[term.name], logged = term.style.read(list(islice(replies, len(own))), len(attempts))
+            for name, value in logged:
+                if (number := finite(value)) is not None:
+                    series[self._own(term, name, "/")].append(number)
+        totals = [self._total(row) for row in zip(*verdicts.values(), strict=True)]
+        return Scores(
+            values=[finite(total) for total in totals],
+            failures=[total.reason for total in totals if isinstance(total, Failure)],
+            metrics={name: mean(numbers) for name, numbers in series.items()},
+            parts={name: [finite(verdict) for verdict in own] for name, own in verdicts.items()},
+        )
+
+    def close(self) -> None:
+        self._host.close()
+
+    def _total(self, verdicts: Sequence[Verdict]) -> float | Failure:
+        """A function that abstains is left out. One that fails is not, or the rest alone would be learned."""
+        scores, reasons = [], []
+        for term, verdict in zip(self._terms, verdicts, strict=True):
+            if isinstance(verdict, float):
+                scores.append(term.weight * verdict)
+            elif isinstance(verdict, Failure):
+                return Failure(self._own(term, verdict.reason, ": "))
+            else:
+                reasons.append(self._own(term, verdict.reason, ": "))
+        if not scores:
+            return Failure("; ".join(reasons))
+        total = finite(sum(scores))
+        return Failure("the weighted sum is not finite") if total is None else total
+
+    def _own(self, term: _Term, text: str, separator: str) -> str:
+        """The text, after the function's name if there are several."""
+        return f"{term.name}{separator}{text}" if len(self._terms) > 1 else text
+
+
+def _address(spec: str) -> Address:
+    where, colon, name = spec.rpartition(":")
+    if not colon or spec.endswith(".py"):
+        where, name = spec, VERL_DEFAULT_NAME
+    path = expanded(where).absolute()
+    try:
+        path.open("rb").close()
     except OSError as error:
+        if colon and not where.endswith(".py") and all(map(str.isidentifier, where.split("."))):
+            return Address(where, name, Path.cwd())
         raise UserError(
             f"Cannot read the reward file {path}: {error.strerror}. Give --reward FILE.py:FUNCTION."
         ) from error
-    digest = hashlib.sha256(source).hexdigest()
-    module = _run_module(source, path, f"posttrain_reward_{digest[:16]}")
-    function = getattr(module, name, None)
-    if function is None:
-        defined = [
-            key
-            for key, value in vars(module).items()
-            if inspect.isfunction(value) and value.__module__ == module.__name__
-        ]
-        raise UserError(
-            f"{path} has no function {name!r}. It defines: {', '.join(defined) or 'none'}. "
-            "Give --reward FILE.py:FUNCTION."
-        )
-    if inspect.isclass(function) or not callable(function):
-        raise UserError(f"{path}: {name} is not a function. {_SIGNATURES}")
-    try:
-        return UserFunction(function, name, path, digest, inspect.signature(function))
-    except ValueError as error:
-        raise UserError(f"{path}: the parameters of {name} cannot be read. {_SIGNATURES}") from error
+    return Address(path, name, Path.cwd())
 
 
-def _run_module(source: bytes, path: Path, name: str) -> ModuleType:
-    """Run the very bytes that were hashed; an import could pick up stale bytecode instead."""
-    folder = str(path.resolve().parent)
-    if folder not in sys.path:
-        sys.path.insert(0, folder)  # for good: the function may import its siblings only when called
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
-    try:
-        with stdout_sent_to_stderr():
-            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-    except (Exception, SystemExit) as error:
-        del sys.modules[name]
-        raise UserError(
-            f"The reward file {path} failed to load. {describe(error, path)}. "
-            "Fix the file, or install what it imports."
-        ) from error
-    return module
-
-
-def _adapt(function: UserFunction) -> Reward:
-    parameters = function.signature.parameters
-    kinds = {parameter.kind for parameter in parameters.values()}
-    if inspect.Parameter.POSITIONAL_ONLY not in kinds:
-        if "solution_str" in parameters or "solution_strs" in parameters:
-            return VerlReward(function, batched="solution_strs" in parameters)
-        if any(name in parameters for name in TRL_ARGUMENTS):
-            return TrlReward(function)
-        if inspect.Parameter.VAR_KEYWORD in kinds:  # only the name is left to go by
-            if function.name == _DEFAULT_NAME:
-                return VerlReward(function, batched=False)
-            if not function.required:
-                return TrlReward(function)
-    raise UserError(
-        f"{function.path}: cannot call {function.name}{function.signature} as a reward. {_SIGNATURES}"
-    )
+def _names(addresses: Sequence[Address]) -> list[str]:
+    """What each is logged as: the function's name, with a number after a repeated one."""
+    names, seen = [], Counter[str]()
+    for address in addresses:
+        seen[address.name] += 1
+        names.append(address.name if seen[address.name] == 1 else f"{address.name}-{seen[address.name]}")
+    return names

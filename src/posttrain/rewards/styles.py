@@ -3,91 +3,130 @@
 import logging
 import math
 import reprlib
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from statistics import mean
+from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 from posttrain.core.errors import UserError
-from posttrain.rewards.reward import Attempt, Scores
-from posttrain.rewards.user_code import Failure, UserFunction
+from posttrain.rewards.reward import Attempt
+from posttrain.rewards.user_code import Failure, Recorder, Reply, UserFunction
 
 logger = logging.getLogger(__name__)
 
+VERL_DEFAULT_NAME = "compute_score"
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids")
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 VERL_BATCH_ARGUMENTS = tuple(f"{name}s" for name in VERL_ARGUMENTS)
 _GOLD_NAMES = ("answer", "solution", "ground_truth")
 
 
-class TrlReward:
+@dataclass(frozen=True)
+class Abstention:
+    """None or NaN, by which a function says that it does not apply to a response."""
+
+    reason: str
+
+
+Verdict = float | Abstention | Failure
+Logged = list[tuple[str, Any]]
+
+
+class Style(Protocol):
+    function: UserFunction
+
+    def calls(self, attempts: Sequence[Attempt], state: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """The arguments of each call that the batch needs."""
+
+    def read(self, replies: Sequence[Reply], count: int) -> tuple[list[Verdict], Logged]:
+        """From the replies to those calls, a verdict on each attempt, and the figures that were logged."""
+
+
+def style_of(function: UserFunction) -> Style:
+    parameters, address = function.parameters, function.address
+    if not function.has_positional_only:
+        if "solution_str" in parameters or "solution_strs" in parameters:
+            return VerlStyle(function, batched="solution_strs" in parameters)
+        if any(name in parameters for name in TRL_ARGUMENTS):
+            return TrlStyle(function)
+        if function.takes_any_keyword:  # only the name is left to go by
+            if address.name == VERL_DEFAULT_NAME:
+                return VerlStyle(function, batched=False)
+            if not function.required:
+                return TrlStyle(function)
+    raise UserError(
+        f"{address.module}: cannot call {address.name}{function.signature} as a reward. Write it as "
+        "f(completions, **kwargs), like TRL, or as f(data_source, solution_str, ground_truth, extra_info), "
+        "like verl."
+    )
+
+
+class TrlStyle:
     """`f(prompts=, completions=, completion_ids=, **columns)`, once a batch."""
 
     def __init__(self, function: UserFunction) -> None:
-        self.digest = function.digest
-        self._function = function
+        self.function = function
         self._unrecorded: set[str] = set()
 
-    def __call__(self, attempts: Sequence[Attempt], step: int, max_steps: int) -> Scores:
-        if not attempts:
-            return Scores([])
-        logged: list[tuple[str, Any]] = []
+    def calls(self, attempts: Sequence[Attempt], state: Mapping[str, Any]) -> list[dict[str, Any]]:
         columns = self._columns(attempts)
         arguments = columns | {
             "prompts": [deepcopy(attempt.prompt) for attempt in attempts],
             "completions": [_completion(attempt) for attempt in attempts],
             "completion_ids": [list(attempt.token_ids) for attempt in attempts],
-            "trainer_state": SimpleNamespace(global_step=step, max_steps=max_steps),
-            "log_metric": lambda name, value: logged.append((name, value)),
-            "log_extra": self._log_extra,
+            "trainer_state": SimpleNamespace(**state),
+            "log_metric": Recorder(("name", "value")),
+            "log_extra": Recorder(("column", "values")),
         }
-        if missing := [name for name in self._function.required if name not in arguments]:
+        if missing := [name for name in self.function.required if name not in arguments]:
+            address = self.function.address
             raise UserError(
-                f"{self._function.path}: {self._function.name} takes {', '.join(missing)}, but the data's "
+                f"{address.module}: {address.name} takes {', '.join(missing)}, but the data's "
                 f"columns are: {', '.join(columns) or 'none'}. Rename the parameter or add the column."
             )
-        [returned] = self._function.call_each([arguments])
-        return _scores(_one_each(returned, len(attempts)), logged)
+        return [arguments]
+
+    def read(self, replies: Sequence[Reply], count: int) -> tuple[list[Verdict], Logged]:
+        [reply] = replies
+        for column in {str(each["column"]) for each in reply.recorded.get("log_extra", [])} - self._unrecorded:
+            self._unrecorded.add(column)
+            logger.warning("The reward's log_extra column %r is not recorded; log_metric values are.", column)
+        logged = [(str(each["name"]), each["value"]) for each in reply.recorded.get("log_metric", [])]
+        return [_verdict(result) for result in _one_each(reply.value, count)], logged
 
     def _columns(self, attempts: Sequence[Attempt]) -> dict[str, Any]:
         names = dict.fromkeys(name for attempt in attempts for name in attempt.columns if name != "prompt")
         columns = {name: [deepcopy(attempt.columns.get(name)) for attempt in attempts] for name in names}
         if any(attempt.answer is not None for attempt in attempts):
             for name in _GOLD_NAMES:
-                if name in self._function.required:
+                if name in self.function.required:
                     columns.setdefault(name, [attempt.answer for attempt in attempts])
         return columns
 
-    def _log_extra(self, column: str, values: Any) -> None:
-        if column not in self._unrecorded:
-            self._unrecorded.add(column)
-            logger.warning("The reward's log_extra column %r is not recorded; log_metric values are.", column)
 
-
-class VerlReward:
+class VerlStyle:
     """`f(data_source=, solution_str=, ground_truth=, extra_info=)` for each attempt, or, if `batched`,
     once with the plural of each name."""
 
     def __init__(self, function: UserFunction, batched: bool) -> None:
-        names = VERL_BATCH_ARGUMENTS if batched else VERL_ARGUMENTS
+        names, address = VERL_BATCH_ARGUMENTS if batched else VERL_ARGUMENTS, function.address
         if unknown := [name for name in function.required if name not in names]:
             raise UserError(
-                f"{function.path}: {function.name} takes {', '.join(unknown)}, but a verl-style function "
+                f"{address.module}: {address.name} takes {', '.join(unknown)}, but a verl-style function "
                 f"is given only {', '.join(names)}. Give the other parameters default values."
             )
-        self.digest = function.digest
-        self._function = function
+        self.function = function
         self._batched = batched
 
-    def __call__(self, attempts: Sequence[Attempt], step: int, max_steps: int) -> Scores:
+    def calls(self, attempts: Sequence[Attempt], state: Mapping[str, Any]) -> list[dict[str, Any]]:
         calls = [_verl_arguments(attempt) for attempt in attempts]
-        if self._batched and calls:
-            batch = {f"{name}s": [call[name] for call in calls] for name in VERL_ARGUMENTS}
-            results = _one_each(self._function.call_each([batch])[0], len(calls))
-        else:
-            results = self._function.call_each(calls)
+        if self._batched:
+            return [{f"{name}s": [call[name] for call in calls] for name in VERL_ARGUMENTS}]
+        return calls
+
+    def read(self, replies: Sequence[Reply], count: int) -> tuple[list[Verdict], Logged]:
+        results = _one_each(replies[0].value, count) if self._batched else [each.value for each in replies]
         extras = [
             (name, value)
             for result in results
@@ -95,7 +134,17 @@ class VerlReward:
             for name, value in result.items()
             if name != "score"
         ]
-        return _scores([_verl_score(result) for result in results], extras)
+        return [_verdict(_verl_score(result)) for result in results], extras
+
+
+def finite(value: Any) -> float | None:
+    if isinstance(value, str | bytes):
+        return None
+    try:
+        number = float(value)
+    except (TypeError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
 
 
 def _completion(attempt: Attempt) -> str | list[dict[str, str]]:
@@ -123,36 +172,19 @@ def _verl_score(result: Any) -> Any:
 
 def _one_each(returned: Any, count: int) -> list[Any]:
     """A batch function's results; the same Failure for every attempt if they cannot be matched up."""
-    if hasattr(returned, "tolist"):  # an array or a tensor
-        returned = returned.tolist()
     if isinstance(returned, Failure):
         return [returned] * count
-    if not isinstance(returned, list | tuple):
+    if not isinstance(returned, list):
         return [Failure(f"the function returned {reprlib.repr(returned)}, not a list of scores")] * count
     if len(returned) != count:
         return [Failure(f"the function returned {len(returned)} scores for {count} responses")] * count
-    return list(returned)
+    return returned
 
 
-def _scores(results: list[Any], logged: list[tuple[str, Any]]) -> Scores:
-    values = [_finite(result) for result in results]
-    failures = [
-        result.reason if isinstance(result, Failure) else f"the function returned {reprlib.repr(result)}"
-        for result, value in zip(results, values, strict=True)
-        if value is None
-    ]
-    series = defaultdict(list)
-    for name, entry in logged:
-        if (number := _finite(entry)) is not None:
-            series[str(name)].append(number)
-    return Scores(values, failures, {name: mean(numbers) for name, numbers in series.items()})
-
-
-def _finite(value: Any) -> float | None:
-    if isinstance(value, str | bytes):
-        return None
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        return None
-    return number if math.isfinite(number) else None
+def _verdict(result: Any) -> Verdict:
+    if isinstance(result, Failure):
+        return result
+    if (number := finite(result)) is not None:
+        return number
+    abstains = result is None or (isinstance(result, float) and math.isnan(result))
+    return (Abstention if abstains else Failure)(f"the function returned {reprlib.repr(result)}")

@@ -1,0 +1,251 @@
+"""A process of its own for users' code, so that nothing which that code does to its process reaches ours.
+
+A request is an importable function and its arguments. The worker runs requests in order on its main thread,
+the only one on which code may set alarms. A function that returns a `Future` is answered when that is done,
+and so runs alongside later requests.
+"""
+
+import itertools
+import json
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import psutil
+
+from posttrain.core.streams import STDERR
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+SLOW_SECONDS = 15.0
+"""A wait that lasts this long is reported, and may be given up."""
+_EXIT_SECONDS = 5.0
+_POLL_SECONDS = 0.2
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
+    f"from {__name__} import serve; serve(*map(int, sys.argv[1:]))"
+)
+
+_is_unwanted: ContextVar[Callable[[], bool]] = ContextVar("is_unwanted", default=lambda: False)
+
+
+class Lost(Exception):
+    """The worker hung or died, and is gone with all that it held. The message continues a sentence."""
+
+
+class TimedOut(Lost):
+    """The worker was killed at the time limit."""
+
+
+class GaveUp(Exception):
+    """A slow request was no longer wanted. The worker is gone."""
+
+
+@contextmanager
+def giving_up_when(is_unwanted: Callable[[], bool]) -> Iterator[None]:
+    """Within the block, a slow wait raises `GaveUp` as soon as the condition holds."""
+    token = _is_unwanted.set(is_unwanted)
+    try:
+        yield
+    finally:
+        _is_unwanted.reset(token)
+
+
+class Worker:
+    """Each start has the folder, environment and `sys.path` that we had when this object was made."""
+
+    def __init__(self) -> None:
+        self._surroundings = Path.cwd(), dict(os.environ), [str(Path(each).absolute()) for each in sys.path]
+        self._process: _Process | None = None
+        self._reported: dict[str, float] = {}
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.popen.poll() is None
+
+    def start(self) -> None:
+        """Start afresh, in place of any earlier process."""
+        self.stop(gently=False)
+        self._process = _Process(*self._surroundings)
+        self._finalizer = weakref.finalize(self, self._process.stop, gently=True)
+
+    def submit(self, function: Callable[..., T | Future[T]], *arguments: object) -> Future[T]:
+        """Send a request, without waiting. Any thread may."""
+        assert self._process, "the worker has not been started"
+        return self._process.submit(pickle.dumps(partial(function, *arguments)))
+
+    def wait(self, request: Future[T], seconds: float, name: str) -> T:
+        """The request's result, or its error. `name` tells the user what is being waited for."""
+        assert self._process, "the worker has not been started"
+        start = time.monotonic()
+        try:
+            while not futures.wait([request], _POLL_SECONDS).done:
+                waited = time.monotonic() - start
+                if (status := self._process.popen.poll()) is not None:
+                    raise Lost(_ending(status))
+                if waited > seconds:
+                    raise TimedOut(f"did not finish within {seconds:g} s")
+                if waited > SLOW_SECONDS and _is_unwanted.get()():
+                    raise GaveUp
+                # Code that is always slow is reported once, and again only when it gets much slower.
+                if waited > self._reported.get(name, SLOW_SECONDS):
+                    self._reported[name] = 4 * waited
+                    logger.warning("Waiting for %s: %.0f s so far, of at most %g.", name, waited, seconds)
+        except BaseException:
+            self.stop(gently=False)
+            raise
+        return request.result()
+
+    def stop(self, gently: bool = True) -> None:
+        """End the process and its children. Done `gently`, it first has a moment to close its files."""
+        if self._process and self._finalizer.detach():
+            self._process.stop(gently)
+
+
+class _Process:
+    """Our end of one life of the worker. Threads send and receive, so that a stuck worker cannot block us."""
+
+    def __init__(self, folder: Path, environment: dict[str, str], path: list[str]) -> None:
+        # Nothing is written to the lifeline. It closes when we end, however that happens.
+        (their_requests, requests), (replies, their_replies) = os.pipe(), os.pipe()
+        their_lifeline, self._lifeline = os.pipe()
+        theirs = [their_requests, their_replies, their_lifeline]
+        self.popen = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-c", _START, *map(str, theirs), json.dumps(path)],
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=STDERR,
+            pass_fds=theirs,
+            start_new_session=True,  # The terminal's Ctrl-C is for us.
+        )
+        for descriptor in theirs:
+            os.close(descriptor)
+        self._owner, self._numbers = os.getpid(), itertools.count()
+        self._unsent: SimpleQueue[tuple[int, bytes] | None] = SimpleQueue()
+        self._unanswered: dict[int, Future[Any]] = {}
+        threading.Thread(target=self._send, args=[Connection(requests, readable=False)], daemon=True).start()
+        threading.Thread(target=self._receive, args=[Connection(replies, writable=False)], daemon=True).start()
+
+    def submit(self, request: bytes) -> Future[Any]:
+        number = next(self._numbers)
+        reply = self._unanswered[number] = Future()
+        self._unsent.put((number, request))
+        return reply
+
+    def stop(self, gently: bool) -> None:
+        if os.getpid() != self._owner:  # A fork of ours leaves the worker to us.
+            return
+        family = _family(self.popen.pid) if self.popen.poll() is None else []
+        self._unsent.put(None)
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                self.popen.wait(_EXIT_SECONDS if gently else 0)
+        finally:
+            _kill(family, group=self.popen.pid)
+            self.popen.wait()
+            os.close(self._lifeline)
+
+    def _send(self, requests: Connection) -> None:
+        with requests, suppress(OSError):
+            for request in iter(self._unsent.get, None):
+                requests.send(request)
+            requests.send(None)
+
+    def _receive(self, replies: Connection) -> None:
+        with replies, suppress(EOFError, OSError):
+            while True:
+                number, result, error = replies.recv()
+                reply = self._unanswered.pop(number)
+                if error:
+                    reply.set_exception(error)
+                else:
+                    reply.set_result(result)
+
+
+def serve(request_pipe: int, reply_pipe: int, lifeline: int) -> None:
+    """The worker's main function."""
+    requests, replies = Connection(request_pipe, writable=False), Connection(reply_pipe, readable=False)
+    for pipe in (requests, replies):
+        os.set_inheritable(pipe.fileno(), False)
+        os.register_at_fork(after_in_child=pipe.close)
+    _leave_guard(lifeline)
+    del sys.argv[1:]
+    sending = threading.Lock()
+
+    def reply(number: int, done: Future[Any]) -> None:
+        error = done.exception()
+        with sending:
+            replies.send((number, None if error else done.result(), error))
+
+    try:
+        for number, request in iter(requests.recv, None):
+            _run(request).add_done_callback(partial(reply, number))
+    except EOFError:  # Our parent was killed. Children in other groups are found only while we live.
+        _kill(_family(os.getpid())[1:], group=os.getpid())
+
+
+def _run(request: bytes) -> Future[Any]:
+    done = Future[Any]()
+    try:
+        if isinstance(result := pickle.loads(request)(), Future):
+            return result
+        done.set_result(result)
+    except Exception as error:
+        done.set_exception(error)
+    return done
+
+
+def _leave_guard(lifeline: int) -> None:
+    """Leave a process that kills the worker when the lifeline closes, as a stuck worker could not itself."""
+    worker = os.getpid()
+    if middle := os.fork():
+        os.waitpid(middle, 0)
+        os.close(lifeline)
+        return
+    try:
+        if not os.fork():  # As an orphan, the guard is not among the children that users' code waits for.
+            os.read(lifeline, 1)
+            _kill(_family(worker), group=worker)
+    finally:
+        os._exit(0)
+
+
+def _family(process_id: int) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        process = psutil.Process(process_id)
+        return [process, *process.children(recursive=True)]
+    return []
+
+
+def _kill(processes: list[psutil.Process], group: int) -> None:
+    """The list finds children that have left the group, and the group finds those that lost their parent."""
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)
+
+
+def _ending(status: int) -> str:
+    if status < 0:
+        return f"lost its process to signal {-status} ({signal.strsignal(-status)})"
+    return f"ended its process, with status {status}"
