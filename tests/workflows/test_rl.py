@@ -235,10 +235,19 @@ def test_a_dry_run_with_no_signal_still_times_the_backward_pass(job, reward):
 
 
 def test_a_run_that_learned_nothing_says_so(job, reward):
-    assert "weights are unchanged" in str(
-        posttrain.rl(**job | {"reward": reward("constant"), "lora_rank": 0})
-    )
+    summary = str(posttrain.rl(**job | {"reward": reward("constant"), "lora_rank": 0}))
+    assert "at w8a16 its weights are unchanged" in summary
     assert posttrain.rl(**job | {"reward": reward("constant")}).updates == 0  # rank 0 was no LoRA
+
+
+@pytest.mark.parametrize("quant", ["none", "w4a8"])
+def test_weights_are_called_unchanged_only_as_far_as_they_are(job, reward, tiny_model, quant):
+    model = tiny_model(dtype=torch.bfloat16)
+    result = posttrain.rl(**job | {"reward": reward("constant"), "model": model, "quant": quant, "steps": 1})
+    before, after = (load_file(f"{folder}/model.safetensors") for folder in (model, result.model))
+    same = all(before[name].float().equal(after[name]) for name in before)
+    assert same == ("so its weights are unchanged" in str(result)) == (quant == "none")
+    assert all(torch.allclose(before[name].float(), after[name], rtol=2**-7, atol=0) for name in before)
 
 
 @pytest.mark.parametrize("command", ["rl", "eval"])

@@ -1,4 +1,4 @@
-"""Accuracy estimates and their intervals. The problem, not the sample, is the independent unit."""
+"""Estimates of accuracy and reward, with intervals. The problem, not the sample, is the independent unit."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -30,6 +30,12 @@ def mean_estimate(values: Iterable[float]) -> Estimate:
         return Estimate(mean, None)
     radius = float(stdtrit(len(sample) - 1, (1 + CONFIDENCE) / 2)) * stdev(sample) / math.sqrt(len(sample))
     return Estimate(mean, (mean - radius, mean + radius))
+
+
+def known_mean(values: Iterable[float | None]) -> float | None:
+    """The mean of those that are not None, if there are any."""
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
 
 
 def wilson_interval(successes: float, trials: float, *, confidence: float = CONFIDENCE) -> Interval:
@@ -76,6 +82,28 @@ def paired_interval(
     error = math.sqrt(math.fsum((change - mean) ** 2 for change in changes)) / len(changes)
     radius = _critical_value(confidence) * error
     return (max(-1.0, mean - radius), min(1.0, mean + radius))
+
+
+def reward_estimate(rewards: Sequence[float]) -> Estimate:
+    """The mean of each problem's reward, on any scale. Passes and fails get the interval of a proportion."""
+    if {*rewards} <= {0, 1}:
+        return Estimate(fmean(rewards), mean_interval(rewards))
+    return mean_estimate(rewards)
+
+
+def reward_change(before: Sequence[float], after: Sequence[float]) -> Estimate:
+    """The mean of `after - before`, both being rewards on the same problems."""
+    changes = [new - old for old, new in zip(before, after, strict=True)]
+    if {*before, *after} <= {0, 1}:
+        return Estimate(fmean(changes), paired_interval(before, after))
+    return mean_estimate(changes)
+
+
+def shown_reward(reward: float | None, interval: Interval | None = None) -> str:
+    if reward is None:
+        return "none"
+    ends = f" ({CONFIDENCE:.0%} interval {interval[0]:.3f} to {interval[1]:.3f})" if interval else ""
+    return f"{reward:.3f}{ends}"
 
 
 def with_interval(rate: float, interval: Interval) -> str:

@@ -1,13 +1,23 @@
-"""Accuracy on held-out problems."""
+"""Reward and accuracy on held-out problems."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from statistics import fmean
 from typing import TYPE_CHECKING, Self
 
-from posttrain.core.statistics import Interval, mean_interval, pass_at_k, with_interval
+from posttrain.core.statistics import (
+    CONFIDENCE,
+    Interval,
+    known_mean,
+    mean_interval,
+    pass_at_k,
+    reward_change,
+    reward_estimate,
+    shown_reward,
+    with_interval,
+)
 from posttrain.core.words import counted
-from posttrain.reinforce.benchmarks import mean_of
+from posttrain.reinforce.benchmarks import Benchmark, mean_of
 
 if TYPE_CHECKING:
     from posttrain.reinforce.samples import Sample
@@ -15,9 +25,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Evaluation:
-    accuracy: float
-    """pass@1: the share of responses that are correct."""
-    interval: Interval
+    accuracy: float | None
+    """pass@1: the share of responses that are correct, in the rows with a gold answer. None if none has."""
+    interval: Interval | None
     rows: int
     samples: int
     """For each row."""
@@ -25,68 +35,151 @@ class Evaluation:
     """For k = 1, 2, 4, ... and `samples`: the chance that any of k responses is correct."""
     pass_at_k_intervals: dict[str, Interval]
     reward: float | None
+    """The mean over the rows of each row's mean."""
     cut_off: int
     no_answer: int
-    correct: list[int]
-    """How many responses to each row are correct."""
+    correct: list[int | None]
+    """How many responses to each row are correct; None for a row with no gold answer."""
+    _: KW_ONLY  # The checkpoints of version 0.1.0 lack the rest.
+    grader: str | None = None
+    """The `--match` that accuracy is measured by."""
+    reward_interval: Interval | None = None
+    reward_failures: int = 0
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    """The mean of each of the user's functions, without its weight; empty with no `--reward`."""
+    row_rewards: list[float | None] = field(default_factory=list)
 
     @classmethod
     def of(cls, samples: Sequence["Sample"], per_row: int) -> Self:
-        correct = [
-            sum(s.correct for s in samples[at : at + per_row]) for at in range(0, len(samples), per_row)
-        ]
-        ks = sorted({per_row, *(2**power for power in range(per_row.bit_length()))})
-        chances = {str(k): [pass_at_k(per_row, count, k) for count in correct] for k in ks}
-        known = [sample.reward for sample in samples if sample.reward is not None]
+        rows = [samples[at : at + per_row] for at in range(0, len(samples), per_row)]
+        correct = [sum(1 for s in row if s.correct) if row[0].grade else None for row in rows]
+        graded = [count for count in correct if count is not None]
+        ks = sorted({per_row, *(2**power for power in range(per_row.bit_length()))}) if graded else []
+        chances = {str(k): [pass_at_k(per_row, count, k) for count in graded] for k in ks}
+        row_rewards = [known_mean(sample.reward for sample in row) for row in rows]
+        known = [reward for reward in row_rewards if reward is not None]
         return cls(
-            accuracy=sum(correct) / len(samples),
-            interval=mean_interval(chances["1"]),
-            rows=len(correct),
+            accuracy=sum(graded) / (len(graded) * per_row) if graded else None,
+            interval=mean_interval(chances["1"]) if graded else None,
+            rows=len(rows),
             samples=per_row,
             pass_at_k={k: fmean(rates) for k, rates in chances.items()},
             pass_at_k_intervals={k: mean_interval(rates) for k, rates in chances.items()},
-            reward=fmean(known) if known else None,
+            reward=known_mean(known),
             cut_off=sum(sample.cut_off for sample in samples),
             no_answer=sum(sample.unanswered for sample in samples),
             correct=correct,
+            grader=grader_of(row[0].item.match for row in rows if row[0].grade),
+            reward_interval=reward_estimate(known).interval if known else None,
+            reward_failures=sum(sample.reward is None for sample in samples),
+            rewards=mean_rewards(samples),
+            row_rewards=row_rewards,
         )
 
     @classmethod
     def mean_of(cls, parts: Sequence["Evaluation"]) -> Self:
         """Of several benchmarks: the mean of their scores, and the sum of their counts."""
+        graded = [each for each in parts if each.grader]
         means = {
-            k: mean_of([(each.pass_at_k[k], each.pass_at_k_intervals[k]) for each in parts])
-            for k in parts[0].pass_at_k
+            k: mean_of([(each.pass_at_k[k], each.pass_at_k_intervals[k]) for each in graded])
+            for k in (graded[0].pass_at_k if graded else ())
         }
-        rewards = [each.reward for each in parts if each.reward is not None]
+        rewards = [(e.reward, e.reward_interval) for e in parts if e.reward is not None and e.reward_interval]
         return cls(
-            accuracy=fmean(each.accuracy for each in parts),
-            interval=means["1"][1],
+            accuracy=known_mean(each.accuracy for each in parts),
+            interval=means["1"][1] if graded else None,
             rows=sum(each.rows for each in parts),
             samples=parts[0].samples,
             pass_at_k={k: mean for k, (mean, _) in means.items()},
             pass_at_k_intervals={k: interval for k, (_, interval) in means.items()},
-            reward=fmean(rewards) if rewards else None,
+            reward=known_mean(each.reward for each in parts),
             cut_off=sum(each.cut_off for each in parts),
             no_answer=sum(each.no_answer for each in parts),
             correct=[count for each in parts for count in each.correct],
+            grader=grader_of(name for each in parts if each.grader for name in each.grader.split(" and ")),
+            reward_interval=mean_of(rewards)[1] if len(rewards) == len(parts) else None,
+            reward_failures=sum(each.reward_failures for each in parts),
+            rewards={name: known_mean(each.rewards[name] for each in parts) for name in parts[0].rewards},
+            row_rewards=[reward for each in parts for reward in each.row_rewards],
         )
 
     @property
-    def rates(self) -> list[float]:
-        return [count / self.samples for count in self.correct]
+    def rates(self) -> list[float | None]:
+        return [None if count is None else count / self.samples for count in self.correct]
+
+    @property
+    def reward_lines(self) -> list[str]:
+        if not self.rewards:
+            return []
+        rewarded = counted(self.rows - self.row_rewards.count(None), "problem")
+        lines = [f"Reward on {rewarded}: {shown_reward(self.reward, self.reward_interval)}"]
+        if len(self.rewards) > 1:
+            lines += [f"  {name}: {shown_reward(mean)}" for name, mean in self.rewards.items()]
+        return lines
+
+    def accuracy_lines(self, benchmark: Benchmark | None = None) -> list[str]:
+        """With the `benchmark`, its baseline and its kinds of question too."""
+        if self.accuracy is None or self.interval is None:
+            return []
+        graded = counted(self.rows - self.correct.count(None), "problem")
+        return [
+            f"Accuracy on {graded}: {with_interval(self.accuracy, self.interval)}, graded by --match "
+            f"{self.grader}{benchmark.baseline if benchmark else ''}",
+            *(benchmark.kinds if benchmark else []),
+            *(
+                f"pass@{k}: {with_interval(chance, self.pass_at_k_intervals[k])}"
+                for k, chance in self.pass_at_k.items()
+                if k != "1"
+            ),
+        ]
+
+    @property
+    def counts(self) -> str:
+        unanswered = f" and {self.no_answer:,} had no answer" if self.grader else ""
+        failures = f" {self.reward_failures:,} got no reward." if self.reward_failures else ""
+        return (
+            f"Of {self.rows * self.samples:,} responses, {self.cut_off:,} were cut off{unanswered}.{failures}"
+        )
 
     def __str__(self) -> str:
-        lines = [
-            f"Accuracy on {counted(self.rows, 'problem')}: {with_interval(self.accuracy, self.interval)}"
-        ]
-        lines += [
-            f"pass@{k}: {with_interval(chance, self.pass_at_k_intervals[k])}"
-            for k, chance in self.pass_at_k.items()
-            if k != "1"
-        ]
-        lines.append(
-            f"Of {self.rows * self.samples:,} responses, {self.cut_off:,} were cut off and "
-            f"{self.no_answer:,} had no answer."
-        )
-        return "\n".join(lines)
+        return "\n".join([*self.reward_lines, *self.accuracy_lines(), self.counts])
+
+
+@dataclass(frozen=True)
+class RewardChange:
+    """Held-out reward before and after training, on the rows that had one both times."""
+
+    rows: int
+    before: float
+    after: float
+    change: float
+    interval: Interval | None
+    """Of the change, paired by problem. None with one row, or if only the mean was stored."""
+
+    @classmethod
+    def of(cls, before: Evaluation, after: Evaluation) -> Self | None:
+        if before.reward is None or after.reward is None:
+            return None
+        if not before.row_rewards:
+            return cls(after.rows, before.reward, after.reward, after.reward - before.reward, None)
+        both = zip(before.row_rewards, after.row_rewards, strict=True)
+        if not (pairs := [(old, new) for old, new in both if old is not None and new is not None]):
+            return None
+        olds, news = zip(*pairs, strict=True)
+        change = reward_change(olds, news)
+        return cls(len(pairs), fmean(olds), fmean(news), change.value, change.interval)
+
+    def __str__(self) -> str:
+        if not self.interval:
+            return f"{self.change:+.3f}, with no interval"
+        low, high = self.interval
+        return f"{self.change:+.3f} ({CONFIDENCE:.0%} paired interval {low:+.3f} to {high:+.3f})"
+
+
+def mean_rewards(samples: Sequence["Sample"]) -> dict[str, float | None]:
+    """Each function's mean, over the samples that it scored."""
+    return {name: known_mean(sample.rewards[name] for sample in samples) for name in samples[0].rewards}
+
+
+def grader_of(matches: Iterable[str]) -> str | None:
+    return " and ".join(sorted(set(matches))) or None

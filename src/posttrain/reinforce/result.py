@@ -1,12 +1,13 @@
 """The closing summary of `posttrain rl`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from statistics import fmean
 from typing import Any, Self
 
-from posttrain.core.statistics import CONFIDENCE, Interval, paired_interval
+from posttrain.core.statistics import CONFIDENCE, Interval, paired_interval, shown_reward
 from posttrain.core.words import counted
+from posttrain.reinforce.evaluation import RewardChange, grader_of
 from posttrain.reinforce.health import WINDOW
 from posttrain.reinforce.trainer import Trainer
 from posttrain.training.journal import Journal
@@ -15,14 +16,49 @@ from posttrain.training.journal import Journal
 @dataclass(frozen=True)
 class HeldOut:
     rows: int
-    before: float
-    after: float
-    change: float
-    interval: Interval
-    """Of the change, paired by problem."""
+    before: float | None
+    after: float | None
+    change: float | None
+    interval: Interval | None
+    """Of the change, paired by problem. These four are accuracies, and None without gold answers."""
     cut_off: int
     no_answer: int
     """After training."""
+    reward: RewardChange | None = None
+    """Of the user's own reward."""
+    rewards: dict[str, tuple[float | None, float | None]] = field(default_factory=dict)
+    """Each function's mean before and after, without its weight."""
+    grader: str | None = None
+    """The `--match` that accuracy is measured by."""
+    graded_rows: int = 0
+
+    def __str__(self) -> str:
+        lines = []
+        if reward := self.reward:
+            lines += [
+                f"Held-out reward: {reward.before:.3f} before, {reward.after:.3f} after, on "
+                f"{counted(reward.rows, 'problem')}.",
+                f"Change: {reward}.",
+            ]
+        elif self.rewards:
+            lines.append("Held-out reward: no problem had one both before and after.")
+        if len(self.rewards) > 1:
+            lines += [
+                f"  {name}: {shown_reward(before)} before, {shown_reward(after)} after"
+                for name, (before, after) in self.rewards.items()
+            ]
+        unanswered = ""
+        if self.change is not None and self.interval:
+            low, high = self.interval
+            lines += [
+                f"Held-out accuracy: {self.before:.1%} before, {self.after:.1%} after, on "
+                f"{counted(self.graded_rows, 'problem')}, graded by --match {self.grader}.",
+                f"Change: {100 * self.change:+.1f} points ({CONFIDENCE:.0%} paired interval "
+                f"{100 * low:+.1f} to {100 * high:+.1f}).",
+            ]
+            unanswered = f" and {self.no_answer:,} had no answer"
+        lines.append(f"After training, {self.cut_off:,} held-out responses were cut off{unanswered}.")
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)
@@ -44,6 +80,10 @@ class RLResult:
     no_answer: int
     reward_failures: int
     held_out: HeldOut | None
+    graded: bool = True
+    """Whether any training response had a gold answer to be graded by."""
+    quant: str = "none"
+    lora: bool = False
 
     @classmethod
     def of(cls, run: Journal, trainer: Trainer) -> Self:
@@ -66,37 +106,35 @@ class RLResult:
             no_answer=_count(lines, "no_answer"),
             reward_failures=sum(line["reward_failures"] for line in lines),
             held_out=_held_out(trainer),
+            graded=any(line["accuracy"] is not None for line in lines),
+            quant=trainer.settings.quant,
+            lora=bool(trainer.settings.lora_rank),
         )
 
     def __str__(self) -> str:
-        lines = []
-        if held := self.held_out:
-            low, high = held.interval
-            lines += [
-                f"Held-out accuracy: {held.before:.1%} before, {held.after:.1%} after, on "
-                f"{counted(held.rows, 'problem')}.",
-                f"Change: {100 * held.change:+.1f} points ({CONFIDENCE:.0%} paired interval "
-                f"{100 * low:+.1f} to {100 * high:+.1f}).",
-                f"After training, {held.cut_off:,} held-out responses were cut off and "
-                f"{held.no_answer:,} had no answer.",
-            ]
+        lines = [str(self.held_out)] if self.held_out else []
         if self.first_reward is not None and self.last_reward is not None:
             lines.append(
                 f"Training reward: {self.first_reward:.3f} at the start, {self.last_reward:.3f} at the end."
             )
         failures = f" {self.reward_failures:,} got no reward." if self.reward_failures else ""
+        unanswered = f" and {self.no_answer:,} had no answer" if self.graded else ""
         lines += [
-            f"Of {self.responses:,} training responses, {self.cut_off:,} were cut off and "
-            f"{self.no_answer:,} had no answer.{failures}",
+            f"Of {self.responses:,} training responses, {self.cut_off:,} were cut off{unanswered}.{failures}",
             f"Steps: {self.steps:,} in {timedelta(seconds=round(self.seconds))}. Largest mismatch "
             f"between sampler and learner: {self.mismatch_max:.2g}, over {self.mismatch_tokens:,} "
             "recomputed tokens.",
             f"The model is in {self.model}",
         ]
-        if not self.updates:
+        if not self.updates and (self.lora or self.quant == "none"):
             lines.append("No step had anything to learn from, so its weights are unchanged.")
+        elif not self.updates:  # `spread_masters` has moved them, within what quantizes alike.
+            lines.append(
+                f"No step had anything to learn from, so at {self.quant} its weights are unchanged. They are "
+                "saved in fp32, where any that came in 16 bits may have moved within their rounding error."
+            )
         elif not self.held_out:
-            lines.append("To see held-out accuracy before and after, run with --eval-data.")
+            lines.append("To see held-out results before and after, run with --eval-data.")
         return "\n".join(lines)
 
 
@@ -108,8 +146,19 @@ def _held_out(trainer: Trainer) -> HeldOut | None:
     if not trainer.job.held_out:
         return None
     before, after = (trainer.counters.evaluations[step] for step in (0, trainer.counters.step))
-    interval = paired_interval(before.correct, after.correct)
-    change = after.accuracy - before.accuracy
+    # The rows are asked, as version 0.1.0 stored a reward of 1 or more as correct where there was no answer.
+    graded = {at: item.match for at, item in enumerate(trainer.job.held_out.items) if item.gold}
+    old, new = ([each.correct[at] or 0 for at in graded] for each in (before, after))
     return HeldOut(
-        after.rows, before.accuracy, after.accuracy, change, interval, after.cut_off, after.no_answer
+        rows=after.rows,
+        before=fmean(old) if graded else None,
+        after=fmean(new) if graded else None,
+        change=fmean(new) - fmean(old) if graded else None,
+        interval=paired_interval(old, new) if graded else None,
+        cut_off=after.cut_off,
+        no_answer=after.no_answer,
+        reward=RewardChange.of(before, after) if trainer.job.reward else None,
+        rewards={name: (before.rewards.get(name), mean) for name, mean in after.rewards.items()},
+        grader=grader_of(graded.values()),
+        graded_rows=len(graded),
     )

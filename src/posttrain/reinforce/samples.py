@@ -10,10 +10,13 @@ from typing import Any
 from posttrain.core import progress
 from posttrain.core.errors import UserError
 from posttrain.reinforce.task import Item, as_plain_text
-from posttrain.rewards import Attempt, Grade, Reward
+from posttrain.rewards import Attempt, Grade, Reward, Scores
 from posttrain.rollout import Keeper, Rollout, Sampler, Sampling, error_tokens
 
 logger = logging.getLogger(__name__)
+
+HELD_OUT_BATCH = 256
+"""The most held-out responses in one call of a reward, so that a time limit can suit every call."""
 
 
 @dataclass(eq=False)
@@ -26,10 +29,13 @@ class Sample:
     reward: float | None = None
     advantage: float = 0.0
     tape_rows: list[int] | None = None
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    """What each of the user's functions gave, before its weight."""
 
     @property
-    def correct(self) -> bool:
-        return self.grade.correct if self.grade else self.reward is not None and self.reward >= 1
+    def correct(self) -> bool | None:
+        """None if the row has no gold answer. A reward says nothing of correctness."""
+        return self.grade.correct if self.grade else None
 
     @property
     def cut_off(self) -> bool:
@@ -52,6 +58,7 @@ class Sample:
             "prompt": as_plain_text(self.item.prompt),
             "response": self.rollout.text,
             "reward": self.reward,
+            **({"rewards": self.rewards} if self.rewards else {}),
             "finish_reason": self.rollout.finish_reason,
             "answer": self.item.gold or None,
             "extracted": self.grade and self.grade.extracted,
@@ -89,42 +96,59 @@ def draw(
 
 @dataclass
 class Judge:
-    """Gives samples their rewards: from a user's function, or else 1 for a correct answer."""
+    """Gives samples their rewards: from the user's functions, or else 1 for a correct answer."""
 
     function: Reward | None
     last_step: int = 0
+    columns: Sequence[str] = ()
+    """Of the data. A row that lacks one holds None there, as it would in a `datasets.Dataset`."""
+    last_failure: str = ""
     _reported: set[str] = field(default_factory=set)
 
-    def reward(self, samples: Sequence[Sample], steps_done: int) -> dict[str, float]:
-        """Returns the figures that the function logged."""
+    def reward(self, samples: Sequence[Sample], steps_done: int, **state: Any) -> dict[str, float]:
+        """Returns the figures that the functions logged. `state` holds fields of TRL's `trainer_state`."""
+        scores = self._score(samples, steps_done, state)
+        self._report(scores.failures, len(samples), steps_done)
+        return scores.metrics
+
+    def reward_held_out(self, samples: Sequence[Sample], per_row: int, steps_done: int, **state: Any) -> None:
+        size, failures = max(1, HELD_OUT_BATCH // per_row) * per_row, []
+        for at in range(0, len(samples), size):
+            failures += self._score(samples[at : at + size], steps_done, state).failures
+        self._report(failures, len(samples), steps_done)
+
+    def _score(self, samples: Sequence[Sample], steps_done: int, state: dict[str, Any]) -> Scores:
         if self.function is None:
             for sample in samples:
-                sample.reward = float(sample.correct)
-            return {}
+                sample.reward = 1.0 if sample.correct else 0.0
+            return Scores([sample.reward for sample in samples])
         attempts = [
             Attempt(
                 s.item.prompt,
                 s.rollout.text,
                 s.rollout.token_ids,
                 s.item.problem.answer,
-                s.item.problem.columns,
+                {**dict.fromkeys(self.columns), **s.item.problem.columns},
             )
             for s in samples
         ]
-        scores = self.function(attempts, steps_done, self.last_step)
-        for sample, value in zip(samples, scores.values, strict=True):
-            sample.reward = value
-        if steps_done == 0 and len(scores.failures) == len(samples):
-            raise UserError(
-                f"--reward gave no number for any of {len(samples)} responses: {scores.failures[0]}"
+        scores = self.function(attempts, steps_done, self.last_step, **state)
+        for at, sample in enumerate(samples):
+            sample.reward = scores.values[at]
+            sample.rewards = {name: values[at] for name, values in scores.parts.items()}
+        return scores
+
+    def _report(self, failures: Sequence[str], responses: int, steps_done: int) -> None:
+        if not failures:
+            return
+        [(self.last_failure, _)] = Counter(failures).most_common(1)
+        if steps_done == 0 and len(failures) == responses:
+            raise UserError(f"--reward gave no number for any of {responses} responses: {self.last_failure}")
+        if self.last_failure not in self._reported:
+            self._reported.add(self.last_failure)
+            logger.warning(
+                "%d of %d responses got no reward, and are left out: %s",
+                len(failures),
+                responses,
+                self.last_failure,
             )
-        for reason, _ in Counter(scores.failures).most_common(1):
-            if reason not in self._reported:
-                self._reported.add(reason)
-                logger.warning(
-                    "%d of %d responses got no reward, and are not trained on: %s",
-                    len(scores.failures),
-                    len(samples),
-                    reason,
-                )
-        return scores.metrics

@@ -4,13 +4,17 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 from posttrain.parallel import current_team
 from posttrain.reinforce import samples
 from posttrain.reinforce.samples import Sample
 from posttrain.reinforce.task import Item
 from posttrain.rewards import Attempt, Reward, Scores
+from posttrain.rewards.worker import GaveUp
 from posttrain.rollout import Keeper, Sampler, Sampling
+
+_ROWS_SEARCHED_FOR_COLUMNS = 500
 
 
 class _Foreign(Sample):
@@ -42,10 +46,16 @@ def draw(
     ]
 
 
-def judge(function: Reward | None, group_size: int, last_step: int = 0) -> samples.Judge:
-    return samples.Judge(
-        _SharedReward(function, group_size, function.digest) if function else None, last_step
-    )
+def judge(
+    function: Reward | None, group_size: int, last_step: int = 0, items: Sequence[Item] = ()
+) -> samples.Judge:
+    """`items` are the problems, from which it learns the data's columns."""
+    if function is None:
+        return samples.Judge(None)
+    spread = range(0, len(items), 1 + len(items) // _ROWS_SEARCHED_FOR_COLUMNS)
+    columns = dict.fromkeys(name for at in spread for name in items[at].problem.columns)
+    divided = _SharedReward(function, group_size, function.digest, function.released_digest)
+    return samples.Judge(divided, last_step, list(columns))
 
 
 @dataclass
@@ -55,16 +65,31 @@ class _SharedReward:
     function: Reward
     group_size: int
     digest: str
+    released_digest: str | None
 
-    def __call__(self, attempts: Sequence[Attempt], step: int, max_steps: int) -> Scores:
+    def __call__(self, attempts: Sequence[Attempt], step: int, max_steps: int, **state: Any) -> Scores:
         team = current_team()
         ranks = [at // self.group_size % team.size for at in range(len(attempts))]
-        share = team.share(attempts, ranks)
-        parts = team.gather(self.function(share, step, max_steps) if share else Scores([]))
-        values, reasons = [iter(part.values) for part in parts], [iter(part.failures) for part in parts]
-        merged = [next(values[rank]) for rank in ranks]
+        state |= {"is_world_process_zero": team.leads}
+        try:
+            mine = self.function(team.share(attempts, ranks), step, max_steps, **state)
+        except GaveUp:
+            mine = None
+        shares = [share for share in team.gather(mine) if share]
+        if len(shares) < team.size:
+            raise GaveUp
+
+        def in_order(by_rank: Sequence[Sequence[float | None]]) -> list[float | None]:
+            values = [iter(each) for each in by_rank]
+            return [next(values[rank]) for rank in ranks]
+
+        merged, reasons = in_order([each.values for each in shares]), [iter(each.failures) for each in shares]
         failures = [next(reasons[rank]) for rank, value in zip(ranks, merged, strict=True) if value is None]
-        return Scores(merged, failures, _mean_metrics(parts))
+        parts = {name: in_order([each.parts[name] for each in shares]) for name in shares[0].parts}
+        return Scores(merged, failures, _mean_metrics(shares), parts)
+
+    def close(self) -> None:
+        self.function.close()
 
 
 def _mean_metrics(parts: Sequence[Scores]) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """One RL step: draw prompts, sample, reward, compute advantages, update."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean
 from time import perf_counter
@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
+from posttrain.core.statistics import known_mean
 from posttrain.learner import Shards
 from posttrain.models import Network
 from posttrain.objectives.advantages import length_penalty
 from posttrain.policy import Policy
 from posttrain.reinforce import budget, shared, task
-from posttrain.reinforce.evaluation import Evaluation
+from posttrain.reinforce.evaluation import Evaluation, RewardChange, mean_rewards
 from posttrain.reinforce.job import Job
 from posttrain.reinforce.order import Order
 from posttrain.reinforce.samples import Sample
@@ -56,7 +57,10 @@ class Trainer:
         self._sampler = replace(self.policy.sampler, cache_slots=job.plan.cache_slots)
         self._tape = network.tape(job.plan.kept_rows, scheme) if job.plan.kept_rows else None
         self._order = Order(job.train.items, settings.seed, settings.shuffle)
-        self._judge = shared.judge(job.reward, settings.group_size, settings.steps)
+        self.judge = shared.judge(job.reward, settings.group_size, settings.steps, job.train.items)
+        self._held_out_judge = shared.judge(
+            job.reward, settings.group_size, settings.steps, job.held_out.items if job.held_out else ()
+        )
 
     @property
     def steps_done(self) -> int:
@@ -77,7 +81,7 @@ class Trainer:
 
         self.counters.step = step
         times = {"seconds": end - start, "rollout_seconds": sampled - start, "update_seconds": end - sampled}
-        rewards = {f"reward/{name}": value for name, value in logged.items()}
+        rewards = _named("rewards/", mean_rewards(_flat(groups))) | _named("reward/", logged)
         metrics = {"step": step} | _describe(groups) | updated | times | self.totals() | {"lr": lr} | rewards
         return metrics, _flat(groups)
 
@@ -97,14 +101,21 @@ class Trainer:
         assert self.job.held_out
         greedy = replace(task.sampling(self.settings, self.policy.tokens, n=1), temperature=0)
         answers = shared.draw(self._sampler, self.job.held_out.items, greedy)
-        self._judge.reward(answers, self.counters.step)
-        result = Evaluation.of(answers, per_row=1)
-        self.counters.evaluations[self.counters.step] = result
-        return {
+        counters = self.counters
+        self._held_out_judge.reward_held_out(answers, 1, counters.step, **self._progress())
+        result = counters.evaluations[counters.step] = Evaluation.of(answers, per_row=1)
+        metrics = {
             "eval_accuracy": result.accuracy,
             "eval_interval": result.interval,
+            "eval_grader": result.grader,
             "eval_reward": result.reward,
         }
+        if not self.job.reward:
+            return metrics
+        metrics |= {"eval_reward_interval": result.reward_interval} | _named("eval_rewards/", result.rewards)
+        if counters.step and (change := RewardChange.of(counters.evaluations[0], result)):
+            metrics["eval_reward_change"] = asdict(change)
+        return metrics
 
     def state(self) -> dict[str, Any]:
         """With the learner's tensors, all that resuming needs."""
@@ -136,14 +147,23 @@ class Trainer:
             if not missing:
                 break
             sampling = task.sampling(settings, self.policy.tokens, size, step, attempt)
-            drawn = shared.draw(
-                self._sampler, self._order.take(counters.prompts_seen, missing), sampling, keeper
-            )
-            logged = self._judge.reward(drawn, counters.step) | logged
+            items = self._order.take(counters.prompts_seen + len(groups), missing)
+            drawn = shared.draw(self._sampler, items, sampling, keeper)
+            logged = self.judge.reward(drawn, counters.step, **self._progress()) | logged
             groups += [drawn[at : at + size] for at in range(0, len(drawn), size)]
-            counters.prompts_seen += missing
-            counters.tokens_seen += sum(len(s.rollout.prompt_ids) + len(s.rollout.token_ids) for s in drawn)
+        # Counted last, so that a step which is given up leaves no trace.
+        counters.prompts_seen += len(groups)
+        counters.tokens_seen += sum(
+            len(s.rollout.prompt_ids) + len(s.rollout.token_ids) for s in _flat(groups)
+        )
         return groups, logged
+
+    def _progress(self) -> dict[str, float]:
+        """Under the names that TRL's `trainer_state` has."""
+        return {
+            "epoch": self.counters.prompts_seen / len(self.job.train.items),
+            "num_input_tokens_seen": self.counters.tokens_seen,
+        }
 
     def _set_advantages(self, group: Group) -> None:
         limit, share = self.settings.max_new_tokens, self.settings.length_penalty or 0
@@ -161,6 +181,10 @@ def _flat(groups: Sequence[Group]) -> list[Sample]:
     return [sample for group in groups for sample in group]
 
 
+def _named(prefix: str, figures: Mapping[str, float | None]) -> Metrics:
+    return {prefix + name: value for name, value in figures.items()}
+
+
 def _has_signal(group: Group) -> bool:
     return len({sample.reward for sample in group} - {None}) > 1
 
@@ -171,7 +195,7 @@ def _describe(groups: Sequence[Group]) -> Metrics:
     lengths, errors = [len(sample.rollout.token_ids) for sample in drawn], [s.error_flags for s in drawn]
     return {
         "reward": fmean(rewards) if rewards else None,
-        "accuracy": fmean(sample.correct for sample in drawn),
+        "accuracy": known_mean(sample.correct for sample in drawn),
         "samples": len(drawn),
         "completion_tokens": sum(lengths),
         "entropy": fmean([sample.rollout.entropy for sample in drawn], lengths),

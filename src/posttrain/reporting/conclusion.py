@@ -6,7 +6,7 @@ from posttrain.core.statistics import Estimate, mean_estimate
 from posttrain.core.words import counted
 from posttrain.reinforce.health import WINDOW
 from posttrain.reporting.blocks import Finding
-from posttrain.reporting.outcomes import Outcome, difference, is_clear
+from posttrain.reporting.outcomes import HELD_OUT_REWARD, Outcome, difference, is_clear
 from posttrain.reporting.runs import Run
 
 BySeed = dict[int, Outcome]
@@ -96,9 +96,10 @@ def _tally(outcomes: Sequence[Outcome]) -> Finding:
         each.change.value * each.measure.better for each in outcomes if each.change and is_clear(each.change)
     ]
     better, worse = sum(gain > 0 for gain in gains) or "none", sum(gain < 0 for gain in gains) or "none"
+    rewards = " with the same reward" if any(each.measure is HELD_OUT_REWARD for each in outcomes) else ""
     finding = Finding(
         f"Of {len(outcomes)} runs, {better} clearly improved and {worse} got clearly worse.",
-        "They were not all measured on the same held-out data, so they are not ranked.",
+        f"They were not all measured on the same held-out data{rewards}, so they are not ranked.",
     )
     untested = sum(not (each.change and each.change.interval) for each in outcomes)
     return finding.adding(f"There is no interval for {untested} of them.") if untested else finding
@@ -110,7 +111,7 @@ def _level(seeds: BySeed) -> Estimate:
 
 
 def _held_out_data(run: Run) -> tuple[object, ...]:
-    digests = [
-        value for flag, value in run.manifest.fingerprints.items() if flag not in ("--data", "--reward")
-    ]
+    """Rewards are ranked only if they are the same reward, so its digest is a part of the test."""
+    deciding = ("--eval-data", "--benchmark", "--reward")
+    digests = [value for flag, value in run.manifest.fingerprints.items() if flag.startswith(deciding)]
     return (*digests, run.manifest.settings.get("eval_limit"))

@@ -13,7 +13,7 @@ from posttrain.core.statistics import CONFIDENCE, Estimate, mean_estimate
 from posttrain.reinforce.health import WINDOW
 from posttrain.reporting.blocks import Chart, Charts, Pen
 from posttrain.reporting.charts import chart, pens_for
-from posttrain.reporting.outcomes import ACCURACY, Measure, evaluations
+from posttrain.reporting.outcomes import ACCURACY, HELD_OUT_LOSS, Measure, evaluations
 from posttrain.reporting.runs import Run
 
 _MOST_POINTS = 150
@@ -39,7 +39,7 @@ class Overlay:
     def runs(self) -> list[Run]:
         return [run for members in self.arms.values() for run in members]
 
-    def held_out(self, measure: Measure) -> Chart | None:
+    def held_out(self, measure: Measure, caption: str = "") -> Chart | None:
         def draw(axes: Axes) -> None:
             for run, pen in self._pens(measure.field):
                 _line(axes, run.series(measure.field), pen, marker="o", markersize=4)
@@ -47,9 +47,13 @@ class Overlay:
                     if each.interval:
                         axes.plot([step, step], each.interval, "_-", color=pen.colour, linewidth=1, alpha=0.7)
 
-        is_share = measure is ACCURACY
-        caption = f"With {CONFIDENCE:.0%} intervals over the problems" if is_share else "Mean over tokens"
-        return self._chart(measure.name.capitalize(), caption, measure.field, draw, is_share)
+        intervals = f"With {CONFIDENCE:.0%} intervals over the problems"
+        caption = caption or ("Mean over tokens" if measure is HELD_OUT_LOSS else intervals)
+        if measure is ACCURACY:
+            graders = {line.eval_grader for run in self.runs for line in run.lines if line.eval_grader}
+            caption += f", graded by --match {', '.join(sorted(graders))}" if graders else ""
+        title = measure.name[0].upper() + measure.name[1:]
+        return self._chart(title, caption, measure.field, draw, share=measure is ACCURACY)
 
     def trend(self, title: str, field: str, *, share: bool = False) -> Chart | None:
         drawn = [(run.series(field), pen) for run, pen in self._pens(field)]

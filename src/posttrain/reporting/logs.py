@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from posttrain.core.errors import UserError
 from posttrain.core.statistics import Interval
 from posttrain.reinforce.benchmarks import Benchmark
+from posttrain.reinforce.evaluation import RewardChange
 from posttrain.runs.logs import StepLog
 
 Number = Annotated[float, Field(gt=-1e100, lt=1e100)] | None
@@ -44,6 +45,21 @@ class MetricsLine(Line):
     eval_accuracy: Number = None
     eval_interval: Interval | None = None
     eval_benchmarks: tuple[Benchmark, ...] = ()
+    eval_grader: str | None = None
+    eval_reward: Number = None
+    eval_reward_interval: Interval | None = None
+    eval_reward_change: RewardChange | None = None
+    by_function: dict[str, Number] = {}
+    """The fields of each reward function, `rewards/NAME` and `eval_rewards/NAME`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_functions(cls, line: dict[str, Any]) -> dict[str, Any]:
+        own = {key: value for key, value in line.items() if key.startswith(("rewards/", "eval_rewards/"))}
+        return line | {"by_function": own}
+
+    def figure(self, field: str) -> float | None:
+        return self.by_function.get(field) if "/" in field else getattr(self, field)
 
     @property
     def imitation_loss(self) -> float | None:
@@ -65,12 +81,19 @@ class SampleLine(Line):
     prompt: str
     response: str
     reward: Number = None
+    rewards: dict[str, Number] | None = None
     finish_reason: str | None = None
     answer: str | None = None
     extracted: str | None = None
     correct: bool | None = None
     error_spans: tuple[ErrorSpan, ...] = ()
     error_characters: tuple[tuple[int, int], ...] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ungraded(cls, line: dict[str, Any]) -> dict[str, Any]:
+        """Where there was no gold answer, version 0.1.0 wrote a reward of 1 or more as correct."""
+        return line | {"correct": None} if line.get("answer", "") is None else line
 
 
 L = TypeVar("L", bound=Line)

@@ -3,14 +3,15 @@
 import json
 import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from safetensors import SafetensorError, safe_open
 
-from posttrain.core.statistics import CONFIDENCE, Estimate, mean_estimate, paired_interval
+from posttrain.core.statistics import CONFIDENCE, Estimate, Interval, mean_estimate, paired_interval
 from posttrain.reinforce.benchmarks import mean_of
 from posttrain.reinforce.health import WINDOW
+from posttrain.reporting.logs import MetricsLine
 from posttrain.reporting.runs import Run
 from posttrain.runs.checkpoints import CheckpointStore
 
@@ -40,6 +41,7 @@ class Measure:
 
 
 ACCURACY = Measure("held-out accuracy", "eval_accuracy", ".1%", 1)
+HELD_OUT_REWARD = Measure("held-out reward", "eval_reward", ".3f", 1)
 HELD_OUT_LOSS = Measure("held-out loss", "eval_loss", ".3f", -1)
 REWARD = Measure("training reward", "reward", ".3f", 1)
 LOSS = Measure("training loss", "imitation_loss", ".3f", -1)
@@ -57,10 +59,15 @@ class Outcome:
     @classmethod
     def of(cls, run: Run) -> Self | None:
         """None until the run has taken a step."""
-        for measure in (ACCURACY, HELD_OUT_LOSS):
+        for measure in [HELD_OUT_REWARD] if run.has_own_reward else [ACCURACY, HELD_OUT_LOSS]:
             if step := max(estimates := evaluations(run, measure), default=0):
                 before, after = estimates.get(0), estimates[step]
-                if before and (correct := _correct_by_problem(run, step)):
+                paired = next(line.eval_reward_change for line in run.lines if line.step == step)
+                if before and paired and paired.interval:
+                    before, after = replace(before, value=paired.before), replace(after, value=paired.after)
+                    change = Estimate(paired.change, paired.interval)
+                    return cls(measure, step, after, before, change, paired.rows)
+                if before and measure is ACCURACY and (correct := _correct_by_problem(run, step)):
                     change = Estimate(after.value - before.value, paired_interval(*correct))
                     return cls(measure, step, after, before, change, len(correct[0]))
                 return cls(measure, step, after, before, before and difference(after, before))
@@ -79,13 +86,20 @@ class Outcome:
 
 
 def evaluations(run: Run, measure: Measure) -> dict[int, Estimate]:
-    found = {}
-    for line in run.lines:
-        if (value := getattr(line, measure.field)) is not None:
-            benchmarks = [(each.accuracy, each.interval) for each in line.eval_benchmarks]
-            interval = mean_of(benchmarks)[1] if benchmarks else line.eval_interval
-            found[line.step] = Estimate(value, interval if measure is ACCURACY else None)
-    return found
+    return {
+        line.step: Estimate(value, _interval(line, measure))
+        for line in run.lines
+        if (value := line.figure(measure.field)) is not None
+    }
+
+
+def _interval(line: MetricsLine, measure: Measure) -> Interval | None:
+    if measure is HELD_OUT_REWARD:
+        return line.eval_reward_interval
+    if measure is not ACCURACY:
+        return None
+    scores = [(e.accuracy, e.interval) for e in line.eval_benchmarks if e.accuracy is not None and e.interval]
+    return mean_of(scores)[1] if scores else line.eval_interval
 
 
 def difference(one: Estimate, other: Estimate) -> Estimate:

@@ -4,11 +4,12 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Self
 
 from posttrain.core import strict_json
-from posttrain.reporting.logs import MetricsLine, lines_of
+from posttrain.reporting.logs import MetricsLine, SampleLine, lines_of
 from posttrain.runs.manifest import Manifest, is_finished
 
 
@@ -21,7 +22,19 @@ class Run:
 
     @classmethod
     def read(cls, name: str, folder: Path, manifest: Manifest) -> Self:
-        return cls(name, folder, manifest, list(lines_of(folder / "metrics.jsonl", MetricsLine)))
+        lines = list(lines_of(folder / "metrics.jsonl", MetricsLine))
+        if manifest.settings.get("reward") and _lacks_answers(folder, lines):
+            lines = [line.model_copy(update={"accuracy": None, "eval_accuracy": None}) for line in lines]
+        return cls(name, folder, manifest, lines)
+
+    @property
+    def has_own_reward(self) -> bool:
+        return bool(self.manifest.settings.get("reward"))
+
+    @property
+    def functions(self) -> list[str]:
+        """The names of its reward functions."""
+        return list(dict.fromkeys(key.partition("/")[2] for line in self.lines for key in line.by_function))
 
     @property
     def is_rl(self) -> bool:
@@ -46,10 +59,18 @@ class Run:
 
     def series(self, field: str) -> dict[int, float]:
         """By step, where it has a value."""
-        return {line.step: value for line in self.lines if (value := getattr(line, field)) is not None}
+        return {line.step: value for line in self.lines if (value := line.figure(field)) is not None}
 
     def total(self, field: str) -> float:
         return math.fsum(self.series(field).values())
+
+
+def _lacks_answers(folder: Path, lines: Sequence[MetricsLine]) -> bool:
+    """Whether version 0.1.0 began the run with no gold answers. It then logged rewards of 1 as accuracy."""
+    if not lines or lines[0].by_function:
+        return False
+    first = list(islice(lines_of(folder / "samples.jsonl", SampleLine), 1000))
+    return bool(first) and all(line.correct is None for line in first)
 
 
 def arms_of(runs: Sequence[Run]) -> dict[str, list[Run]]:

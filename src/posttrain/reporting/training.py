@@ -6,9 +6,9 @@ from pathlib import Path
 from posttrain.core.statistics import Estimate
 from posttrain.core.words import counted
 from posttrain.reinforce import health
-from posttrain.reporting.blocks import Bar, Bars, Block, Finding, Remarks, Section, Table, Tile, cell
+from posttrain.reporting.blocks import Bar, Bars, Block, Chart, Finding, Remarks, Section, Table, Tile, cell
 from posttrain.reporting.curves import Overlay
-from posttrain.reporting.outcomes import ACCURACY, HELD_OUT_LOSS, Outcome
+from posttrain.reporting.outcomes import ACCURACY, HELD_OUT_LOSS, HELD_OUT_REWARD, Measure, Outcome
 from posttrain.reporting.runs import Run
 
 _READ_BY_HEALTH = {"equal_groups", "cut_off", "error_token_rate", "entropy"}
@@ -27,16 +27,16 @@ def tiles(run: Run, outcome: Outcome) -> list[Tile]:
 
 
 def learning(overlay: Overlay, outcomes: Mapping[str, Outcome]) -> Section:
-    rewards_are_accuracy = all(run.series("reward") == run.series("accuracy") for run in overlay.runs)
+    has_own_reward = any(run.has_own_reward for run in overlay.runs)
     blocks: list[Block] = [
         overlay.grid(
+            overlay.held_out(HELD_OUT_REWARD) if has_own_reward else None,
             overlay.held_out(ACCURACY),
             overlay.held_out(HELD_OUT_LOSS),
-            overlay.trend(
-                "Training reward (accuracy)" if rewards_are_accuracy else "Training reward", "reward"
-            ),
-            None if rewards_are_accuracy else overlay.trend("Training accuracy", "accuracy", share=True),
+            overlay.trend("Training reward" if has_own_reward else "Training reward (accuracy)", "reward"),
+            overlay.trend("Training accuracy", "accuracy", share=True) if has_own_reward else None,
             overlay.trend("Training loss", "imitation_loss"),
+            *_by_function(overlay),
         )
     ]
     if len(overlay.runs) > 1:
@@ -111,6 +111,16 @@ def settings(runs: Sequence[Run]) -> Section:
     return Section("Settings", None, blocks)
 
 
+def _by_function(overlay: Overlay) -> Iterator[Chart | None]:
+    """Charts of each reward function that is summed with others."""
+    for name in dict.fromkeys(
+        name for run in overlay.runs if len(run.functions) > 1 for name in run.functions
+    ):
+        measure = Measure(f"held-out reward: {name}", f"eval_rewards/{name}", ".3f", 1)
+        yield overlay.held_out(measure, "Mean, without its weight")
+        yield overlay.trend(f"Training reward: {name}", f"rewards/{name}")
+
+
 def _standing(name: str, outcome: Outcome) -> list[str]:
     measure = outcome.measure
     before = measure.shown(outcome.before) if outcome.before else ""
@@ -124,7 +134,7 @@ def _benchmarks(run: Run) -> Iterator[list[str]]:
         return
     for each in measured[-1].eval_benchmarks:
         for part, score in (("all", each), ("yes/no", each.yes_no), ("open", each.open)):
-            if score:
+            if score and score.accuracy is not None:
                 yield [
                     f"{Path(*Path(each.data).parts[-2:])}\n{part} questions",
                     run.name,

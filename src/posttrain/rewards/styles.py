@@ -89,7 +89,9 @@ class TrlStyle:
 
     def read(self, replies: Sequence[Reply], count: int) -> tuple[list[Verdict], Logged]:
         [reply] = replies
-        for column in {str(each["column"]) for each in reply.recorded.get("log_extra", [])} - self._unrecorded:
+        for column in {
+            str(each["column"]) for each in reply.recorded.get("log_extra", [])
+        } - self._unrecorded:
             self._unrecorded.add(column)
             logger.warning("The reward's log_extra column %r is not recorded; log_metric values are.", column)
         logged = [(str(each["name"]), each["value"]) for each in reply.recorded.get("log_metric", [])]

@@ -143,7 +143,9 @@ class _Process:
         self._unsent: SimpleQueue[tuple[int, bytes] | None] = SimpleQueue()
         self._unanswered: dict[int, Future[Any]] = {}
         threading.Thread(target=self._send, args=[Connection(requests, readable=False)], daemon=True).start()
-        threading.Thread(target=self._receive, args=[Connection(replies, writable=False)], daemon=True).start()
+        threading.Thread(
+            target=self._receive, args=[Connection(replies, writable=False)], daemon=True
+        ).start()
 
     def submit(self, request: bytes) -> Future[Any]:
         number = next(self._numbers)

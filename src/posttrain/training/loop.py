@@ -12,6 +12,7 @@ from posttrain.core.interrupts import Interrupt, deferred_interrupt
 from posttrain.learner import Learner
 from posttrain.parallel import current_team, was_launched
 from posttrain.policy import Policy
+from posttrain.rewards.worker import GaveUp, giving_up_when
 from posttrain.runs import Checkpoint
 from posttrain.training.journal import Journal, Logged, Metrics, Record
 
@@ -65,6 +66,10 @@ class Course:
     status: Callable[[Metrics], str]
     warnings: Callable[[Sequence[Metrics]], Mapping[str, str]]
     """By kind, from the steps so far. Each kind is given once."""
+    fault: Callable[[Any, Sequence[Metrics]], str | None] = lambda trainer, steps: None
+    """Why the run cannot go on, from the trainer and the steps since it was started or resumed."""
+    held_out: Callable[[Metrics], str | None] = lambda metrics: None
+    """An evaluation in words, if they are not simply its loss and accuracy."""
 
 
 def evaluated_steps(steps: int, every: int | None) -> set[int]:
@@ -76,7 +81,7 @@ T = TypeVar("T", bound=Trainer)
 
 def train(journal: Journal, course: Course, load: Callable[[], T]) -> T:
     """Start or resume, and end with the model saved."""
-    latest = journal.resume()
+    latest, fault = journal.resume(), None
     if latest and latest.step > course.steps:
         raise UserError(
             f"{journal.path} is already at step {latest.step}. Raise --steps, or use another --out."
@@ -88,12 +93,17 @@ def train(journal: Journal, course: Course, load: Callable[[], T]) -> T:
         logger.info("Resuming after step %d.", latest.step)
     with journal.tracking(first_step=latest.step + 1 if latest else 0) as record:
         if not latest and 0 in course.evaluated:
-            record({"step": 0} | trainer.totals() | _evaluate(trainer), ())
+            record({"step": 0} | trainer.totals() | _evaluate(trainer, course), ())
         with deferred_interrupt(launched=was_launched()) as interrupt:
             if not latest or latest.step < course.steps:
-                latest = _take_steps(trainer, journal, record, course, interrupt)
+                latest, fault = _take_steps(trainer, journal, record, course, interrupt)
             with progress.task("Saving the model"):
                 journal.save_model(trainer.policy, trainer.learner, latest)
+    if fault:
+        raise UserError(
+            f"{fault}\nSaved step {trainer.steps_done} in {journal.path}. Mend the cause, then run the same "
+            "command to resume."
+        )
     if trainer.steps_done < course.steps:
         raise KeyboardInterrupt(
             f"Saved step {trainer.steps_done} in {journal.path}. Run the same command to resume."
@@ -103,14 +113,22 @@ def train(journal: Journal, course: Course, load: Callable[[], T]) -> T:
 
 def _take_steps(
     trainer: Trainer, journal: Journal, record: Record, course: Course, interrupt: Interrupt
-) -> Checkpoint:
+) -> tuple[Checkpoint, str | None]:
+    """Returns the last checkpoint, and the fault that ended the steps, if one did."""
     history, warned = [line for line in journal.metrics() if line["step"]], set[str]()
+    earlier = len(history)
     team, saved_at, every = current_team(), monotonic(), course.checkpoint_every
     with progress.task("Training", total=course.steps, done=trainer.steps_done) as task:
         while True:
-            metrics, samples = trainer.step()
+            try:
+                with giving_up_when(lambda: interrupt.requested):
+                    metrics, samples = trainer.step()
+            except (
+                GaveUp
+            ):  # An interrupt does not wait for slow code of the user's. No weight has changed yet.
+                return journal.save_checkpoint(trainer.steps_done, trainer.learner, trainer.state()), None
             if (step := trainer.steps_done) in course.evaluated:
-                metrics |= _evaluate(trainer)
+                metrics |= _evaluate(trainer, course)
             record(metrics, samples)
             history.append(metrics)
             task.advance(status=course.status(metrics))
@@ -118,8 +136,9 @@ def _take_steps(
                 if kind not in warned:
                     warned.add(kind)
                     logger.warning(warning)
+            fault = course.fault(trainer, history[earlier:])
             # Signals and clocks differ between processes, so they must agree.
-            ending = step == course.steps or team.any(interrupt.requested)
+            ending = step == course.steps or fault is not None or team.any(interrupt.requested)
             due = (
                 step % every == 0 if every else team.any(monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS)
             )
@@ -127,12 +146,15 @@ def _take_steps(
                 saved = journal.save_checkpoint(step, trainer.learner, trainer.state())
                 saved_at = monotonic()
                 if ending:
-                    return saved
+                    return saved, fault
 
 
-def _evaluate(trainer: Trainer) -> Metrics:
+def _evaluate(trainer: Trainer, course: Course) -> Metrics:
     with progress.task("Evaluating"):
         metrics = trainer.evaluate()
+    if words := course.held_out({"step": trainer.steps_done} | metrics):
+        logger.info("%s", words)
+        return metrics
     formats = {"eval_loss": "loss at step {}: {:.4f}", "eval_accuracy": "accuracy at step {}: {:.1%}"}
     for name in filter(metrics.__contains__, formats):
         logger.info("Held-out %s", formats[name].format(trainer.steps_done, metrics[name]))

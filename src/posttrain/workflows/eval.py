@@ -1,9 +1,11 @@
-"""`posttrain eval`: pass@1 and pass@k, with intervals."""
+"""`posttrain eval`: reward, pass@1 and pass@k, with intervals."""
 
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from posttrain.core import progress, strict_json
+from posttrain.core import durable, progress, strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.paths import expanded
 from posttrain.core.settings import command, with_defaults
@@ -16,29 +18,33 @@ from posttrain.rewards import Reward
 from posttrain.runs import trained_settings
 from posttrain.settings import EvalSettings, SamplingSettings
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class EvalResult(Evaluation):
-    """With several benchmarks, the accuracies are means in which each benchmark counts the same."""
+    """With several benchmarks, the scores are means in which each benchmark counts the same."""
 
     quant: str
     temperature: float
     benchmarks: tuple[Benchmark, ...] = ()
+    responses_error: str | None = None
+    """Why `--responses` could not be written, if it could not."""
 
     def __str__(self) -> str:
         how = f"at temperature {self.temperature:g}" if self.temperature else "greedily"
-        headline, *rest = super().__str__().splitlines()
         if len(self.benchmarks) == 1:
-            opening = [headline + self.benchmarks[0].baseline, *self.benchmarks[0].kinds]
+            lines = [*self.reward_lines, *self.accuracy_lines(self.benchmarks[0])]
         else:
-            opening = [headline, "That is the mean of these:", *map(str, self.benchmarks)]
-        return "\n".join([*opening, *rest, f"Sampled {how}, with --quant {self.quant}."])
+            lines = [*self.reward_lines, *self.accuracy_lines()]
+            lines += ["Each benchmark counts the same:", *map(str, self.benchmarks)]
+        return "\n".join([*lines, self.counts, f"Sampled {how}, with --quant {self.quant}."])
 
 
 @command(EvalSettings)
 @in_team()
 def eval(settings: EvalSettings) -> EvalResult:
-    """Measure a model's accuracy on problems with known answers."""
+    """Measure a model's accuracy on problems with known answers, or its reward."""
     team = current_team()
     responses = expanded(settings.responses) if settings.responses else None
     if responses and team.leads and (responses.exists() or not responses.parent.is_dir()):
@@ -49,8 +55,12 @@ def eval(settings: EvalSettings) -> EvalResult:
 
     from posttrain import kernels  # takes seconds, for torch
 
-    with kernels.on(settings.device):
-        return _evaluate(settings, sets, reward, responses)
+    try:
+        with kernels.on(settings.device):
+            return _evaluate(settings, sets, reward, responses)
+    finally:
+        if reward:
+            reward.close()
 
 
 def _evaluate(
@@ -75,17 +85,33 @@ def _evaluate(
     for data, own, items, plan in planned:
         sampler = replace(policy.sampler, cache_slots=plan.cache_slots)
         answers = shared.draw(sampler, items, task.sampling(own, policy.tokens, settings.samples))
-        shared.judge(reward, settings.samples).reward(answers, steps_done=0)
-        evaluations.append(Evaluation.of(answers, settings.samples))
-        benchmarks.append(Benchmark.measured(data, items, evaluations[-1].rates))
+        shared.judge(reward, settings.samples, items=items).reward_held_out(answers, settings.samples, 0)
+        evaluations.append(evaluation := Evaluation.of(answers, settings.samples))
+        benchmark = Benchmark.measured(data, items, evaluation.rates)
+        if reward:
+            benchmark = replace(
+                benchmark, reward=evaluation.reward, reward_interval=evaluation.reward_interval
+            )
+        benchmarks.append(benchmark)
         records += [each.record() | {"data": data} for each in answers] if responses else []
-    if responses and current_team().leads:
-        with explaining_storage_errors(f"write {responses}"):
-            responses.write_text("".join(f"{strict_json.dumps(each)}\n" for each in records), "utf-8")
-    overall = vars(Evaluation.mean_of(evaluations))
     return EvalResult(
-        **overall, quant=settings.quant, temperature=settings.temperature, benchmarks=tuple(benchmarks)
+        **vars(Evaluation.mean_of(evaluations)),
+        quant=settings.quant,
+        temperature=settings.temperature,
+        benchmarks=tuple(benchmarks),
+        responses_error=current_team().on_leader(lambda: _write(responses, records)) if responses else None,
     )
+
+
+def _write(path: Path, records: Sequence[object]) -> str | None:
+    """Write the whole file or none. A fault is returned, as raising it would lose the result too."""
+    try:
+        with explaining_storage_errors(f"write --responses {path}"):
+            durable.write_text(path, "".join(f"{strict_json.dumps(each)}\n" for each in records))
+    except UserError as error:
+        logger.warning("%s", error)
+        return str(error)
+    return None
 
 
 def _defaults(settings: EvalSettings) -> dict[str, object]:

@@ -32,11 +32,14 @@ function element(tag, className, ...children) {
 
 function responseOf(sample) {
   const badge = (text, className = "") => element("span", `badge ${className}`, text);
+  const rounded = (value) => Number(value.toPrecision(4));
+  const parts = Object.entries(sample.rewards ?? {});
   const facts = element(
     "p",
     "facts",
     "correct" in sample && (sample.correct ? badge("correct", "good") : badge("wrong", "bad")),
-    badge("reward" in sample ? `reward ${Number(sample.reward.toPrecision(4))}` : "no reward"),
+    badge("reward" in sample ? `reward ${rounded(sample.reward)}` : "no reward"),
+    ...(parts.length > 1 ? parts : []).map(([name, value]) => badge(`${name} ${value === null ? "none" : rounded(value)}`)),
     KINDS.cutOff(sample) && badge("cut off"),
     ...sample.error_spans.map(({ kind, start, end }) => badge(`${kind}: tokens ${start + 1} to ${end}`, kind)),
     "extracted" in sample && element("span", "extracted", `read as ${sample.extracted}`),
