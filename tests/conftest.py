@@ -14,8 +14,8 @@ settings.load_profile("repeatable")
 
 
 def pytest_collection_modifyitems(items):
-    """The longest file starts first, so that the other processes share the rest meanwhile."""
-    items.sort(key=lambda item: item.path.name != "test_real_model.py")
+    """The longest files start first, so that the other processes share the rest meanwhile."""
+    items.sort(key=lambda item: item.path.name not in ("test_real_model.py", "test_compiles.py"))
 
 
 @pytest.fixture(scope="session")

@@ -210,7 +210,7 @@ def test_rollouts_are_plain_records(tiny_model):
     ("prompts", "options", "message"),
     [
         ("text", {}, "list of prompts"),
-        (["a", ""], {}, r"prompts\[1\]: The prompt is empty"),
+        (["a", ""], {}, r"prompts\[1\]: .*the prompt is empty"),
         (["a" * 250], {"max_new_tokens": 7}, "Lower --max-new-tokens to 6"),
         ([[{"role": "user", "content": "a"}]], {}, "no chat template"),
         ([["a"]], {}, "list of messages"),

@@ -45,7 +45,7 @@ def main(argv: list[str] | None = None) -> int:
     source = ModelSource(args.model)
     template = Template(source.tokens, "plain", ends=False)
     rows = [
-        template.transcript(row, args.long[0])
+        template.transcripts(row, args.long[0])[0][0]
         for row in Conversations(args.data)
         if isinstance(row, Conversation)
     ]
@@ -56,7 +56,7 @@ def main(argv: list[str] | None = None) -> int:
     ours = Spectra(self_check.faithful_network(source, UNPACKED, frozen=True), window=32)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     warm_up = min(rows, key=len)
-    ours(warm_up), _reference(model, warm_up, lean=True)
+    ours([warm_up]), _reference(model, warm_up, lean=True)
     print(markdown.table([_compare(name, each, ours, model) for name, each in workloads.items() if each]))
     print(f"\n{this_machine().processor}, {torch.get_num_threads()} threads")
     return 0
@@ -68,7 +68,7 @@ def _compare(name: str, rows: list[Transcript], ours: Spectra, model: torch.nn.M
         results = {}
         for way in seconds:
             start = perf_counter()
-            results[way] = ours(row) if way == "ours" else _reference(model, row, lean=way == "lean")
+            results[way] = ours([row]) if way == "ours" else _reference(model, row, lean=way == "lean")
             seconds[way] += (perf_counter() - start) / len(rows)
         errors += [
             abs(line[measure] / results["full"][line["layer"], line["projection"]][measure] - 1)

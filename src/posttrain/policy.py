@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -12,11 +12,13 @@ from torch import Tensor
 
 from posttrain import kernels, self_check
 from posttrain.core.errors import UserError, located
+from posttrain.data import UnusableRow
 from posttrain.kernels import memory
-from posttrain.models import Lora, ModelSize, ModelSource, Prompt
+from posttrain.models import Lora, ModelSize, ModelSource, Prompt, Template
 from posttrain.models.saving import save_folder
 from posttrain.quant import SCHEMES, fastest_scheme
 from posttrain.rollout import Rollout, Sampler, Sampling
+from posttrain.runs import trained_settings
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +37,8 @@ class Policy:
         if quant not in SCHEMES:
             raise UserError(f"Unknown quantization {quant!r}. Choose one of {', '.join(SCHEMES)}.")
         self.quant, self.tokens = quant, source.tokens
+        self.template = Template.of(source.tokens, trained_settings(source.name) | {"template": "auto"})
+        """Puts chat messages to the model, with the system turn and options that its run was trained with."""
         self.scheme = SCHEMES[quant] if exact else fastest_scheme(quant)
         backend = kernels.backend()
         if self.scheme.floating and not backend.has_fp8:
@@ -103,9 +107,23 @@ class Policy:
         encoded = []
         for index, prompt in enumerate(prompts):
             with located(f"prompts[{index}]"):
-                encoded.append(self.tokens.encode(prompt))
+                encoded.append(self._encode(prompt))
                 self.tokens.require_room(len(encoded[-1]), max_new_tokens)
         return self.sampler.sample(encoded, sampling)
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        try:
+            if isinstance(prompt, str):
+                return self.template.ids_of_text(prompt)
+            if not prompt or not all(isinstance(each, Mapping) and "role" in each for each in prompt):
+                raise UserError(
+                    "A prompt is a string, or a list of messages that each have `role` and `content`."
+                )
+            if not self.tokens.has_chat_template:
+                raise UserError("The model's tokenizer has no chat template. Give the prompt as text.")
+            return self.template.prompt(prompt).ids
+        except UnusableRow as reason:
+            raise UserError(f"The prompt cannot be used: {reason}.") from None
 
     def logprobs(self, rollouts: Sequence[Rollout], *, grad: bool = False) -> list[Tensor]:
         """A fresh forward pass: one float32 tensor for each rollout, at its sampling temperature.

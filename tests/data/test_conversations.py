@@ -2,11 +2,15 @@ import base64
 import io
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from PIL import Image
 
 from posttrain import UserError
-from posttrain.data import Conversations, Reading, UnusableRow, pictures
+from posttrain.data import Conversations, Reading, UnusableRow, load_problems, pictures
 from posttrain.data.messages import pictures_in
 from posttrain.data.rejected import report
 
@@ -133,10 +137,10 @@ def test_an_unknown_role_is_kept_and_named_once(jsonl, caplog):
     ("row", "reason"),
     [
         ({"messages": [{"role": "user", "content": None}, PLAIN[1], *PLAIN]}, "an empty user turn"),
-        ({"question": "q", "answer": "#DIV/0!"}, "the response is the placeholder #DIV/0!"),
+        ({"question": "q", "answer": "a", "tools": ["add"]}, "the tools are not a list of JSON schemas"),
         ({"question": "q", "answer": "a", "image": "\ud800"}, "is not valid text"),
         ({"question": "q", "answer": "a", "image": "data:image/png;base64,é"}, "not base64"),
-        ({"prompt": "[{'role': 'user', 'content': {1, 2}}]", "answer": "a"}, "not valid JSON"),
+        ({"messages": "[{'role': 'user', 'content': {1, 2}}]", "answer": "a"}, "not valid JSON"),
     ],
 )
 def test_a_damaged_row_is_left_out_with_its_cause(jsonl, row, reason):
@@ -145,7 +149,7 @@ def test_a_damaged_row_is_left_out_with_its_cause(jsonl, row, reason):
 
 
 def test_cells_printed_by_python_read_as_their_json_would(jsonl):
-    row = {"prompt": "[{'role': 'user', 'content': 'q', 1: 2}]", "history": "[('Hi', 'Yo')]", "answer": "a"}
+    row = {"messages": "[{'role': 'user', 'content': 'q', 1: 2}]", "history": "[('Hi', 'Yo')]", "answer": "a"}
     [read] = Conversations(str(jsonl([row])))
     assert [each["content"] for each in read.messages] == ["Hi", "Yo", "q", "a"]
 
@@ -175,3 +179,68 @@ def test_missing_images_are_one_reason_with_its_own_remedy(jsonl):
     rows = Conversations(str(jsonl({"image": f"{n}.png", "question": "q", "answer": "a"} for n in range(7))))
     with pytest.raises(UserError, match=r"0\.png \(.* line 1 and 6 more\)\. .* --image-folder"):
         report("rows", 0, list(rows))
+
+
+WRITTEN = st.text(st.characters(codec="utf-8"), min_size=1).filter(str.strip) | st.sampled_from(
+    ["3.0", "6.02e+23", "Nan", "#N/A", "    if a:\r\n", "a\xa0b ", "e\u0301", '[{"from": "A", "value": 1}]']
+)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(prompt=WRITTEN, reply=WRITTEN)
+def test_text_is_read_as_it_was_written(jsonl, prompt, reply):
+    turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+    for row in ({"prompt": prompt, "completion": reply}, {"messages": turns}):
+        [read] = Conversations(str(jsonl([row])))
+        assert read.messages == turns
+
+
+def test_a_failed_cell_of_a_spreadsheet_is_no_reply(tmp_path):
+    (tmp_path / "a.csv").write_text("question,answer\nq,#DIV/0!\nq,Nan\n")
+    failed, word = Conversations(str(tmp_path / "a.csv"))
+    assert (failed.reason, word.response) == ("the response is the placeholder #DIV/0!", "Nan")
+
+
+@pytest.mark.parametrize(("value", "text"), [(True, "true"), ({"kg": 1}, '{"kg": 1}'), ([1, 2], "[1, 2]")])
+def test_a_reply_that_is_not_text_is_trained_as_json(jsonl, value, text):
+    [row] = Conversations(str(jsonl([{"prompt": "q", "completion": value}])))
+    assert row.response == text
+
+
+def test_parquet_adds_no_nulls_to_calls_or_tools(jsonl, tmp_path):
+    def chat(name):
+        call = {"type": "function", "function": {"name": "f", "arguments": {name: "x"}}}
+        reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+        return {"messages": [PLAIN[0], reply], "tools": [{"name": "f", "parameters": {name: "string"}}]}
+
+    rows = [chat("port"), chat("item")]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    for source in (tmp_path / "a.parquet", jsonl(rows)):
+        assert [{"messages": row.messages, "tools": row.tools} for row in Conversations(str(source))] == rows
+
+
+@pytest.mark.parametrize("row", [{"messages": PLAIN}, {"prompt": "q", "completion": "3"}])
+def test_a_reply_that_is_labelled_bad_is_neither_trained_nor_gold(jsonl, row):
+    source = str(jsonl([row | {"label": True}, row | {"label": False}]))
+    good, bad = Conversations(source)
+    assert (good.response, bad.reason) == ("3", "its reply is labelled as a bad one")
+    assert [each.answer for each in load_problems(source, split="train").problems] == ["3"]
+
+
+def test_a_label_with_no_reply_beside_it_is_the_answer(jsonl):
+    rows = [{"question": "q", "answer": None, "label": label} for label in (True, False)]
+    assert [each.answer for each in load_problems(str(jsonl(rows)), split="train").problems] == [
+        "True",
+        "False",
+    ]
+
+
+def test_text_parts_may_be_under_value(jsonl):
+    parts = [turn | {"content": [{"type": "text", "value": turn["content"]}]} for turn in PLAIN]
+    [row] = Conversations(str(jsonl([{"messages": parts}])))
+    assert row.messages == PLAIN
+
+
+def test_chosen_may_repeat_the_prompt_and_keeps_its_own_repeated_turns(jsonl):
+    [row] = Conversations(str(jsonl([{"prompt": PLAIN[:1], "chosen": PLAIN * 2, "rejected": PLAIN}])))
+    assert (row.messages, row.unused_columns) == (PLAIN * 2, ("rejected",))

@@ -149,7 +149,7 @@ def test_rows_that_are_left_out_are_saved_with_their_reasons(job, jsonl, caplog)
         (1, "empty response"),
         (2, "the prompt alone fills the limit of 20 tokens"),
     ]
-    assert "1 of 2 rows are over --max-tokens" in caplog.text
+    assert "In 1 of 2 rows" in caplog.text and "over --max-tokens" in caplog.text
 
 
 def test_evaluations_can_be_spaced_by_the_log_of_tokens(job):

@@ -285,7 +285,7 @@ def test_a_dry_run_reports_and_writes_nothing(job):
         (["--column", "answer=gold"], "'gold'"),
         (["--group-size", "1"], "--group-size must be 2 or more"),
         (["--max-new-tokens", "250"], "line 1: The prompt is too long"),
-        (["--max-prompt-tokens", "2"], "10 with a prompt over --max-prompt-tokens"),
+        (["--max-prompt-tokens", "2"], "no usable rows: a prompt over --max-prompt-tokens"),
         (["--template", "chat"], "Use --template plain"),
         (["--memory-gb", "0.1"], "Try --lora-rank 16"),
         (["--eval-every", "2"], "need --eval-data"),

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from posttrain.data.rejected import UnusableRow
 from posttrain.data.roles import CHOICES, Columns
-from posttrain.data.values import as_answer, as_list, as_text
+from posttrain.data.values import as_answer, as_list, as_text, tidied
 from posttrain.tables import Row, lookup
 
 logger = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ class ChoiceReader:
         self._column = table.find(CHOICES)
         lettered = list(takewhile(table.has, LETTERS))
         self._lettered = lettered if len(lettered) > 2 else []  # `a` and `b` alone are more often operands
+        self.columns = [self._column] if self._column else self._lettered
         self._first = self._numbering(table, answer_column) if answer_column else None
 
     def read(self, row: Row) -> tuple[str, ...]:
@@ -31,7 +32,8 @@ class ChoiceReader:
                 value = value.get("text") or list(value.values())
             options = [as_text(each) for each in as_list(value)]
         else:
-            options = list(takewhile(bool, (as_text(lookup(row, letter)) for letter in self._lettered)))
+            cells = (as_text(lookup(row, letter)) for letter in self._lettered)
+            options = list(takewhile(str.strip, cells))
         if len(options) > len(LETTERS):
             raise UnusableRow(f"more than {len(LETTERS)} choices")
         lettered = [
@@ -85,5 +87,6 @@ def with_choices(question: str, choices: tuple[str, ...]) -> str:
 def _position(number: str, choices: tuple[str, ...], first: int | None) -> int | None:
     """Of the option that a number stands for, counting from `first`; with None, that it is the text of."""
     if first is None:
-        return choices.index(number) if number in choices else None
+        texts = [tidied(choice) for choice in choices]
+        return texts.index(number) if number in texts else None
     return at if 0 <= (at := int(number) - first) < len(choices) else None

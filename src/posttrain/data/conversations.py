@@ -2,19 +2,16 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from posttrain.data import roles
-from posttrain.data.layout import Exchange, Layout, Reading
-from posttrain.data.messages import Message, as_messages, as_text_or_messages, text_of
+from posttrain.data.layout import RATED_BAD, Exchange, Layout, Reading
+from posttrain.data.messages import Message, as_messages, text_of
 from posttrain.data.rejected import Rejected, UnusableRow
-from posttrain.data.values import as_reply
-from posttrain.tables import Row, Split, lookup
-
-logger = logging.getLogger(__name__)
+from posttrain.data.values import as_answer
+from posttrain.tables import Row, Split
 
 _DIGEST_VERSION = b"posttrain conversations 1\n"
 
@@ -27,6 +24,10 @@ class Conversation:
     """Its place among all the source's rows, from 0."""
     where: str
     source: Row | None = field(default=None, compare=False, repr=False)
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    from_text: bool = False
+    """Whether its prompt was given as text rather than as messages. Such text may be templated already."""
+    unused_columns: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def instruction(self) -> str:
@@ -39,8 +40,8 @@ class Conversation:
 
     @property
     def digest(self) -> bytes:
-        text = json.dumps([self.messages, self.tools], sort_keys=True, default=str)
-        return hashlib.sha256(text.encode()).digest()
+        parts = [self.messages, self.tools, *filter(None, [self.template_kwargs])]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).digest()
 
 
 class Conversations:
@@ -73,24 +74,37 @@ class Conversations:
     def __iter__(self) -> Iterator[Conversation | Rejected]:
         for number, row in enumerate(self.layout.table.rows):
             try:
-                exchange = self.layout.read(row)
-                messages = as_messages(exchange.prompt) + self._replies(row, exchange)
-                conversation = Conversation(self._answered(messages), exchange.tools, number, row.where, row)
+                conversation = self.read(row, number)
             except UnusableRow as reason:
                 yield Rejected(number, row.where, str(reason))
                 continue
             self._digest.update(conversation.digest)
             yield conversation
 
+    def read(self, row: Row, number: int) -> Conversation:
+        exchange = self.layout.read(row)
+        if exchange.rated_bad:
+            raise UnusableRow(RATED_BAD)
+        messages = self._answered(as_messages(exchange.prompt) + self._replies(row, exchange))
+        return Conversation(
+            *(messages, exchange.tools, number, row.where, row),
+            template_kwargs=exchange.template_kwargs,
+            from_text=isinstance(exchange.prompt, str),
+            unused_columns=exchange.unused_columns,
+        )
+
     def _replies(self, row: Row, exchange: Exchange) -> list[Message]:
         if exchange.later or not self.layout.reply_column:
             return exchange.later
-        value = lookup(row, self.layout.reply_column)
-        if not isinstance(reply := as_text_or_messages(value), str):
-            return [turn for turn in reply if turn not in as_messages(exchange.prompt)]  # `chosen` repeats it
-        reply = as_reply(reply)
-        if exchange.choices and "\n" not in reply and self.layout.reply_column not in roles.REPLY.usual:
-            reply = self.layout.choices.letter_of(reply, exchange.choices)
+        if not isinstance(reply := self.layout.written_reply(row, exchange), str):
+            asked = as_messages(exchange.prompt)
+            for start in range(len(asked)):  # `chosen` often repeats the prompt, or its last turns
+                if reply[: len(asked) - start] == asked[start:]:
+                    return reply[len(asked) - start :]
+            return reply
+        is_gold = self.layout.reply_column not in roles.REPLY.usual
+        if exchange.choices and is_gold and reply.strip() and "\n" not in reply.strip():
+            reply = self.layout.choices.letter_of(as_answer(exchange.reply), exchange.choices)
         return [{"role": "assistant", "content": reply}]
 
     def _answered(self, messages: list[Message]) -> list[Message]:

@@ -1,5 +1,6 @@
 """Puts a row's images in their places among its messages."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,10 @@ def _split_at_marks(message: Message) -> list[dict[str, Any]]:
         if IMAGE_MARK not in part.get("text", ""):
             parts.append(part)
             continue
-        for number, text in enumerate(part["text"].split(IMAGE_MARK)):
-            parts += [{"type": "image", "image": None}] if number else []
-            parts += [{"type": "text", "text": text.strip()}] if text.strip() else []
+        # The space or line break that sets a mark apart goes with it, as templates add their own.
+        for number, text in enumerate(re.split(rf"\s?{IMAGE_MARK}\s?", part["text"])):
+            if number > 0:
+                parts.append({"type": "image", "image": None})
+            if text:
+                parts.append({"type": "text", "text": text})
     return parts

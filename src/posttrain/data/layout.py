@@ -2,26 +2,36 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from posttrain.core.paths import expanded
-from posttrain.data import roles
+from posttrain.data import first_release, roles
 from posttrain.data.builtin import find_builtin
 from posttrain.data.choices import ChoiceReader
 from posttrain.data.illustrate import illustrate
-from posttrain.data.messages import SPEAKERS, Message, as_messages, as_text_or_messages, pictures_in, text_of
+from posttrain.data.messages import (
+    SPEAKERS,
+    Message,
+    as_messages,
+    as_text_or_messages,
+    is_chat,
+    pictures_in,
+    text_of,
+)
 from posttrain.data.prompt_format import PromptFormat
 from posttrain.data.prompts import PromptReader
 from posttrain.data.rejected import UnusableRow
 from posttrain.data.roles import Columns, Role
-from posttrain.data.values import as_list, as_text
+from posttrain.data.values import FAILED_CELL, as_list, as_text, is_empty, parse_printed, without_nulls
 from posttrain.tables import Row, Split, fold, lookup, parse_roles, read_rows
 
 logger = logging.getLogger(__name__)
 
 _ROLES_NAMED = 5
+_RATING_COLUMNS = ("label", "kto_tag")
+RATED_BAD = "its reply is labelled as a bad one"
 
 
 @dataclass(frozen=True)
@@ -32,20 +42,32 @@ class Reading:
     """`ROLE=NAME` strings."""
     prompt_format: str | None = None
     image_folder: str | None = None
+    encoding: str | None = None
+    as_first_release: bool = False
+    """Read as version 0.1.0 did, to recognise the data of a folder that it wrote."""
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
-        return cls(settings.get("column", ()), settings.get("prompt_format"), settings.get("image_folder"))
+        others = map(settings.get, ("prompt_format", "image_folder", "encoding"))
+        return cls(settings.get("column", ()), *others)
 
 
 @dataclass(frozen=True)
 class Exchange:
+    """All that a row says to the model, and what it has the model say."""
+
     prompt: str | list[Message]
     """Up to and including the last user turn."""
     later: list[Message]
     """The turns after it, if the row is a chat."""
     tools: list[Any]
     choices: tuple[str, ...]
+    reply: Any = None
+    """The value of the reply's or the answer's column."""
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    rated_bad: bool = False
+    unused_columns: tuple[str, ...] = ()
+    """The columns that hold something in this row and play no part in it."""
 
 
 class Layout:
@@ -66,25 +88,39 @@ class Layout:
             template, self.defaults = template or PromptFormat(builtin.prompt_format), dict(builtin.defaults)
         else:
             names = roles.expected_names((roles.PROMPT, roles.MESSAGES, reply), chosen)
-            rows = read_rows(source, split=split, expected=[*names, *(template.fields if template else ())])
+            names += template.fields if template else ()
+            rows = read_rows(source, split=split, expected=names, encoding=reading.encoding)
 
+        self.as_first_release = reading.as_first_release
         self.table = table = Columns(source, rows, chosen)
         if or_graded and not (chosen or template):
             table.chosen = _graded_columns(table)
         self.formatted = template is not None
-        self.reply_column = table.find(
-            reply, stand_in=roles.RESPONSE if reply is roles.ANSWER else roles.ANSWER
-        )
+        self._rating = None if self.as_first_release else _rating_column(table, template)
+        stand_in = roles.RESPONSE if reply is roles.ANSWER else roles.ANSWER
+        self.reply_column = table.find(reply, stand_in, besides=self._rating)
         self._prompts = PromptReader(table, template, self._chat_column())
         self.choices = ChoiceReader(table, self.reply_column)
-        self._system, self._history, self._tools, self._image = map(
-            table.find, (roles.SYSTEM, roles.HISTORY, roles.TOOLS, roles.IMAGE)
+        self._system, self._history, self._tools, self._image, self._template_kwargs = map(
+            table.find, (roles.SYSTEM, roles.HISTORY, roles.TOOLS, roles.IMAGE, roles.TEMPLATE_KWARGS)
         )
+        used = (
+            *self._prompts.fields.values(),
+            *self.choices.columns,
+            *(self._prompts.input_column, self.reply_column, self._rating, self._system, self._history),
+            *(self._tools, self._image, self._template_kwargs),
+        )
+        self._used = {fold(part) for name in used if name for part in (name, name.partition(".")[0])}
         self._image_folders = [expanded(reading.image_folder)] if reading.image_folder else []
         self._warned_of_instances = False
         self._speakers = set(SPEAKERS)
         first = self._prompts.column and table.first_value(self._prompts.column)
-        self.is_chat = isinstance(first, list) or (isinstance(first, str) and first.lstrip().startswith("[{"))
+        self.is_chat = isinstance(first, list) or self._starts_with_chat()
+        if not self.is_chat and isinstance(first, str) and first.lstrip().startswith('[{"role"'):
+            logger.warning(
+                "%s: the prompts are strings, so they are text. If they are chats, add --column messages=%s.",
+                *(source, self._prompts.column),
+            )
         self._is_sharegpt = self.is_chat and any(key in str(first)[:2000] for key in ("'from':", '"from":'))
         if self.reply_column and fold(self.reply_column) in map(fold, self._prompts.fields.values()):
             logger.warning("%s: the prompts include the answer column, %r.", source, self.reply_column)
@@ -102,11 +138,18 @@ class Layout:
         return next((name for name, fits in known.items() if fits), columns)
 
     def read(self, row: Row) -> Exchange:
+        if self.as_first_release:
+            row = first_release.altered(row, self.reply_column, self._tools)
+        elif row.storage == "arrow":
+            row = replace(row, values=without_nulls(row.values) | _nulls(row))
         self._warn_of_instances(row)
         choices = self.choices.read(row)
         prompt, later = self._prompts.read(row, choices)
         turns = as_messages(prompt)
-        opening = self._opening(row, has_system=turns[0]["role"] == "system")
+        system = as_text(lookup(row, self._system)) if self._system else ""
+        has_system = turns[0]["role"] == "system"
+        opening = [{"role": "system", "content": system}] if system.strip() and not has_system else []
+        opening += self._earlier_turns(row)
         images = [each for each in as_list(lookup(row, self._image)) if each] if self._image else None
         if opening or images is not None or pictures_in(turns + later):
             folders = [*self._image_folders, row.file.parent if row.file else Path()]
@@ -115,7 +158,53 @@ class Layout:
             if opening or pictures_in(turns):
                 prompt, later = turns[:asked], turns[asked:]
         self._check_turns(as_messages(prompt) + later, row)
-        return Exchange(prompt, later, as_list(lookup(row, self._tools)) if self._tools else [], choices)
+
+        unused = [name for name, value in row.values.items() if self._is_unused(name, value)]
+        if self._system and has_system and system.strip() and system != text_of(turns[0]):
+            unused.append(self._system)
+        if self.reply_column and later:
+            unused += [] if is_empty(lookup(row, self.reply_column)) else [self.reply_column]
+        return Exchange(
+            prompt,
+            later,
+            tools=_read_tools(lookup(row, self._tools)) if self._tools else [],
+            choices=choices,
+            reply=lookup(row, self.reply_column) if self.reply_column else None,
+            template_kwargs=self._read_template_kwargs(row),
+            rated_bad=bool(self._rating) and _as_rating(lookup(row, self._rating or "")) is False,
+            unused_columns=tuple(unused),
+        )
+
+    def written_reply(self, row: Row, exchange: Exchange) -> str | list[Message]:
+        """The reply column as text to train on, or as the messages that it holds."""
+        value = exchange.reply
+        if row.storage == "cells" and isinstance(value, str) and FAILED_CELL.fullmatch(value):
+            raise UnusableRow(f"the response is the placeholder {value}")
+        is_one_text = isinstance(value, list) and len(value) == 1 and isinstance(value[0], str)
+        if isinstance(value, dict | list) and value and not is_chat(value) and not is_one_text:
+            return as_text(value)
+        return as_text_or_messages(value, flattened=row.storage == "cells" or self.as_first_release)
+
+    def _is_unused(self, name: str, value: Any) -> bool:
+        return fold(name) not in self._used and not is_empty(value)
+
+    def _starts_with_chat(self) -> bool:
+        for row in self.table.sample:
+            try:
+                if cell := self._prompts.cell(row):
+                    return not isinstance(cell, str)
+            except UnusableRow:
+                continue
+        return False
+
+    def _read_template_kwargs(self, row: Row) -> dict[str, Any]:
+        value = lookup(row, self._template_kwargs) if self._template_kwargs else None
+        if is_empty(value) or self.as_first_release:
+            return {}
+        value = parse_printed(value) if isinstance(value, str) else value
+        if not isinstance(value, dict):
+            raise UnusableRow("chat_template_kwargs is not a JSON object")
+        return value
 
     def _chat_column(self) -> str | None:
         """A whole chat wins over a prompt column that has no reply beside it, as in UltraChat."""
@@ -128,9 +217,8 @@ class Layout:
             return chats
         return None
 
-    def _opening(self, row: Row, has_system: bool) -> list[Message]:
-        system = as_text(lookup(row, self._system)) if self._system and not has_system else ""
-        turns = [{"role": "system", "content": system}] if system else []
+    def _earlier_turns(self, row: Row) -> list[Message]:
+        turns: list[Message] = []
         for earlier in as_list(lookup(row, self._history)) if self._history else ():
             if isinstance(earlier, dict):
                 turns += as_messages(as_text_or_messages(earlier))
@@ -160,6 +248,46 @@ class Layout:
         if len(as_list(lookup(row, "instances"))) > 1:
             self._warned_of_instances = True
             logger.warning("%s has several instances. Only the first is read, here and later.", row.where)
+
+
+def _nulls(row: Row) -> dict[str, None]:
+    return {name: None for name, value in row.values.items() if value is None}
+
+
+def _read_tools(value: Any) -> list[Any]:
+    """Each tool's schema as an object, though it may have been saved as JSON text."""
+    tools = [parse_printed(each) if isinstance(each, str) else each for each in as_list(value)]
+    if not all(isinstance(each, dict) and isinstance(each.get("function", {}), dict) for each in tools):
+        raise UnusableRow("the tools are not a list of JSON schemas")
+    return tools
+
+
+def _as_rating(value: Any) -> bool | None:
+    return {"true": True, "false": False}.get(str(value).lower()) if isinstance(value, bool | str) else None
+
+
+def _rating_column(table: Columns, prompt_format: PromptFormat | None) -> str | None:
+    """A true-or-false label beside a reply rates that reply, as in KTO's data. With none, it is an answer."""
+    in_prompt = {fold(name) for name in prompt_format.fields} if prompt_format else set()
+    in_prompt |= {fold(table.chosen.get(role.name, "")) for role in (roles.PROMPT, roles.INPUT)}
+    chats = [table.chosen.get(roles.MESSAGES.name), *roles.MESSAGES.usual]
+    has_reply = any(
+        name and fold(name) not in in_prompt and table.has_values(name)
+        for name in (*roles.WRITTEN, table.chosen.get(roles.REPLY.name))
+    ) or any(name and _ends_with_reply(table.first_value(name)) for name in chats)
+    for name in _RATING_COLUMNS:
+        is_free = name not in in_prompt and name not in table.chosen.values()
+        if has_reply and is_free and _as_rating(table.first_value(name)) is not None:
+            return name
+    return None
+
+
+def _ends_with_reply(chat: Any) -> bool:
+    try:
+        messages = as_text_or_messages(chat, flattened=True)
+    except UnusableRow:
+        return False
+    return bool(messages) and not isinstance(messages, str) and messages[-1]["role"] == "assistant"
 
 
 def _graded_columns(table: Columns) -> dict[str, str]:

@@ -17,6 +17,7 @@ Message = dict[str, Any]
 
 IMAGE_MARK = "<image>"
 SPEAKERS = ("user", "assistant", "system", "developer", "tool", "function", "ipython")
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _PRINTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _SHAREGPT_ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -25,17 +26,30 @@ _SHAREGPT_ROLES = {
 }
 
 
-def as_text_or_messages(value: Any) -> str | list[Message]:
-    if isinstance(value, str) and _PRINTED_MESSAGES.match(value):
-        value = parse_printed(value)
-        if isinstance(value, str):
+def as_text_or_messages(value: Any, *, flattened: bool = False) -> str | list[Message]:
+    """A string is text, whatever it holds, unless it is from a place where lists are `flattened` to text."""
+    if flattened and isinstance(value, str) and _PRINTED_MESSAGES.match(value):
+        parsed = parse_printed(value)
+        if isinstance(parsed, str) and re.search(r"""["'](role|from)["']\s*:\s*["'](user|human)""", value):
             raise UnusableRow("chat messages stored as text that is not valid JSON")
+        value = parsed if is_chat(parsed) else value
     if not isinstance(value, dict | list):
         return as_text(value)
     items = value if isinstance(value, list) else [value]
     if len(items) == 1 and isinstance(items[0], str):
         return as_text(items[0])
     return [as_message(item) for item in items]
+
+
+def is_chat(value: Any) -> bool:
+    """Whether a value is a message or a list of them, rather than other structured data."""
+    items = value if isinstance(value, list) else [value]
+    return any(
+        isinstance(item, dict)
+        and not item.keys().isdisjoint(("role", "from"))
+        and not item.keys().isdisjoint(("content", "value", "tool_calls"))
+        for item in items
+    )
 
 
 def as_messages(prompt: str | Sequence[Mapping[str, Any]]) -> list[Message]:
@@ -65,7 +79,6 @@ def as_message(item: Any) -> Message:
         raise UnusableRow("a list or object where text, or messages with role and content, should be")
     role = unicodedata.normalize("NFKC", role).strip().lower().rstrip(".:")
     content = item.get("content", item.get("value"))
-    # Parquet gives every message all the fields that any has, as nulls.
     rest = {
         key: value for key, value in item.items() if value not in (None, []) and key not in ("from", "value")
     }
@@ -74,25 +87,35 @@ def as_message(item: Any) -> Message:
     if "tool_calls" in rest:
         calls = _parsed(rest["tool_calls"])
         rest["tool_calls"] = [_as_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    return rest | {"role": _SHAREGPT_ROLES.get(role, role), "content": _as_content(content)}
+    return rest | {"role": _SHAREGPT_ROLES.get(role, role), "content": _as_content(content, role)}
 
 
-def _as_content(content: Any) -> str | list[dict[str, Any]]:
-    if not isinstance(content, list):
+def _as_content(content: Any, role: str) -> str | list[dict[str, Any]]:
+    """A tool's result may be a list of data rather than of parts. It then becomes JSON text."""
+    is_result = _SHAREGPT_ROLES.get(role, role) in ("tool", "function", "ipython")
+    if not isinstance(content, list) or (is_result and not any(map(_is_part, content))):
         return as_text(content)
     parts = [_as_part(part) for part in content]
     if any(part["type"] == "image" for part in parts):
-        return [part | {"text": as_text(part["text"])} if "text" in part else part for part in parts]
-    return as_text("".join(part["text"] for part in parts))
+        return parts
+    return "".join(part["text"] for part in parts)
+
+
+def _is_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("text", "image", "image_url")
 
 
 def _as_part(part: Any) -> dict[str, Any]:
-    if isinstance(part, dict) and part.get("type") in ("image", "image_url"):
-        sources = map(part.get, ("image", "image_url", "url", "path"))
+    kind = part.get("type", "text") if isinstance(part, dict) else None
+    if kind in ("image", "image_url", "input_image"):
+        sources = map(part.get, ("image", "image_url", "url", "path", "value"))
         return {"type": "image", "image": next(filter(None, sources), None)}
-    if isinstance(part, dict) and isinstance(part.get("text"), str):
-        return {"type": "text", "text": part["text"]}
-    raise UnusableRow("a message holds something other than text and images")
+    if kind in ("text", "input_text", "output_text"):
+        for text in map(part.get, ("text", "value", "content")):
+            if isinstance(text, str):
+                return {"type": "text", "text": as_text(text)}
+        raise UnusableRow("a message has a text part with no `text`")
+    raise UnusableRow(f"a message holds something other than text and images: a part of type {kind!r:.40}")
 
 
 def _as_call(call: Any) -> dict[str, Any]:

@@ -2,20 +2,17 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from posttrain.data.answers import warn_of_decimal_commas
-from posttrain.data.layout import Exchange, Layout, Reading
+from posttrain.data.answers import DecimalCommas
+from posttrain.data.layout import RATED_BAD, Exchange, Layout, Reading
 from posttrain.data.messages import Message, as_message, text_of
 from posttrain.data.rejected import Rejected, UnusableRow, report
-from posttrain.data.roles import ANSWER
+from posttrain.data.roles import ANSWER, GOLD
 from posttrain.data.values import as_answer
-from posttrain.tables import Row, Split, lookup
-
-logger = logging.getLogger(__name__)
+from posttrain.tables import Row, Split
 
 _DIGEST_VERSION = b"posttrain problems 1\n"
 
@@ -31,6 +28,19 @@ class Problem:
     choices: tuple[str, ...] = ()
     """Of a multiple-choice question, whose answer is then a letter."""
     row: int = 0
+    tools: list[Any] = field(default_factory=list)
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    unused_columns: tuple[str, ...] = field(default=(), compare=False)
+    has_later_turns: bool = field(default=False, compare=False)
+    """Whether turns after the last user message were dropped, as they would give the answer away."""
+
+    @property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.as_json()).digest()
+
+    def as_json(self) -> bytes:
+        extras = [self.tools, self.template_kwargs] if self.tools or self.template_kwargs else []
+        return json.dumps([self.prompt, self.answer, *extras], sort_keys=True, default=str).encode()
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,47 @@ class ProblemSet:
     """Settings that suit a builtin data set; empty for any other."""
 
 
+class Problems:
+    """Reads the rows of a source as problems."""
+
+    def __init__(self, source: str, split: Split, reading: Reading, *, need_answers: bool = True) -> None:
+        """Without `need_answers`, a row with no usable answer is kept, with None as its answer."""
+        self.layout, self._need_answers = Layout(source, split, reading, ANSWER), need_answers
+        if need_answers and not (self.layout.reply_column or self.layout.is_chat):
+            self.layout.table.require(ANSWER)
+        self.commas = DecimalCommas()
+
+    def read(self, row: Row, number: int) -> Problem:
+        exchange = self.layout.read(row)
+        try:
+            answer = self._answer(exchange)
+        except UnusableRow:
+            if self._need_answers:
+                raise
+            answer = None
+        self.commas.note(answer, row.where)
+        return Problem(
+            *(exchange.prompt, answer, row.values, row.where, exchange.choices, number),
+            tools=exchange.tools,
+            template_kwargs=exchange.template_kwargs,
+            unused_columns=tuple(
+                each for each in exchange.unused_columns if each != self.layout.reply_column
+            ),
+            has_later_turns=len(exchange.later) > (0 if self.layout.reply_column else 1),
+        )
+
+    def _answer(self, exchange: Exchange) -> str:
+        column, value = self.layout.reply_column, exchange.reply
+        if exchange.rated_bad and column not in GOLD.usual:
+            raise UnusableRow(RATED_BAD)
+        if not column and exchange.later:
+            value = text_of(exchange.later[-1])
+        if isinstance(value, list) and value and isinstance(value[-1], dict) and "content" in value[-1]:
+            value = text_of(as_message(value[-1] | {"role": "assistant"}))  # a completion written as messages
+        answer = as_answer(value)
+        return self.layout.choices.letter_of(answer, exchange.choices) if exchange.choices else answer
+
+
 def load_problems(
     source: str,
     *,
@@ -53,52 +104,29 @@ def load_problems(
     prompt_format: str | None = None,
     need_answers: bool = True,
     image_folder: str | None = None,
+    encoding: str | None = None,
 ) -> ProblemSet:
-    """Read a file, folder, Hub data set or builtin.
+    """Read all of a file, folder, Hub data set or builtin into memory.
 
     `split` picks the part of a source that has several and names none. `columns` holds `ROLE=NAME`
     strings. Without `need_answers`, a row with no usable answer is kept, with None as its answer.
     """
-    layout = Layout(source, split, Reading(columns, prompt_format, image_folder), ANSWER)
-    if need_answers and not (layout.reply_column or layout.is_chat):
-        layout.table.require(ANSWER)
-
-    problems, rejected, answered = [], [], []
-    for number, row in enumerate(layout.table.rows):
+    reading = Reading(columns, prompt_format, image_folder, encoding)
+    reader, problems, rejected = Problems(source, split, reading, need_answers=need_answers), [], []
+    for number, row in enumerate(reader.layout.table.rows):
         try:
-            exchange = layout.read(row)
-            answer = _answer(row, layout, exchange, need_answers)
-            problems.append(Problem(exchange.prompt, answer, row.values, row.where, exchange.choices, number))
-            answered += [row.where] if exchange.later and layout.reply_column else []
+            problems.append(reader.read(row, number))
         except UnusableRow as reason:
             rejected.append(Rejected(number, row.where, str(reason)))
     report(source, len(problems), rejected)
-    if answered:
-        logger.warning(
-            "%s: the turns after the last user message are left out of the prompt, here and in later rows, "
-            "since they would give the answer away.",
-            answered[0],
-        )
-    warn_of_decimal_commas((problem.answer, problem.where) for problem in problems)
-    return ProblemSet(tuple(problems), tuple(rejected), _digest(problems), layout.name, layout.defaults)
+    reader.commas.warn()
+    return ProblemSet(
+        tuple(problems), tuple(rejected), digest_of(problems), reader.layout.name, reader.layout.defaults
+    )
 
 
-def _answer(row: Row, layout: Layout, exchange: Exchange, needed: bool) -> str | None:
-    column = layout.reply_column
-    value = lookup(row, column) if column else text_of(exchange.later[-1]) if exchange.later else None
-    try:
-        if isinstance(value, list) and value and isinstance(value[-1], dict) and "content" in value[-1]:
-            value = text_of(as_message(value[-1] | {"role": "assistant"}))  # a completion written as messages
-        answer = as_answer(value)
-        return layout.choices.letter_of(answer, exchange.choices) if exchange.choices else answer
-    except UnusableRow:
-        if needed:
-            raise
-        return None
-
-
-def _digest(problems: Iterable[Problem]) -> str:
+def digest_of(problems: Iterable[Problem]) -> str:
     digest = hashlib.sha256(_DIGEST_VERSION)
     for problem in problems:
-        digest.update(json.dumps([problem.prompt, problem.answer], sort_keys=True, default=str).encode())
+        digest.update(problem.as_json())
     return digest.hexdigest()

@@ -7,7 +7,7 @@ from posttrain.data.choices import with_choices
 from posttrain.data.messages import Message, as_text_or_messages, parts_of
 from posttrain.data.prompt_format import PromptFormat
 from posttrain.data.rejected import UnusableRow
-from posttrain.data.roles import INPUT, PROMPT, Columns
+from posttrain.data.roles import INPUT, MESSAGES, PROMPT, Columns
 from posttrain.data.values import as_text
 from posttrain.tables import MISSING, Row, fold, lookup
 
@@ -25,6 +25,7 @@ class PromptReader:
         self._format = prompt_format or PromptFormat("{prompt}")
         self.column: str | None
         self.input_column = None
+        self._chat_names = {fold(name) for name in (*MESSAGES.usual, chat_column) if name}
         if prompt_format is None:
             self.column = chat_column or columns.require(PROMPT)
             self.fields = {"prompt": self.column}
@@ -48,7 +49,7 @@ class PromptReader:
         """The prompt, which ends with the last user turn, and the turns that follow it."""
         if self.column and lookup(row, self.column) is MISSING:
             raise UnusableRow(f"empty prompt: the row has no {self.column!r}")
-        prompt = as_text_or_messages(lookup(row, self.column)) if self.column else ""
+        prompt = self.cell(row)
         if isinstance(prompt, str):
             more = as_text(lookup(row, self.input_column)) if self.input_column else ""
             return self._fill(row, f"{prompt}\n{more}" if prompt and more else prompt or more, choices), []
@@ -62,6 +63,13 @@ class PromptReader:
             parts[texts[-1]] = {"type": "text", "text": self._fill(row, parts[texts[-1]]["text"], choices)}
         content = parts[0]["text"] if isinstance(question["content"], str) else parts
         return [*history, question | {"content": content}], prompt[asked[-1] + 1 :]
+
+    def cell(self, row: Row) -> str | list[Message]:
+        """A column that is named for chats holds one even when it was saved as a string."""
+        if not self.column:
+            return ""
+        flattened = row.storage == "cells" or fold(self.column) in self._chat_names
+        return as_text_or_messages(lookup(row, self.column), flattened=flattened)
 
     def _fill(self, row: Row, question: str, choices: tuple[str, ...]) -> str:
         values = {

@@ -1,12 +1,13 @@
-"""Rows that cannot be used, and the one line that sums them up."""
+"""Rows, and parts of rows, that cannot be used, and the warnings that count them."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
 from posttrain.core.errors import UserError
-from posttrain.core.words import some_of
+from posttrain.core.words import counted, some_of
 
 logger = logging.getLogger(__name__)
 
@@ -14,6 +15,7 @@ _REASONS_SHOWN = 5
 _REMEDIES = {
     "an image cannot be read": "If the images are elsewhere, name their folder with --image-folder.",
     "not a vision-language model": "Name one, or in `sft` add --vision-tower.",
+    "--max-prompt-tokens": "Raise --max-prompt-tokens.",
     "": "Fix them, or choose other columns with --column prompt=NAME and --column answer=NAME.",
 }
 
@@ -51,3 +53,33 @@ def report(source: str, usable: int, rejected: Sequence[Rejected]) -> None:
         logger.warning(
             f"Left out {len(rejected):,} of {usable + len(rejected):,} rows: {summarise(rejected)}."
         )
+
+
+class Notes:
+    """Counts the rows that were used, but not whole or not in the usual way, to warn once of each kind."""
+
+    def __init__(self) -> None:
+        self._rows = 0
+        self._counts, self._columns = Counter[str](), Counter[str]()
+        self._first_places: dict[str, str] = {}
+        self._told: set[str] = set()
+
+    def add(self, where: str, notes: Iterable[str], unused_columns: Iterable[str] = ()) -> None:
+        """Each note completes the sentence "In 3 of 10 rows, ..."."""
+        self._rows += 1
+        self._columns.update(unused_columns)
+        for note in dict.fromkeys(notes):
+            self._counts[note] += 1
+            self._first_places.setdefault(note, where)
+
+    def warn(self, source: str) -> None:
+        """Give the warnings that have not been given yet."""
+        for note, count in self._counts.items():
+            if note not in self._told:
+                self._told.add(note)
+                first = self._first_places[note]
+                logger.warning(f"In {count:,} of {counted(self._rows, 'row')} (first: {first}), {note}.")
+        if new := [name for name in self._columns if name not in self._told]:
+            self._told.update(new)
+            names = [f"{name[:60]!r} ({counted(self._columns[name], 'row')})" for name in new]
+            logger.warning(f"{source}: the model is not shown these columns: {some_of(names, ', ', 20)}.")

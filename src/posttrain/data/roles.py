@@ -32,6 +32,7 @@ SYSTEM = Role("system", ("system", "system_prompt"))
 HISTORY = Role("history", ("history",))
 TOOLS = Role("tools", ("tools",))
 IMAGE = Role("image", ("images", "image"), ("image_path", "img"))
+TEMPLATE_KWARGS = Role("chat_template_kwargs", ("chat_template_kwargs",))
 CHOICES = Role("choices", ("choices", "options"))
 GOLD = Role(
     "answer",
@@ -54,9 +55,9 @@ RESPONSE = Role(
     ("prediction", "output", "responses", "completions"),
 )
 """What a model said, for `grade`."""
-_WRITTEN = ("output", "completion", "response", "instances.0.output")
-ANSWER = Role("answer", GOLD.usual, GOLD.fallbacks + _WRITTEN)
-REPLY = Role("response", _WRITTEN, ("chosen", "solution", *GOLD.usual, "answers", "reference", "label"))
+WRITTEN = ("output", "completion", "response", "instances.0.output")
+ANSWER = Role("answer", GOLD.usual, GOLD.fallbacks + WRITTEN)
+REPLY = Role("response", WRITTEN, ("chosen", "solution", *GOLD.usual, "answers", "reference", "label"))
 """The text to train on: a worked solution, where a table has both that and the bare answer."""
 OF_EXAMPLES = (PROMPT, INPUT, REPLY, ANSWER, MESSAGES, SYSTEM, HISTORY, TOOLS, IMAGE, CHOICES)
 
@@ -88,14 +89,18 @@ class Columns:
         values = (lookup(row, name) for row in self.sample)
         return next((value for value in values if value not in (MISSING, None, "", [])), None)
 
-    def find(self, role: Role, stand_in: Role | None = None) -> str | None:
-        """A column that the user named for `stand_in` serves, if they named none for `role`."""
+    def find(self, role: Role, stand_in: Role | None = None, besides: str | None = None) -> str | None:
+        """A column that the user named for `stand_in` serves, if they named none for `role`.
+
+        Of the usual names, one whose column is empty gives way to the next, and `besides` is passed over.
+        """
         if name := self.chosen.get(role.name) or (stand_in and self.chosen.get(stand_in.name)):
             if not self.has(name):
                 raise self.missing(name, f"Name one with --column {role.name}=NAME.")
             return name
-        free = [name for name in role.usual + role.fallbacks if name not in self.chosen.values()]
-        name, *others = [name for name in free if self.has(name)] or [""]
+        taken = (besides, *self.chosen.values())
+        present = [name for name in role.usual + role.fallbacks if name not in taken and self.has(name)]
+        name, *others = [name for name in present if self.has_values(name)] or present or [""]
         for other in others:
             if other in role.usual and any(lookup(row, other) != lookup(row, name) for row in self.sample):
                 logger.warning(

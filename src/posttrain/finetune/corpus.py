@@ -1,42 +1,32 @@
 """Conversations as transcripts, checked against the model before its weights load."""
 
-import logging
 from dataclasses import dataclass
 from typing import Self
 
-from posttrain.core import progress
-from posttrain.data import Rejected, UnusableRow
-from posttrain.data.rejected import report
-from posttrain.finetune.inputs import Rows
+from posttrain.data import Conversation, Dataset, Rejected, Tokenized
 from posttrain.models import Template, Transcript
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Corpus:
-    transcripts: list[Transcript]
-    rejected: list[Rejected]
-    digest: str
+    rows: Tokenized[list[Transcript]]
+    """A row is several transcripts if the template rewrites earlier turns."""
 
     @classmethod
-    def of(cls, rows: Rows, template: Template, max_tokens: int) -> Self:
-        transcripts, rejected, cut = [], list(rows.rejected), []
-        with progress.task(f"Tokenizing {rows.source}", total=len(rows.conversations)) as task:
-            for row in rows.conversations:
-                try:
-                    transcripts.append(template.transcript(row, max_tokens))
-                    cut += [row.where] if transcripts[-1].cut else []
-                except UnusableRow as reason:
-                    rejected.append(Rejected(row.row, row.where, str(reason)))
-                task.advance()
-        report(rows.source, len(transcripts), rejected)
-        if cut:
-            logger.warning(
-                "%d of %d rows are over --max-tokens or the model's context, and lose their ends "
-                "(first: %s).",
-                len(cut),
-                len(transcripts),
-                cut[0],
-            )
-        return cls(transcripts, sorted(rejected, key=lambda each: each.row), rows.digest)
+    def of(cls, data: Dataset[Conversation], template: Template, max_tokens: int) -> Self:
+        def encode(row: Conversation) -> tuple[list[Transcript], list[str]]:
+            transcripts, notes = template.transcripts(row, max_tokens)
+            if any(each.cut for each in transcripts):
+                notes.append("the text is over --max-tokens or the model's context, and loses its end")
+            return transcripts, notes
+
+        return cls(Tokenized(data, encode))
+
+    @property
+    def transcripts(self) -> list[Transcript]:
+        """Of the rows that were checked at the start, which in held-out data is all of them."""
+        return [each for row in self.rows.checked for each in row]
+
+    @property
+    def rejected(self) -> list[Rejected]:
+        return self.rows.rejected

@@ -1,6 +1,6 @@
 """Everything about a run that is settled before the first step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -8,6 +8,7 @@ from typing import Any, Self
 from posttrain.core import progress
 from posttrain.core.errors import UserError
 from posttrain.core.settings import flag, with_defaults
+from posttrain.data import Dataset
 from posttrain.finetune import budget
 from posttrain.finetune.corpus import Corpus
 from posttrain.finetune.inputs import Inputs
@@ -15,8 +16,10 @@ from posttrain.finetune.schedule import Schedule
 from posttrain.models import ModelSize, ModelSource, Template
 from posttrain.reinforce.task import Task
 from posttrain.settings import SFTSettings, TaskSettings
-from posttrain.training.learning import shared_defaults, stored_settings
+from posttrain.training.learning import shared_defaults
 from posttrain.training.overlap import warn_of_overlap
+from posttrain.training.prompting import stored_settings
+from posttrain.training.upgrade import first_release_digests
 
 LEARNING_RATE, LORA_LEARNING_RATE, NEW_PROJECTOR_LEARNING_RATE = 5e-5, 5e-4, 1e-3
 _WARMUP_SHARE = 0.05
@@ -39,7 +42,7 @@ class Job:
         """`scratch` holds a newly joined model, for as long as the job runs."""
         settings = with_defaults(settings, _defaults(settings))
         source = _source(settings, scratch)
-        template = Template(source.tokens, settings.template, spaced=inputs.train.formatted)
+        template = Template.of(source.tokens, vars(settings), spaced=inputs.train.reader.layout.formatted)
         if template.jinja:  # saved with the model, so that it is prompted as it was trained
             source.tokens.tokenizer.chat_template = template.jinja
         train = Corpus.of(inputs.train, template, settings.max_tokens)
@@ -49,15 +52,17 @@ class Job:
         benchmarks = {}
         for name, problems in inputs.benchmarks.items():
             given = settings.model_dump(
-                include={"model", "match", "max_new_tokens"} & settings.model_fields_set
+                include={"model", "match", "max_new_tokens", "system", "template_kwargs", "template_date"}
+                & settings.model_fields_set
             )
-            posed = with_defaults(TaskSettings(**given, temperature=0), problems.defaults)
-            benchmarks[name] = Task.of(problems, source.tokens, posed, settings.eval_limit), posed
+            posed = with_defaults(TaskSettings(**given, temperature=0), problems.reader.layout.defaults)
+            benchmarks[name] = Task.of(problems, source.tokens, posed), posed
 
         size = ModelSize.of(source.skeleton())
         plan = budget.plan(size, settings, max(map(len, train.transcripts)))
         derived = {
-            "warmup_steps": round(_WARMUP_SHARE * Schedule(train.transcripts, settings).steps),
+            "warmup_steps": round(_WARMUP_SHARE * Schedule(train.rows, settings).steps),
+            "template_date": template.today.isoformat() if template.shows_date else None,
             "micro_batch_tokens": plan.micro_batch_tokens,
             "gradient_checkpointing": plan.gradient_checkpointing,
         }
@@ -67,13 +72,21 @@ class Job:
 
     @property
     def schedule(self) -> Schedule:
-        return Schedule(self.train.transcripts, self.settings)
+        return Schedule(self.train.rows, self.settings)
 
     @property
     def fingerprints(self) -> dict[str, str]:
+        model = ModelSource.of(self.settings).fingerprints(self.settings.vision_tower)
+        return {name: dataset.digest for name, dataset in self._datasets.items()} | model
+
+    def first_release_fingerprints(self, stored: Mapping[str, str]) -> dict[str, str]:
+        return first_release_digests(stored, self._datasets, self.template, self.settings.model_dump())
+
+    @property
+    def _datasets(self) -> dict[str, Dataset[Any]]:
         tasks = {f"--benchmark {at}": task for at, (task, _) in enumerate(self.benchmarks.values(), 1)}
         parts: dict[str, Corpus | Task | None] = {"--data": self.train, "--eval-data": self.held_out, **tasks}
-        return {name: part.digest for name, part in parts.items() if part}
+        return {name: part.rows.dataset for name, part in parts.items() if part}
 
 
 def _defaults(settings: SFTSettings) -> dict[str, Any]:

@@ -30,16 +30,18 @@ def run(given: SFTSettings, inputs: Inputs) -> SFTResult | SFTDryRunResult:
         settings, steps = job.settings, job.schedule.steps
         _require_within_limits(steps, settings)
         if settings.out is None:
-            return dry_run(job, len(job.train.transcripts))
+            return dry_run(job, len(job.train.rows))
         evaluated = (
             loop.evaluated_steps(steps, settings.eval_every) if job.held_out or job.benchmarks else set()
         )
         evaluated |= job.schedule.log_spaced_steps(settings.eval_points) if settings.eval_points else set()
         evaluated -= set() if settings.eval_before else {0}
         course = loop.Course(steps, evaluated, settings.checkpoint_every, _status, _warnings)
-        with Journal.open(settings.out, settings, job.fingerprints, _MAY_CHANGE, "sft") as folder:
+        with Journal.open(
+            settings.out, settings, job.fingerprints, _MAY_CHANGE, "sft", job.first_release_fingerprints
+        ) as folder:
             loop.train(folder, course, lambda: _load(job, folder))
-            return SFTResult.of(folder, len(job.train.transcripts), len(job.train.rejected))
+            return SFTResult.of(folder, len(job.train.rows), len(job.train.rejected))
 
 
 def _require_within_limits(steps: int, settings: SFTSettings) -> None:
@@ -66,7 +68,7 @@ def _load(job: Job, folder: Journal) -> Trainer:
     trained = sum(each.numel() for each in trainer.policy.parameters())
     logger.info(
         f"Training {trained / 1e6:,.1f}M of {trainer.policy.network.size / 1e6:,.1f}M parameters on "
-        f"{counted(len(job.train.transcripts), 'row')}, in "
+        f"{counted(len(job.train.rows), 'row')}, in "
         f"{'plain text' if job.template.is_plain else 'the chat template'}, "
         f"{'with gradient checkpointing, ' if job.plan.gradient_checkpointing else ''}"
         f"in at most about {memory.described(job.plan.expected_bytes)}."

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from posttrain.data import Tokenized
 from posttrain.models import Transcript
 from posttrain.settings import SFTSettings
 from posttrain.training.order import epoch_order
@@ -16,22 +17,27 @@ _FLOOR = 0.1
 
 @dataclass(frozen=True)
 class Schedule:
-    transcripts: Sequence[Transcript]
+    rows: Tokenized[list[Transcript]]
     settings: SFTSettings
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(len(self.transcripts) / self.settings.batch_size)
+        return math.ceil(len(self.rows) / self.settings.batch_size)
 
     @property
     def steps(self) -> int:
         return self.settings.steps or max(1, round((self.settings.epochs or 1) * self.steps_per_epoch))
 
-    def batch(self, step: int) -> list[Transcript]:
+    def row_numbers(self, step: int) -> Sequence[int]:
         """Steps count from 1. An epoch's last batch may be short."""
         (epoch, number), size = divmod(step - 1, self.steps_per_epoch), self.settings.batch_size
-        order = epoch_order(len(self.transcripts), self.settings.seed, epoch, self.settings.shuffle)
-        return [self.transcripts[row] for row in order[number * size : (number + 1) * size]]
+        order = epoch_order(len(self.rows), self.settings.seed, epoch, self.settings.shuffle)
+        return order[number * size : (number + 1) * size]
+
+    def batch(self, step: int) -> list[Transcript]:
+        """If every row of it proves unusable, one that was checked at the start stands in."""
+        batch = [each for number in self.row_numbers(step) for each in self.rows[number] or ()]
+        return batch or self.rows.checked[step % len(self.rows.checked)]
 
     def lr(self, step: int) -> float:
         peak, warmup = self.settings.lr or 0, max(1, self.settings.warmup_steps or 0)

@@ -56,7 +56,7 @@ class Trainer:
             self._share(batch), trained, recompute=self.job.plan.gradient_checkpointing
         )
         norm = self.learner.step(lr)
-        counters.examples_seen += len(batch)
+        counters.examples_seen += len(self.job.schedule.row_numbers(counters.step))
         counters.tokens_seen += (tokens := sum(map(len, batch)))
         counters.image_tokens_seen += sum(each.image_tokens for each in batch)
         return {
@@ -74,7 +74,7 @@ class Trainer:
         counters = self._counters
         return {
             "params": self.policy.network.size,
-            "epoch": counters.examples_seen / len(self.job.train.transcripts),
+            "epoch": counters.examples_seen / len(self.job.train.rows),
             "examples_seen": counters.examples_seen,
             "tokens_seen": counters.tokens_seen,
             "text_tokens_seen": counters.tokens_seen - counters.image_tokens_seen,

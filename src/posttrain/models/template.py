@@ -1,22 +1,26 @@
-"""Conversations as token ids, with the assistant's turns found in any chat template."""
+"""The one path from a row to tokens: prompts to continue, and conversations to train on."""
 
-import itertools
-import os
+import json
 import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from datetime import date
+from functools import cached_property
+from itertools import groupby
+from typing import Any, Self
 
 import torch
 
 from posttrain.core.errors import UserError
 from posttrain.data import Conversation, UnusableRow
-from posttrain.data.messages import is_trained
+from posttrain.data.messages import Message, as_messages, pictures_in, text_of
 from posttrain.models.batch import PackedBatch, split_by_budget
-from posttrain.models.tokens import Tokens
+from posttrain.models.tokens import Prompt, Tokens
+from posttrain.models.turns import MARKER, RESERVED_KWARGS, Draft, Rendering, opens_thought
 
-_MARKER = "\ue000"  # of private use, so that no template has it
+_CHARACTERS_PER_TOKEN = 8
+ALREADY_TEMPLATED = "the prompt is already templated, so it is used as it is, special tokens included"
 
 FLATTEN_PARTS = """\
 {%- set flat = namespace(messages=[]) -%}
@@ -85,101 +89,226 @@ def packed(transcripts: Sequence[Transcript], budget: int) -> Iterator[PackedBat
         yield PackedBatch(transcripts[span]).only(torch.tensor(list(mask), dtype=torch.bool))
 
 
-def _shared(one: str, other: str) -> int:
-    """The length of their common start."""
-    return len(os.path.commonprefix([one, other]))  # noqa: RUF071 (these are not paths)
+@dataclass(frozen=True)
+class EncodedPrompt:
+    prompt: Prompt
+    """Text, or the messages that were put in the chat template."""
+    ids: list[int]
+    """If there are more than the limit that was asked for, only some of them."""
+    length: int
+    """Estimated, if it is far over that limit."""
+    opens_thought: bool
+    """Whether it ends inside `<think>`, so that a response begins with its reasoning."""
+    notes: list[str]
 
 
 class Template:
-    def __init__(self, tokens: Tokens, name: str, *, spaced: bool = False, ends: bool = True) -> None:
+    def __init__(
+        self,
+        tokens: Tokens,
+        name: str = "auto",
+        *,
+        spaced: bool = False,
+        ends: bool = True,
+        system: str | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        today: date | None = None,
+    ) -> None:
         """`name` is the choice of `--template`. Without `ends`, no end token is added to a response."""
         if name == "chat" and not tokens.has_chat_template:
             raise UserError("--template chat: the model has no chat template. Use --template plain.")
-        self.tokens, self._ends = tokens, ends
+        self.tokens, self._ends, self._system, self._kwargs = tokens, ends, system, dict(kwargs or {})
         self.is_plain = name == "plain" or not tokens.has_chat_template
         self.jinja = plain_template(tokens, spaced=spaced, ends=ends) if self.is_plain else None
-        added = tokens.tokenizer.added_tokens_decoder
-        self._special = {token for token, entry in added.items() if entry.special} | tokens.stop_ids
-        names = sorted((tokens.decode([each], special=True) for each in self._special), key=len, reverse=True)
-        self._end_of_turn = re.compile(rf"\s*({'|'.join(map(re.escape, filter(None, names))) or '(?!)'})")
+        self.today = today or date.today()
+        self.shows_date = not self.is_plain and "strftime_now" in str(tokens.tokenizer.chat_template)
+        if reserved := RESERVED_KWARGS & self._kwargs.keys():
+            raise UserError(f"--template-kwargs cannot set {min(reserved)!r}, which is no template's option.")
         self.end_ids: set[int] = set()
         """The tokens that have ended the transcripts so far. A model trained on them must stop there."""
 
-    def transcript(self, conversation: Conversation, max_tokens: int | None = None) -> Transcript:
-        try:
-            text, spans = self._text_and_spans(conversation)
-        except UserError as error:
-            raise UnusableRow(str(error)[0].lower() + str(error)[1:].rstrip(".")) from None
-        encoded = self.tokens.tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+    @classmethod
+    def of(cls, tokens: Tokens, settings: Mapping[str, Any], **options: bool) -> Self:
+        """From a command's settings, or from those that a run stored."""
+        day = settings.get("template_date")
+        return cls(
+            tokens,
+            settings.get("template", "auto"),
+            system=settings.get("system"),
+            kwargs=json.loads(settings.get("template_kwargs") or "{}"),
+            today=date.fromisoformat(day) if day else None,
+            **options,
         )
-        runs = self.tokens.with_images(encoded["input_ids"], conversation.messages)
-        ids, trained = array("q"), bytearray()
-        for run, (start, end) in zip(runs, encoded["offset_mapping"], strict=True):
-            ids.extend(run)
-            # Some tokenizers leave a token's spaces out of its offsets, so one of only spaces has no width.
-            inside = any(first < end <= last or first <= start < last for first, last in spans)
-            trained.extend([inside and len(run) == 1 and run[0] >= 0] * len(run))
-        return self._cut(ids, bytes(trained), max_tokens)
 
-    def _cut(self, ids: "array[int]", trained: bytes, max_tokens: int | None) -> Transcript:
-        whole = trained.rfind(1) + 1
-        limit = min(whole, max_tokens or whole, self.tokens.context or whole)
-        first, end = trained.find(1, 1, limit), trained.rfind(1, 1, limit) + 1
-        if first < 0:
-            raise UnusableRow(
-                f"the prompt alone fills the limit of {limit:,} tokens"
-                if limit < whole
-                else "nothing to train on"
-            )
-        if min(ids[limit:whole], default=0) < 0:
-            raise UnusableRow(f"an image does not fit in the limit of {limit:,} tokens")
-        if ids[whole - 1] in self._special:
-            self.end_ids.add(ids[whole - 1])
-        images = sum(each < 0 for each in ids[:end]) if self.tokens.gallery else 0
-        return Transcript(ids[:first], ids[first:end], trained[first:end], whole - end, images)
+    def prompt(
+        self,
+        prompt: Prompt,
+        tools: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        limit: int | None = None,
+    ) -> EncodedPrompt:
+        """What the model is given to continue. Raises UnusableRow."""
+        messages = self._with_system(as_messages(prompt))
+        row = self._rendering(messages, tools, kwargs or {})
+        shown: Prompt
+        if isinstance(prompt, str) and self._is_templated(prompt):
+            shown = text = prompt
+            notes = [ALREADY_TEMPLATED, *row.losses(row.escape(prompt))]
+        elif self.is_plain and not pictures_in(messages):
+            shown = "\n".join(map(text_of, messages))
+            text = row.escape(shown)
+            notes = row.losses(text)
+        else:
+            shown, text = messages, row.render(row.messages, add_generation_prompt=True)
+            notes = row.losses(text)
+        start = self._start_ids(text) if isinstance(shown, str) else []
+        ids, _, length = self._tokenize(Draft([(text, False)], messages, start), limit or self.tokens.context)
+        return EncodedPrompt(shown, ids.tolist(), length, opens_thought(text), notes)
 
-    def _text_and_spans(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
-        """A turn is what changes when a marker takes its place, and the token that ends it."""
-        messages = conversation.messages
+    def ids_of_text(self, text: str) -> list[int]:
+        """Text that is used as it is, special tokens included."""
+        return self._tokenize(Draft([(text, False)], [], self._start_ids(text)), None)[0].tolist()
 
-        def render(turns: Sequence[dict[str, Any]], **options: bool) -> str:
-            return self.tokens.render(
-                turns, tools=conversation.tools or None, chat_template=self.jinja, **options
-            )
+    def transcripts(
+        self, conversation: Conversation, max_tokens: int | None = None
+    ) -> tuple[list[Transcript], list[str]]:
+        """The sequences that train every assistant turn, and notes on what was lost. Raises UnusableRow.
 
-        text, spans, is_ended = render(messages), [], False
-        for at in (at for at, message in enumerate(messages) if is_trained(message)):
-            marked = [*messages[:at], {"role": "assistant", "content": _MARKER}, *messages[at + 1 :]]
-            before, found, after = render(marked).rpartition(_MARKER)
-            start, end = (
-                _shared(text, before),
-                len(text) - _shared(text[::-1], after[::-1]),
-            )
-            if not found or start >= end:
-                raise UnusableRow("the template does not show an assistant turn, or its tool calls")
-            if any(
-                call["function"]["name"] not in text[start:end] for call in messages[at].get("tool_calls", ())
-            ):
-                raise UnusableRow("the template does not show tool calls")
-            if at and text.startswith(prompt := render(messages[:at], add_generation_prompt=True)):
-                start = min(start, len(prompt)) if len(prompt) >= end else len(prompt)
-            ending = self._end_of_turn.match(text, end)
-            is_ended = ending is not None
-            spans.append((start, ending.end() if ending else end))
-        if self._ends and spans and not is_ended and (eos := self.tokens.tokenizer.eos_token):
-            start, end = spans.pop()
-            text, spans = text[:end] + eos, [*spans, (start, end + len(eos))]
-        return text, spans
+        Turns share a sequence for as long as each one's prompt continues the text before it. A template that
+        rewrites history, by dropping earlier reasoning for example, starts a new one.
+        """
+        messages = self._with_system(conversation.messages)
+        row = self._rendering(messages, conversation.tools, conversation.template_kwargs)
+        asked = conversation.messages[0]["content"]
+        if conversation.from_text and len(conversation.messages) == 2 and self._is_templated(asked):
+            drafts = [self._after_templated(asked, row)]
+        else:
+            drafts = row.drafts()
+        notes = row.losses("".join(draft.text for draft in drafts))
 
-    def show(self, transcript: Transcript) -> list[tuple[str, bool]]:
-        """Its text in runs, each with whether it is trained. An image's tokens are counted, not shown."""
-        flags = bytes(len(transcript.prompt_ids)) + transcript.trained
-        pairs = zip([*transcript.prompt_ids, *transcript.token_ids], flags, strict=True)
+        transcripts, failure = list[Transcript](), UnusableRow("nothing to train on")
+        for draft in drafts:
+            if self._ends and not draft.is_ended and (eos := self.tokens.tokenizer.eos_token):
+                draft.parts[-1] = (draft.parts[-1][0] + eos, True)
+            try:
+                transcripts.append(self._transcript(draft, max_tokens))
+            except UnusableRow as reason:
+                failure = reason
+                notes.append("a later turn does not fit in --max-tokens, and is not trained on")
+        if not transcripts:
+            raise failure
+        return transcripts, notes
+
+    def show(self, token_ids: Sequence[int], mask: bytes | None = None) -> list[tuple[str, bool]]:
+        """The text in runs, each with whether it is trained. An image's tokens are counted, not shown."""
+        pairs = zip(token_ids, mask or bytes(len(token_ids)), strict=True)
         shown = []
-        for (is_image, trained), run in itertools.groupby(pairs, lambda pair: (pair[0] < 0, bool(pair[1]))):
+        for (is_image, trained), run in groupby(pairs, lambda pair: (pair[0] < 0, bool(pair[1]))):
             ids = [token for token, _ in run]
-            shown.append(
-                (f"[{len(ids)} image tokens]" if is_image else self.tokens.decode(ids, True), trained)
-            )
+            text = f"[{len(ids)} image tokens]" if is_image else self.tokens.decode(ids, special=True)
+            shown.append((text, trained))
         return shown
+
+    def _rendering(
+        self, messages: list[Message], tools: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Rendering:
+        if reserved := RESERVED_KWARGS & kwargs.keys():
+            raise UnusableRow(f"chat_template_kwargs cannot set {min(reserved)!r}")
+        return Rendering(self.tokens, self.jinja, self.today, messages, tools, {**self._kwargs, **kwargs})
+
+    def _with_system(self, messages: list[Message]) -> list[Message]:
+        if not self._system or any(each["role"] in ("system", "developer") for each in messages[:1]):
+            return messages
+        return [{"role": "system", "content": self._system}, *messages]
+
+    def _start_ids(self, text: str) -> list[int]:
+        """What the tokenizer puts before plain text, unless the text brings its own start token."""
+        start = self.tokens.tokenizer.bos_token
+        return [] if start and text.startswith(start) else self.tokens.prefix_ids
+
+    def _is_templated(self, prompt: str) -> bool:
+        """Whether it opens and closes as the model's chat template does, or else opens with a control token."""
+        if (self.is_plain or not self._frame) and self.tokens.control_tokens.match(prompt.lstrip()):
+            return True
+        if not self._frame:
+            return False
+        openings, closing = self._frame
+        opened = prompt.removeprefix(self.tokens.tokenizer.bos_token or "").lstrip().startswith(openings)
+        return opened and closing in prompt
+
+    @cached_property
+    def _frame(self) -> tuple[tuple[str, ...], str] | None:
+        """How the chat template's prompts may begin, and what it puts after the user's last words."""
+        user, system = {"role": "user", "content": MARKER}, {"role": "system", "content": MARKER}
+        openings, closing = [], ""
+        for messages in ([system, user], [user]):
+            try:
+                text = self.tokens.render(messages, add_generation_prompt=True)
+            except UserError:
+                continue
+            before = text.partition(MARKER)[0].removeprefix(self.tokens.tokenizer.bos_token or "").lstrip()
+            openings.append(before[:5])
+            closing = re.split("</?think>", text.rpartition(MARKER)[2])[0].strip()
+        return (tuple(openings), closing) if closing else None
+
+    def _after_templated(self, prompt: str, row: Rendering) -> Draft:
+        """A reply to a templated prompt is text, but may bring its own end token."""
+        reply = text_of(row.messages[-1])
+        written = self.tokens.unescaped(reply).rstrip()
+        *_, own_end, rest = ["", *self.tokens.control_tokens.split(written)]
+        if own_end and not rest:
+            reply, ending = row.escape(written.removesuffix(own_end)), own_end
+        else:
+            ending = row.turn_ending([{"role": "user", "content": "?"}])[0]
+        row.notes.append(ALREADY_TEMPLATED)
+        row.also_shown = row.escape(prompt) + text_of(row.messages[-1])
+        return Draft([(prompt, False), (reply + ending, True)], [], self._start_ids(prompt), bool(ending))
+
+    def _transcript(self, draft: Draft, max_tokens: int | None) -> Transcript:
+        limit = min(filter(None, (max_tokens, self.tokens.context)), default=None)
+        ids, trained, length = self._tokenize(draft, limit)
+        kept = min(len(ids), limit or len(ids))
+        first, end = trained.find(1, 1, kept), trained.rfind(1, 1, kept) + 1
+        if first < 0 and kept < length:
+            raise UnusableRow(f"the prompt alone fills the limit of {kept:,} tokens")
+        if first < 0:
+            raise UnusableRow("nothing to train on")
+        if min(ids[kept:], default=0) < 0:
+            raise UnusableRow(f"an image does not fit in the limit of {kept:,} tokens")
+        if length == len(ids) and self.tokens.control_tokens.fullmatch(self.tokens.decode(ids[-1:], True)):
+            self.end_ids.add(ids[-1])
+        images = sum(each < 0 for each in ids[:end]) if self.tokens.gallery else 0
+        return Transcript(ids[:first], ids[first:end], trained[first:end], length - end, images)
+
+    def _tokenize(self, draft: Draft, limit: int | None) -> tuple["array[int]", bytes, int]:
+        """The ids, whether each is trained, and the whole length. Text far past `limit` is not tokenized."""
+        parts, messages = draft.parts, draft.messages
+        total = max(1, sum(len(text) for text, _ in parts))
+        characters = (
+            total if limit is None or pictures_in(messages) else _CHARACTERS_PER_TOKEN * (limit + 512)
+        )
+        ids, trained = self._tokenize_start(parts, characters)
+        while characters < total and len(ids) < (limit or 0) + 64:
+            characters *= 2
+            ids, trained = self._tokenize_start(parts, characters)
+        ids, trained = [*draft.start_ids, *ids], bytes(len(draft.start_ids)) + trained
+        if not ids:
+            raise UnusableRow("the prompt is empty, so there is nothing to continue")
+        runs = self.tokens.with_images(ids, messages)
+        if self.tokens.gallery:
+            flags = zip(runs, trained, strict=True)
+            trained = b"".join(bytes(len(run)) if min(run) < 0 else bytes([flag]) for run, flag in flags)
+        expanded = array("q", [each for run in runs for each in run])
+        return expanded, trained, len(expanded) * max(total, characters) // characters
+
+    def _tokenize_start(self, parts: Sequence[tuple[str, bool]], characters: int) -> tuple[list[int], bytes]:
+        """No token spans two parts: a model continues the tokens of its prompt, and cannot merge with them."""
+        ids, trained, text = list[int](), b"", ""
+        for part, is_trained_part in parts:
+            part = part[: characters - len(text)]
+            text += part
+            whole = self.tokens.ids_of(text)
+            new = whole[len(ids) :] if whole[: len(ids)] == ids else self.tokens.ids_of(part, continuing=True)
+            ids += new
+            trained += bytes([is_trained_part]) * len(new)
+        return ids, trained

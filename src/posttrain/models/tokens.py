@@ -1,5 +1,7 @@
 """Between text and token ids."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +17,9 @@ from posttrain.models.gallery import Gallery
 
 Prompt = str | Sequence[Mapping[str, Any]]
 """Text that is used as it is, or chat messages."""
+
+THINK_TAGS = ("<think>", "</think>")
+_ESCAPE = "\ufdd0"  # Unicode reserves it for programs' own use, so no text or template holds it.
 
 
 @dataclass(frozen=True)
@@ -36,27 +41,77 @@ class Tokens:
         first = self.tokenizer.encode("a")[:1]
         return first if first == [self.tokenizer.bos_token_id] else []
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str):
-            start = self.tokenizer.bos_token
-            text, add_special = prompt, not (start and prompt.startswith(start))
-        else:
-            text, add_special = self.render(prompt, add_generation_prompt=True), False
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=add_special, verbose=False)
-        if not ids:
-            raise UserError("The prompt is empty, so there is nothing to continue.")
-        try:
-            return [
-                each
-                for run in self.with_images(ids, [] if isinstance(prompt, str) else prompt)
-                for each in run
-            ]
-        except UnusableRow as reason:
-            raise UserError(f"The prompt cannot be used: {reason}.") from None
+    @cached_property
+    def prefix_ids(self) -> list[int]:
+        """All that the tokenizer puts before plain text. Some have a prefix that is not their start token."""
+        whole, bare = (self.tokenizer.encode("a", add_special_tokens=each) for each in (True, False))
+        return whole[: whole.index(bare[0])]
+
+    @cached_property
+    def control_tokens(self) -> re.Pattern[str]:
+        """Matches the special tokens, which mark out turns. Users write the tags of a thought themselves."""
+        return _any_of(self._control_names)
+
+    def escaped(self, value: Any) -> Any:
+        """Users' text, in any nesting, with control tokens marked so that `ids_of` keeps them as text."""
+        if isinstance(value, str):
+            return self.control_tokens.sub(lambda match: _escaped(match[0]), value)
+        if isinstance(value, Mapping):
+            return {self.escaped(key): self.escaped(each) for key, each in value.items()}
+        return [self.escaped(each) for each in value] if isinstance(value, list) else value
+
+    def unescaped(self, text: str) -> str:
+        if _ESCAPE not in text:
+            return text
+        return self._escaped_tokens.sub(lambda match: match[0].replace(_ESCAPE, ""), text)
+
+    def ids_of(self, text: str, *, continuing: bool = False) -> list[int]:
+        """With no start token added. Text that is `continuing` other text gets no space put before it."""
+        if _ESCAPE not in text:
+            return self._encode(text, continuing, literal=False)
+        # Only the stretches that hold an escaped token are encoded with special tokens switched off.
+        ids: list[int] = []
+        usual = ""
+        for part in self.control_tokens.split(text):
+            if (restored := self.unescaped(part)) == part:
+                usual += part
+                continue
+            ids += self._encode(usual, continuing or bool(ids), literal=False)
+            ids += self._encode(restored, continuing or bool(ids), literal=True)
+            usual = ""
+        return ids + self._encode(usual, continuing or bool(ids), literal=False)
+
+    def _encode(self, text: str, continuing: bool, literal: bool) -> list[int]:
+        def encode(text: str) -> list[int]:
+            options = {"add_special_tokens": False, "split_special_tokens": literal, "verbose": False}
+            return self.tokenizer.encode(text, **options) if text else []
+
+        if continuing and self._puts_space_first:
+            anchor, anchored = encode("\n"), encode("\n" + text)
+            if anchored[: len(anchor)] == anchor:
+                return anchored[len(anchor) :]
+        return encode(text)
+
+    @cached_property
+    def _puts_space_first(self) -> bool:
+        """SentencePiece's tokenizers begin every text with a space."""
+        return self.decode(2 * self.tokenizer.encode("a", add_special_tokens=False)) != "aa"
+
+    @cached_property
+    def _control_names(self) -> list[str]:
+        added = self.tokenizer.added_tokens_decoder
+        names = [entry.content for token, entry in added.items() if entry.special or token in self.stop_ids]
+        # An image's placeholder with no image is a fault in the row, which `with_images` reports.
+        written = (*THINK_TAGS, self.gallery and str(self.gallery.processor.image_token))
+        return [name for name in names if len(name.strip()) > 1 and name not in written]
+
+    @cached_property
+    def _escaped_tokens(self) -> re.Pattern[str]:
+        return _any_of([_escaped(name) for name in self._control_names])
 
     def with_images(self, ids: Sequence[int], messages: Sequence[Mapping[str, Any]]) -> list[list[int]]:
         """For each of the tokenizer's ids, those that the model reads: itself, or all of an image's."""
-        if max(ids) >= self.vocabulary:
+        if max(ids, default=0) >= self.vocabulary:
             raise UnusableRow(f"it holds {self.decode([max(ids)], True)!r}, a token that the model lacks")
         if self.gallery:
             return self.gallery.expand(ids, pictures_in(messages))
@@ -99,6 +154,16 @@ class Tokens:
         # The templates of vision-language models mostly take lists of parts alone, and others only text.
         turns = [{**each, "content": parts_of(each)} if self.gallery else each for each in messages]
         try:
-            return str(self.tokenizer.apply_chat_template(turns, tokenize=False, **options))
-        except (TemplateError, TypeError) as error:
+            text = str(self.tokenizer.apply_chat_template(turns, tokenize=False, **options))
+        except (TemplateError, TypeError, ValueError, AttributeError) as error:
             raise UserError(f"The model's chat template refuses these messages: {error}") from error
+        return text.replace(json.dumps(_ESCAPE)[1:-1], _ESCAPE)  # a template may write ASCII JSON
+
+
+def _escaped(name: str) -> str:
+    return name[0] + _ESCAPE + name[1:]
+
+
+def _any_of(names: Sequence[str]) -> re.Pattern[str]:
+    longest_first = sorted(names, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import TYPE_CHECKING, Self
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from posttrain.core import progress
-from posttrain.data import Conversation, Conversations, Rejected, UnusableRow
+from posttrain.data import Conversation, Conversations, Notes, Rejected, UnusableRow
 from posttrain.data.answers import DecimalCommas
 from posttrain.data.messages import is_trained, pictures_in, text_of
 from posttrain.data.rejected import summarise
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from posttrain.models import Template
 
 _SHOWN_CHARACTERS = 1200
+_NEXT_SEQUENCE = "\n\n[The template rewrites earlier turns, so the next one is a sequence of its own.]\n"
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ def inspect(
     rejected, overlap, cut = list[Rejected](), list[int](), list[int]()
     seen_rows, seen_prompts = set[bytes](), set[bytes]()
     shown_row, view, commas = None, [], DecimalCommas()
-    template = template if data.has_replies else None
+    notes = Notes()
     with progress.task("Reading") as task:
         for row in data:
             task.advance()
@@ -123,14 +124,13 @@ def inspect(
                 rejected.append(row)
                 continue
             try:
-                transcript = template and template.transcript(row, max_tokens)
+                measured = _measured(row, template, max_tokens, data.has_replies)
             except UnusableRow as reason:
                 rejected.append(Rejected(row.row, row.where, str(reason)))
                 continue
-            prompts.append(
-                len(transcript) - transcript.trained_tokens if transcript else len(row.instruction)
-            )
-            responses.append(transcript.trained_tokens + transcript.cut if transcript else len(row.response))
+            notes.add(row.where, measured.notes, row.unused_columns)
+            prompts.append(measured.prompt)
+            responses.append(measured.response)
             whole, prompt = row.digest[:12], prompt_key(row)
             counts["duplicates" if whole in seen_rows else "repeated_prompts"] += prompt in seen_prompts
             counts["multi_turn"] += sum(each["role"] == "user" for each in row.messages) > 1
@@ -138,13 +138,13 @@ def inspect(
             commas.note(row.response, row.where)
             seen_rows.add(whole)
             seen_prompts.add(prompt)
-            overlap += [row.row] if held_out and prompt in held_out else []
-            cut += [row.row] if transcript and transcript.cut else []
+            if held_out and prompt in held_out:
+                overlap.append(row.row)
+            if measured.is_cut:
+                cut.append(row.row)
             if shown_row is None and row.row >= show:
-                shown_row, view = (
-                    row.row,
-                    template.show(transcript) if template and transcript else _turns(row),
-                )
+                shown_row, view = row.row, measured.view()
+    notes.warn(data.layout.table.source)
     commas.warn()
     return CheckResult(
         layout=data.layout.name,
@@ -161,6 +161,39 @@ def inspect(
         view=[Span(*span) for span in view],
         **{name: counts[name] for name in ("multi_turn", "with_images", "duplicates", "repeated_prompts")},
     )
+
+
+@dataclass(frozen=True)
+class _Measured:
+    prompt: int
+    response: int
+    view: Callable[[], list[tuple[str, bool]]]
+    notes: Sequence[str] = ()
+    is_cut: bool = False
+
+
+def _measured(
+    row: Conversation, template: "Template | None", max_tokens: int, has_replies: bool
+) -> _Measured:
+    """In characters, or with a `template`, in tokens as `sft` or `rl` would make them."""
+    if template is None:
+        return _Measured(len(row.instruction), len(row.response), lambda: _turns(row))
+    if not has_replies:
+        given = row.instruction if row.from_text else row.messages
+        prompt = template.prompt(given, row.tools, row.template_kwargs, max_tokens)
+        is_cut = prompt.length > max_tokens
+        return _Measured(prompt.length, 0, lambda: template.show(prompt.ids), prompt.notes, is_cut)
+    transcripts, notes = template.transcripts(row, max_tokens)
+    trained, cut = sum(each.trained_tokens for each in transcripts), sum(each.cut for each in transcripts)
+
+    def view() -> list[tuple[str, bool]]:
+        spans = []
+        for each in transcripts:
+            mask = bytes(len(each.prompt_ids)) + each.trained
+            spans += [(_NEXT_SEQUENCE, False), *template.show([*each.prompt_ids, *each.token_ids], mask)]
+        return spans[1:]
+
+    return _Measured(sum(map(len, transcripts)) - trained, trained + cut, view, notes, cut > 0)
 
 
 def _turns(row: Conversation) -> list[tuple[str, bool]]:

@@ -10,7 +10,6 @@ from posttrain import self_check
 from posttrain.core.paths import expanded
 from posttrain.data import Conversation, UnusableRow
 from posttrain.models import ModelSize, ModelSource, Network, Template
-from posttrain.quality.endpoint import Endpoint
 from posttrain.quality.ifd import ifd
 from posttrain.quality.local_judge import LocalJudge
 from posttrain.quality.questions import QUESTIONS, Question
@@ -43,7 +42,7 @@ class Scorers:
             spectra = Spectra(
                 self._network, settings.window, mlp=settings.mlp, similarities=settings.similarities
             )
-            return _row_by_row(lambda row: spectra(self.template.transcript(row, settings.max_tokens)))
+            return _row_by_row(lambda row: spectra(self.template.transcripts(row, settings.max_tokens)[0]))
         if metric == "ifd":
             return self._ifd()
         if metric == "reward":
@@ -59,7 +58,7 @@ class Scorers:
 
         def score(row: Conversation) -> Values:
             loss, ratio = ifd(
-                network, template.transcript(row, self._settings.max_tokens), source.tokens.start_ids
+                network, template.transcripts(row, self._settings.max_tokens)[0], source.tokens.start_ids
             )
             return {"ifd": ratio} if other else {"ifd": ratio, "loss": loss}
 
@@ -73,6 +72,8 @@ class Scorers:
     def _judge(self) -> Judge:
         settings, name = self._settings, self._settings.judge or self._settings.model
         if settings.judge_url:
+            from posttrain.quality.endpoint import Endpoint  # `openai` is slow to import.
+
             return Endpoint(
                 settings.judge_url, name, settings.judge_timeout, expanded(settings.out) / "replies"
             )
@@ -82,7 +83,7 @@ class Scorers:
         return ModelSource(model, trust_remote_code=self._settings.trust_remote_code, flag=flag)
 
     def _template(self, source: ModelSource) -> Template:
-        return Template(source.tokens, self._settings.template, spaced=self._spaced, ends=False)
+        return Template.of(source.tokens, vars(self._settings), spaced=self._spaced, ends=False)
 
     def _frozen(self, source: ModelSource) -> Network:
         size = ModelSize.of(source.skeleton())

@@ -12,13 +12,14 @@ from posttrain.core.errors import UserError
 from posttrain.core.interrupts import deferred_interrupt
 from posttrain.core.paths import expanded
 from posttrain.core.settings import flag, with_defaults
-from posttrain.data import Conversation, Conversations, Reading, Rejected, UnusableRow
+from posttrain.data import Conversation, Conversations, Notes, Reading, Rejected, UnusableRow
 from posttrain.data.rejected import report
 from posttrain.parallel import LEADER, Delegate, current_team, was_launched
 from posttrain.quality import rows
 from posttrain.quality.publishing import ScoreResult, publish
 from posttrain.quality.store import ScoreFolder, part_of
 from posttrain.settings.score import METRIC_OPTIONS, ScoreSettings
+from posttrain.training.prompting import as_trained
 
 if TYPE_CHECKING:
     from posttrain.quality.scorers import Scorer
@@ -28,6 +29,8 @@ logger = logging.getLogger(__name__)
 _MAY_CHANGE = (
     "data",
     "device",
+    "encoding",
+    "template_date",
     "trust_remote_code",
     "image_folder",
     "metrics",
@@ -47,6 +50,7 @@ def score_into_folder(settings: ScoreSettings) -> ScoreResult:
     fixed = {option for metric in started for option in METRIC_OPTIONS[metric]}
     stored = team.on_leader(lambda: ScoreFolder.stored_settings(out))
     settings = with_defaults(settings, {name: stored[name] for name in fixed & stored.keys()})
+    settings = as_trained(settings, settings.model, settings.data, "train", stored)
     if "reward" in settings.metrics and not settings.reward_model:
         raise UserError("The reward metric needs --reward-model, a sequence-classification model.")
     data = Conversations(settings.data, "train", Reading.of(vars(settings)))
@@ -57,28 +61,30 @@ def score_into_folder(settings: ScoreSettings) -> ScoreResult:
     from posttrain.quality.scorers import Scorers  # takes seconds, for torch
 
     scorers = Scorers(settings, spaced=data.layout.formatted)
+    if scorers.template.shows_date:
+        settings = with_defaults(settings, {"template_date": scorers.template.today.isoformat()})
     free = {option for options in METRIC_OPTIONS.values() for option in options} - fixed
     metrics = [metric for metric in METRIC_OPTIONS if metric in (*started, *settings.metrics)]
     _warn_of_unused(settings, metrics)
     weights = {"--model": digest} if (digest := scorers.source.fingerprint()) else {}
     saved = settings.model_dump() | {"metrics": metrics} | _absolute(settings)
 
-    def prepared(start: int, end: int) -> Iterator[Prepared]:
+    def prepared(start: int, end: int, notes: Notes | None = None) -> Iterator[Prepared]:
         for row in itertools.islice(rows.read(vars(settings), end), start, None):
             try:
                 if isinstance(row, Rejected):
                     raise UnusableRow(row.reason)
-                text = scorers.template.transcript(row, settings.max_tokens)
-                yield (
-                    row,
-                    {
-                        "prompt_tokens": len(text) - text.trained_tokens,
-                        "response_tokens": text.trained_tokens,
-                        "cut_tokens": text.cut,
-                    },
-                )
+                transcripts, losses = scorers.template.transcripts(row, settings.max_tokens)
             except UnusableRow as reason:
                 yield row, {"rejected": str(reason)}
+                continue
+            if notes:
+                notes.add(row.where, losses, row.unused_columns)
+            trained = sum(each.trained_tokens for each in transcripts)
+            lengths = {"prompt_tokens": sum(map(len, transcripts)) - trained, "response_tokens": trained}
+            yield row, {**lengths, "cut_tokens": sum(each.cut for each in transcripts)}
+        if notes:
+            notes.warn(settings.data)
 
     may_change = {*_MAY_CHANGE, *free, *(["model"] if weights else [])}
     team.require_same(weights | {"--data": data.digest})
@@ -92,7 +98,7 @@ def score_into_folder(settings: ScoreSettings) -> ScoreResult:
             waiting = prepared(done[metric], len(unread))
             with progress.task(f"Scoring {metric}", total=len(unread), done=done[metric]) as task:
                 _score_rows(folder, metric, scorer, waiting, 1 if remote else team.size, task)
-        every_row = prepared(0, max(len(unread), *done.values()))
+        every_row = prepared(0, max(len(unread), *done.values()), Notes())
         return folder.do(lambda held: publish(held, settings.data, metrics, every_row))
 
 
@@ -130,9 +136,9 @@ def _checked_count(settings: ScoreSettings, metric: str) -> int:
     """The rows that a metric has scored, which must still be the source's first."""
     part, count = part_of(settings.out, metric), 0
     part.cut_after(sys.maxsize)  # a line that a kill tore
-    source = rows.read(vars(settings), None)
+    source, check = rows.read(vars(settings), None), rows.RowCheck(vars(settings), _ADVICE)
     for line in part:
-        rows.require_same(next(source, None), line, settings.data, _ADVICE)
+        check.require_same(next(source, None), line)
         count += 1
     return count
 

@@ -101,13 +101,9 @@ def originals(scores: Scores, chosen: Sequence[Line], data: str | None = None) -
     settings = scores.settings | ({"data": data} if data else {})
     wanted = {line["row"] for line in chosen}
     found = {row.row: row for row in rows.read(settings, max(wanted) + 1) if row.row in wanted}
+    check = rows.RowCheck(settings, "Name the scored file with --data, or score it again.")
     for line in chosen:
-        rows.require_same(
-            found.get(line["row"]),
-            line,
-            settings["data"],
-            "Name the scored file with --data, or score it again.",
-        )
+        check.require_same(found.get(line["row"]), line)
     return [row for line in chosen if isinstance(row := found[line["row"]], Conversation)]
 
 

@@ -50,11 +50,13 @@ class Spectra:
         for weight, projection in projections.find(network.weights, config, mlp=mlp).items():
             weight.observer = partial(self._observe, projection)
 
-    def __call__(self, transcript: Transcript) -> dict[str, Any]:
-        [batch] = packed([transcript], len(transcript))
-        if self._tape is None or self._tape.rows < len(transcript):
-            self._tape = self._network.tape(len(transcript), UNPACKED)
-        count = transcript.trained_tokens
+    def __call__(self, transcripts: Sequence[Transcript]) -> dict[str, Any]:
+        """Of the gradient of one row, which is one transcript unless the template rewrites earlier turns."""
+        tokens = sum(map(len, transcripts))
+        [batch] = packed(transcripts, tokens)
+        if self._tape is None or self._tape.rows < tokens:
+            self._tape = self._network.tape(tokens, UNPACKED)
+        count = sum(each.trained_tokens for each in transcripts)
         loss = -float(self._network.backward(batch, UNPACKED, -1 / count, self._tape).double().mean())
         factors, self._factors = list(self._factors.values()), {}
         if not all(delta.sum().isfinite() for each in factors for delta in each.deltas.values()):

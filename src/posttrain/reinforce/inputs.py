@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from posttrain.data import ProblemSet, load_problems
+from posttrain.data import Dataset, Problem, Problems, Reading
 from posttrain.rewards import Reward, load_reward
 from posttrain.settings import RLSettings, TaskSettings
 from posttrain.tables import Split
@@ -11,28 +11,28 @@ from posttrain.tables import Split
 
 @dataclass(frozen=True)
 class Inputs:
-    data: ProblemSet
-    eval_data: ProblemSet | None
+    data: Dataset[Problem]
+    eval_data: Dataset[Problem] | None
     reward: Reward | None
 
     @classmethod
     def read(cls, settings: RLSettings) -> Self:
         return cls(
-            read_problems(settings, settings.data, "train"),
-            read_problems(settings, settings.eval_data, "test") if settings.eval_data else None,
+            read_problems(settings, settings.data, "train", settings.limit, settings.check_rows),
+            read_problems(settings, settings.eval_data, "test", settings.eval_limit)
+            if settings.eval_data
+            else None,
             read_reward(settings),
         )
 
 
-def read_problems(settings: TaskSettings, source: str, split: Split) -> ProblemSet:
-    return load_problems(
-        source,
-        split=split,
-        columns=settings.column,
-        prompt_format=settings.prompt_format,
-        need_answers=settings.reward is None,
-        image_folder=settings.image_folder,
-    )
+def read_problems(
+    settings: TaskSettings, source: str, split: Split, limit: int | None, check_rows: int | None = None
+) -> Dataset[Problem]:
+    reader = Problems(source, split, Reading.of(vars(settings)), need_answers=not settings.reward)
+    dataset = Dataset(reader, limit=limit, check_rows=check_rows, digest_columns=bool(settings.reward))
+    reader.commas.warn()
+    return dataset
 
 
 def read_reward(settings: TaskSettings) -> Reward | None:

@@ -11,8 +11,9 @@ from posttrain.reinforce.inputs import Inputs
 from posttrain.reinforce.task import Task
 from posttrain.rewards import Reward
 from posttrain.settings import RLSettings
-from posttrain.training.learning import shared_defaults, stored_settings
+from posttrain.training.learning import shared_defaults
 from posttrain.training.overlap import warn_of_overlap
+from posttrain.training.prompting import stored_settings
 
 LEARNING_RATE = 3e-6
 LORA_LEARNING_RATE_FACTOR = 10
@@ -32,16 +33,19 @@ class Job:
     @classmethod
     def of(cls, settings: RLSettings, inputs: Inputs) -> Self:
         data, eval_data = inputs.data, inputs.eval_data
-        settings = with_defaults(settings, _defaults(settings, data.defaults))
+        settings = with_defaults(settings, _defaults(settings, data.reader.layout.defaults))
         source = ModelSource.of(settings)
-        train = Task.of(data, source.tokens, settings, settings.limit)
-        held_out = Task.of(eval_data, source.tokens, settings, settings.eval_limit) if eval_data else None
+        train = Task.of(data, source.tokens, settings)
+        held_out = Task.of(eval_data, source.tokens, settings) if eval_data else None
         if held_out:
             warn_of_overlap(_prompts(train), _prompts(held_out), "problems")
         longest = max(each.longest_prompt for each in (train, held_out) if each)
         size = ModelSize.of(source.skeleton())
         plan = budget.for_training(size, settings, longest)
-        settings = with_defaults(settings, {"micro_batch_tokens": plan.micro_batch_tokens})
+        day = train.template.today.isoformat() if train.template.shows_date else None
+        settings = with_defaults(
+            settings, {"micro_batch_tokens": plan.micro_batch_tokens, "template_date": day}
+        )
         return cls(settings, source, size, train, held_out, inputs.reward, plan)
 
     @property

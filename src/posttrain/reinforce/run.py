@@ -20,6 +20,7 @@ from posttrain.runs import RunFolder
 from posttrain.runs.logs import StepLog
 from posttrain.training import loop, memory
 from posttrain.training.journal import Journal, Metrics
+from posttrain.training.upgrade import first_release_digests
 
 logger = logging.getLogger(__name__)
 
@@ -57,8 +58,10 @@ def run_in(out: str, job: Job) -> RLResult:
 
 def _released(job: Job, stored: Mapping[str, str]) -> dict[str, str]:
     """The job's fingerprints, as version 0.1.0 took them."""
+    tasks = {"--data": job.train, "--eval-data": job.held_out}
+    datasets = {name: task.rows.dataset for name, task in tasks.items() if task}
     reward = {"--reward": job.reward.released_digest or job.reward.digest} if job.reward else {}
-    return {name: digest for name, digest in job.fingerprints.items() if name in stored} | reward
+    return first_release_digests(stored, datasets, job.train.template, job.settings.model_dump()) | reward
 
 
 def _failed_reward(out: str, job: Job) -> str | None:
@@ -89,7 +92,7 @@ def _load(job: Job, run: Journal) -> Trainer:
     policy = trainer.policy
     logger.info(
         f"{policy.network.size / 1e6:,.1f}M parameters at {policy.quant} on {policy.backend}, "
-        f"{counted(len(job.train.items), 'problem')}, at most about {memory.described(job.plan.peak_bytes)}."
+        f"{counted(len(job.train.rows), 'problem')}, at most about {memory.described(job.plan.peak_bytes)}."
     )
     if (processes := current_team().size) > job.settings.prompts_per_step:
         logger.warning("Some of the %d processes will be idle. Raise --prompts-per-step.", processes)

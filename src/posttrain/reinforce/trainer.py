@@ -56,7 +56,7 @@ class Trainer:
         self._updater = Updater(self.learner, settings, reference, aligned)
         self._sampler = replace(self.policy.sampler, cache_slots=job.plan.cache_slots)
         self._tape = network.tape(job.plan.kept_rows, scheme) if job.plan.kept_rows else None
-        self._order = Order(job.train.items, settings.seed, settings.shuffle)
+        self._order = Order(job.train.rows, settings.seed, settings.shuffle)
         self.judge = shared.judge(job.reward, settings.group_size, settings.steps, job.train.items)
         self._held_out_judge = shared.judge(
             job.reward, settings.group_size, settings.steps, job.held_out.items if job.held_out else ()
@@ -161,7 +161,7 @@ class Trainer:
     def _progress(self) -> dict[str, float]:
         """Under the names that TRL's `trainer_state` has."""
         return {
-            "epoch": self.counters.prompts_seen / len(self.job.train.items),
+            "epoch": self.counters.prompts_seen / len(self.job.train.rows),
             "num_input_tokens_seen": self.counters.tokens_seen,
         }
 

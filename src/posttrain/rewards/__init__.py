@@ -1,7 +1,7 @@
 """Scoring responses: the built-in grader, and users' own TRL-style or verl-style functions."""
 
 from posttrain.rewards.gold import gold_answer
-from posttrain.rewards.grader import Grade, final_answer, grade, grade_choice, grade_exact
+from posttrain.rewards.grader import Grade, grade
 from posttrain.rewards.loading import load_reward
 from posttrain.rewards.reward import Attempt, Reward, Scores
 from posttrain.rewards.words import normalised
@@ -11,11 +11,8 @@ __all__ = [
     "Grade",
     "Reward",
     "Scores",
-    "final_answer",
     "gold_answer",
     "grade",
-    "grade_choice",
-    "grade_exact",
     "load_reward",
     "normalised",
 ]

@@ -51,18 +51,6 @@ def grade(
     return grade_reply(reply) if reply else Grade(False, None)
 
 
-def final_answer(gold: str | int | float | None) -> str:
-    return gold_answer(gold)
-
-
-def grade_exact(response: str, gold: str) -> Grade:
-    return grade(response, gold, match="exact")
-
-
-def grade_choice(response: str, gold: str, choices: Sequence[str]) -> Grade:
-    return grade(response, gold, match="choice", choices=choices)
-
-
 @lru_cache(maxsize=1024, typed=True)  # the samples of a group share their gold answer
 def _grader(answer: str | int | float, match: str, choices: tuple[str, ...]) -> Callable[[str], Grade]:
     """The way of grading that suits a gold answer."""

@@ -8,14 +8,9 @@ from posttrain.models import Lora
 from posttrain.parallel import current_team
 from posttrain.policy import Policy
 from posttrain.quant import Scheme, spread_masters
-from posttrain.runs import RunFolder, trained_settings
+from posttrain.runs import trained_settings
 from posttrain.settings import TrainingSettings
 from posttrain.training import memory
-
-
-def stored_settings(out: str | None) -> dict[str, Any]:
-    """Those of the run that is being resumed, if any."""
-    return current_team().on_leader(lambda: RunFolder.stored_settings(out)) if out else {}
 
 
 def shared_defaults(settings: TrainingSettings, model: str, stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -33,6 +33,8 @@ MAY_CHANGE = (
     "micro_batch_tokens",
     "shard",
     "log_to",
+    "check_rows",
+    "template_date",
 )
 
 

@@ -7,6 +7,7 @@ from posttrain.core.settings import command
 from posttrain.data import Conversation, Conversations, Reading
 from posttrain.quality.inspection import CheckResult, inspect, prompt_key
 from posttrain.settings import CodeSettings, ReadingSettings, SFTSettings
+from posttrain.training.prompting import as_trained
 
 
 class CheckSettings(CodeSettings, ReadingSettings):
@@ -25,6 +26,7 @@ class CheckSettings(CodeSettings, ReadingSettings):
 @command(CheckSettings, positional="file")
 def check(settings: CheckSettings) -> CheckResult:
     """Report a data set's layout, lengths, duplicates and unusable rows."""
+    settings = as_trained(settings, settings.model, settings.file, "train")
     reading = Reading.of(vars(settings))
     data = Conversations(settings.file, "train", reading, need_replies=False, or_graded=True)
     held_out, template = None, None
@@ -35,7 +37,7 @@ def check(settings: CheckSettings) -> CheckResult:
         from posttrain.models import ModelSource, Template  # takes seconds, for transformers
 
         tokens = ModelSource(settings.model, trust_remote_code=settings.trust_remote_code).tokens
-        template = Template(tokens, settings.template, spaced=data.layout.formatted)
+        template = Template.of(tokens, vars(settings), spaced=data.layout.formatted)
     result = inspect(data, template, settings.max_tokens, held_out, settings.show)
     if settings.show >= result.rows:
         raise UserError(f"--show {settings.show}: the rows of {settings.file} are 0 to {result.rows - 1}.")

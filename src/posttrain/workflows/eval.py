@@ -9,7 +9,7 @@ from posttrain.core import durable, progress, strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.paths import expanded
 from posttrain.core.settings import command, with_defaults
-from posttrain.data import ProblemSet
+from posttrain.data import Dataset, Problem
 from posttrain.parallel import current_team, in_team
 from posttrain.reinforce.benchmarks import Benchmark
 from posttrain.reinforce.evaluation import Evaluation
@@ -17,6 +17,7 @@ from posttrain.reinforce.inputs import read_problems, read_reward
 from posttrain.rewards import Reward
 from posttrain.runs import trained_settings
 from posttrain.settings import EvalSettings, SamplingSettings
+from posttrain.training.prompting import as_trained
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,8 @@ def eval(settings: EvalSettings) -> EvalResult:
     responses = expanded(settings.responses) if settings.responses else None
     if responses and team.leads and (responses.exists() or not responses.parent.is_dir()):
         raise UserError(f"--responses {responses} must be a new file in a folder that exists.")
-    sets = {data: read_problems(settings, data, "test") for data in settings.data}
+    settings = as_trained(settings, settings.model, settings.data[0], "test")
+    sets = {data: read_problems(settings, data, "test", settings.limit) for data in settings.data}
     reward = read_reward(settings)
     team.require_same({f"--data {data}": read.digest for data, read in sets.items()})
 
@@ -64,7 +66,7 @@ def eval(settings: EvalSettings) -> EvalResult:
 
 
 def _evaluate(
-    settings: EvalSettings, sets: dict[str, ProblemSet], reward: Reward | None, responses: Path | None
+    settings: EvalSettings, sets: dict[str, Dataset[Problem]], reward: Reward | None, responses: Path | None
 ) -> EvalResult:
     from posttrain.models import ModelSize, ModelSource
     from posttrain.policy import Policy
@@ -75,8 +77,8 @@ def _evaluate(
     size = ModelSize.of(source.skeleton())
     planned = []
     for data, read in sets.items():
-        own = with_defaults(settings, read.defaults)
-        problems = task.Task.of(read, source.tokens, own, settings.limit)
+        own = with_defaults(settings, read.reader.layout.defaults)
+        problems = task.Task.of(read, source.tokens, own)
         planned.append((data, own, problems.items, budget.for_sampling(size, own, problems.longest_prompt)))
 
     with progress.task(f"Loading {settings.model}"):
@@ -117,7 +119,7 @@ def _write(path: Path, records: Sequence[object]) -> str | None:
 def _defaults(settings: EvalSettings) -> dict[str, object]:
     trained = trained_settings(settings.model)  # a run is judged as the policy that it trained
     defaults: dict[str, object] = {
-        name: trained[name] for name in ("quant", "split_images") if name in trained
+        name: trained[name] for name in ("quant", "split_images", "stop") if name in trained
     }
     if settings.samples > 1:
         defaults["temperature"] = SamplingSettings.model_fields["temperature"].default

@@ -6,6 +6,7 @@ from posttrain.core.settings import command
 from posttrain.parallel import in_team
 from posttrain.reinforce.inputs import Inputs
 from posttrain.settings import RLSettings
+from posttrain.training.prompting import as_trained, stored_settings
 
 if TYPE_CHECKING:
     from posttrain.reinforce.dry_run import DryRunResult
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 @in_team()
 def rl(settings: RLSettings) -> "RLResult | DryRunResult":
     """Train a model by reinforcement learning on its own graded responses."""
+    resumed = stored_settings(None if settings.dry_run else settings.out)
+    settings = as_trained(settings, settings.model, settings.data, "train", resumed)
     inputs = Inputs.read(settings)
 
     from posttrain import kernels  # these take seconds, for torch

@@ -6,6 +6,7 @@ from posttrain.core.settings import command
 from posttrain.finetune.inputs import Inputs
 from posttrain.parallel import in_team
 from posttrain.settings import SFTSettings
+from posttrain.training.prompting import as_trained, stored_settings
 
 if TYPE_CHECKING:
     from posttrain.finetune.dry_run import SFTDryRunResult
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 @in_team()
 def sft(settings: SFTSettings) -> "SFTResult | SFTDryRunResult":
     """Fine-tune a text or vision-language model on the assistant's turns of conversations."""
+    resumed = stored_settings(settings.out)
+    settings = as_trained(settings, settings.model, settings.data, "train", resumed)
     inputs = Inputs.read(settings)
 
     from posttrain import kernels  # these take seconds, for torch

@@ -1,0 +1,175 @@
+"""A data set of any size, whose rows can be fetched in any order and are tokenized when they are needed."""
+
+import hashlib
+import json
+import logging
+import pickle
+from array import array
+from collections.abc import Callable, Iterable
+from tempfile import SpooledTemporaryFile
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+
+from posttrain.core import progress
+from posttrain.core.errors import UserError, explaining_storage_errors, located
+from posttrain.data.conversations import Conversation
+from posttrain.data.layout import Layout
+from posttrain.data.problems import Problem
+from posttrain.data.rejected import Notes, Rejected, UnusableRow, report
+from posttrain.tables import Row
+
+logger = logging.getLogger(__name__)
+
+_BYTES_IN_MEMORY = 64 << 20
+_LONGEST_ROWS_CHECKED = 500
+_ROWS_BETWEEN_UPDATES = 1000
+
+E_co = TypeVar("E_co", Problem, Conversation, covariant=True)
+E = TypeVar("E", Problem, Conversation)
+T = TypeVar("T")
+
+
+class Reader(Protocol[E_co]):
+    layout: Layout
+
+    def read(self, row: Row, number: int) -> E_co: ...
+
+
+class Dataset(Generic[E]):
+    """Reads a source once, and keeps its rows in a temporary file. It needs no tokenizer, and no torch."""
+
+    def __init__(
+        self,
+        reader: Reader[E],
+        *,
+        limit: int | None = None,
+        limit_counts_rejected: bool = False,
+        check_rows: int | None = None,
+        digest_columns: bool = False,
+    ) -> None:
+        """Only the first `check_rows` rows are parsed now. Later ones count as usable until they are fetched.
+
+        The `digest` covers what the model is shown, and with `digest_columns` every column, as a reward
+        function is given them all.
+        """
+        self.reader: Reader[E] = reader
+        self.source = reader.layout.table.source
+        self.rejected: list[Rejected] = []
+        self.checked = 0
+        """How many of its rows are known to be usable. They come first."""
+        self._file = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115 (it lives as long as this does)
+        self._offsets = array("q", [0])
+        self._origins: dict[tuple[Any, ...], int] = {}
+        digest = hashlib.sha256()
+        with progress.task(f"Reading {self.source}") as task, explaining_storage_errors("keep the rows"):
+            for number, row in enumerate(reader.layout.table.rows):
+                is_checked = check_rows is None or number < check_rows or not self.checked
+                try:
+                    digest.update(reader.read(row, number).digest if is_checked else b"")
+                except UnusableRow as reason:
+                    self.rejected.append(Rejected(number, row.where, str(reason)))
+                else:
+                    self._keep(row, number)
+                    self.checked += is_checked
+                    if digest_columns or not is_checked:
+                        digest.update(_CANONICAL.encode(row.values).encode())
+                if (number + 1) % _ROWS_BETWEEN_UPDATES == 0:
+                    task.advance(_ROWS_BETWEEN_UPDATES)
+                if (number + 1 if limit_counts_rejected else len(self)) == limit:
+                    break
+            task.advance((number + 1) % _ROWS_BETWEEN_UPDATES)
+        if not self.checked:
+            report(self.source, 0, self.rejected)
+        self.digest = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def row(self, index: int) -> tuple[Row, int]:
+        """With its place among all the source's rows."""
+        self._file.seek(self._offsets[index])
+        values, where, origin, number = pickle.load(self._file)  # only what `_keep` wrote
+        file, storage = list(self._origins)[origin]
+        return Row(values, where, file, storage=storage), number
+
+    def longest_unchecked(self) -> list[int]:
+        sizes = np.diff(self._offsets)[self.checked :]
+        return sorted((np.argsort(sizes, kind="stable")[-_LONGEST_ROWS_CHECKED:] + self.checked).tolist())
+
+    def _keep(self, row: Row, number: int) -> None:
+        origin = self._origins.setdefault((row.file, row.storage), len(self._origins))
+        size = self._file.write(pickle.dumps((row.values, row.where, origin, number)))
+        self._offsets.append(self._offsets[-1] + size)
+
+
+def _hashed(value: Any) -> str:
+    """Stands for bytes, decoded images, dates and whatever else JSON cannot hold."""
+    contents = value.tobytes() if hasattr(value, "tobytes") else value
+    return hashlib.sha256(contents).hexdigest() if isinstance(contents, bytes) else str(contents)
+
+
+_CANONICAL = json.JSONEncoder(sort_keys=True, default=_hashed)
+
+
+class Tokenized(Generic[T]):
+    """A data set's rows as a model takes them. An unchecked row that proves unusable is None."""
+
+    def __init__(
+        self,
+        dataset: Dataset[Any],
+        encode: Callable[[Any], tuple[T, Iterable[str]]],
+        *,
+        columns_are_used: bool = False,
+    ) -> None:
+        """`encode` gives a row's tokens and notes on what it lost, or raises UnusableRow.
+
+        A UserError from it refuses the whole data set at the start, but later only leaves its row out.
+        The data set's checked rows are encoded now, and so are its longest others, to plan memory by.
+        """
+        self.dataset, self._encode, self._columns_are_used = dataset, encode, columns_are_used
+        self.rejected, self._notes = list(dataset.rejected), Notes()
+        self._left_out: set[int] = set()
+        longest = dataset.longest_unchecked()
+        with progress.task(f"Tokenizing {dataset.source}", total=dataset.checked + len(longest)) as task:
+            encoded = []
+            for index in (*range(dataset.checked), *longest):
+                encoded.append(self._encoded(index, UnusableRow))
+                task.advance()
+        self.first: list[T] = [each for each in encoded[: dataset.checked] if each is not None]
+        self.checked: list[T] = [each for each in encoded if each is not None]
+        self.rejected.sort(key=lambda each: each.row)
+        report(dataset.source, len(self.checked), self.rejected)
+        self._notes.warn(dataset.source)
+        if unchecked := len(dataset) - len(encoded):
+            logger.info(f"{dataset.source}: the other {unchecked:,} rows are checked as they are drawn.")
+
+    def __len__(self) -> int:
+        return len(self.first) + len(self.dataset) - self.dataset.checked
+
+    def __getitem__(self, index: int) -> T | None:
+        if index < len(self.first):
+            return self.first[index]
+        known = len(self.rejected)
+        encoded = self._encoded(index - len(self.first) + self.dataset.checked, UnusableRow, UserError)
+        for rejection in self.rejected[known:]:
+            kind = rejection.reason.partition(": ")[0]
+            if not any(each.reason.startswith(kind) for each in self.rejected[:known]):
+                logger.warning("Left out %s, and any more like it: %s.", rejection.where, rejection.reason)
+        self._notes.warn(self.dataset.source)
+        return encoded
+
+    def _encoded(self, index: int, *leaves_out: type[Exception]) -> T | None:
+        if index in self._left_out:
+            return None
+        row, number = self.dataset.row(index)
+        try:
+            example = self.dataset.reader.read(row, number)
+            with located(row.where):
+                encoded, notes = self._encode(example)
+        except leaves_out as reason:
+            self._left_out.add(index)
+            self.rejected.append(Rejected(number, row.where, str(reason).removeprefix(f"{row.where}: ")))
+            return None
+        self._notes.add(row.where, notes, () if self._columns_are_used else example.unused_columns)
+        return encoded
