@@ -44,6 +44,7 @@ Divide = Callable[[Network, Scheme], None]
 
 
 @memory.explaining_shortage()
+@memory.without_holes()
 def faithful_network(
     source: ModelSource,
     scheme: Scheme,
@@ -57,13 +58,11 @@ def faithful_network(
     if not text_is_tested or (source.sees and source.config.model_type not in TESTED_VISION_FAMILIES):
         _compare_with_transformers(source, load())
         gc.collect()  # a network refers to itself, so nothing else would free that copy before the next loads
-        memory.release_freed()
     network = Network(load(), lora, frozen=frozen, gallery=source.tokens.gallery, as_saved=bool(divide))
     if network.adapters and source.adapter:
         network.adapters.load(source.adapter, source.adapter_config)
     if divide:
         divide(network, scheme)
-    memory.release_freed()
     network.survey(scheme)
     return network
 

@@ -19,6 +19,7 @@ from posttrain.parallel import current_team
 
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 # Torch's CPU allocator, safetensors and threads raise general errors, with the cause only in the message.
 _SIGNS_OF_SHORTAGE = (os.strerror(errno.ENOMEM), "DefaultCPUAllocator", "bad_alloc", "can't start new thread")
 
@@ -35,10 +36,20 @@ def zeros(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device 
     return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
-def release_freed() -> None:
-    """Make glibc's allocator give up the tensors that were freed, which it would otherwise keep."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+@contextmanager
+def without_holes() -> Iterator[None]:
+    """Have glibc map each large tensor apart from its heap. That is slower, so it is only for loading.
+
+    In the heap, a temporary copy of a matrix leaves a hole as soon as something lasting is placed after it.
+    On some launches of a 1B model, those holes came to 1.8 GB.
+    """
+    set_option = getattr(ctypes.CDLL(None), "mallopt", lambda option, value: None)
+    set_option(_M_MMAP_THRESHOLD, 1 << 20)
+    try:
+        yield
+    finally:  # glibc no longer adapts these, so they get the values that it reaches with large tensors
+        set_option(_M_MMAP_THRESHOLD, 32 << 20)
+        set_option(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def resident_bytes() -> int:

@@ -12,7 +12,7 @@ from posttrain.settings import TrainingSettings
 GB = 1e9
 PROGRAM = 0.7 * GB  # Python, torch, transformers and a little data
 _IMPORTED_LATER = 0.1 * GB
-_HEAP = 0.3 * GB  # the most that has been seen of freed tensors which the C allocator keeps
+_HEAP = 0.3 * GB  # freed activations, which the C allocator keeps for the next pass
 _RESPONSE_TOKEN = 200  # its id, log-probability and text, as Python objects
 
 
