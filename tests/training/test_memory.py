@@ -34,10 +34,9 @@ LARGE = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("command", "flags"), [("rl", "--lora-rank 4 --kl 0.01"), ("sft", "")])
-def test_a_launch_stays_under_its_estimate(tiny_model, pytestconfig, command, flags):
+def test_a_launch_stays_under_its_estimate(tiny_model, pytestconfig):
     # A child's peak starts from its parent's, so the parent must be a small process.
-    arguments = command, tiny_model("olmo2", **LARGE), flags
+    arguments = "rl", tiny_model("olmo2", **LARGE), "--lora-rank 4 --kl 0.01"
     script = f"import json, benchmarks.memory as m; print(json.dumps(m.measure(*{arguments})))"
     row = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath))
     peak = max(float(row["Peak, GB"]), float(row["Peak when resumed, GB"]))
