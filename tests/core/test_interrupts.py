@@ -27,6 +27,16 @@ def test_a_launchers_echo_of_sigterm_is_no_second_signal():
             signal.raise_signal(signal.SIGINT)
 
 
+@pytest.mark.parametrize("handler", [signal.default_int_handler, signal.SIG_IGN])
+def test_hang_ups_ask_to_save_unless_they_are_ignored(handler):
+    before = signal.signal(signal.SIGHUP, handler)
+    with deferred_interrupt() as interrupt:
+        signal.raise_signal(signal.SIGHUP)
+        signal.raise_signal(signal.SIGHUP)
+    signal.signal(signal.SIGHUP, before)
+    assert interrupt.requested == (handler != signal.SIG_IGN)
+
+
 def test_another_thread_may_use_it():
     def work():
         with deferred_interrupt() as interrupt:

@@ -160,11 +160,6 @@ def test_nothing_is_overwritten(run, format, out, message, tmp_path):
     assert names_in(tmp_path) == ["mine.md"] and (tmp_path / "mine.md").read_text() == "notes"
 
 
-def test_not_where_training_would_delete_it(run):
-    with pytest.raises(UserError, match="which training replaces"):
-        posttrain.export(run, format="gguf", out=run / "model" / "m.gguf")
-
-
 @pytest.mark.parametrize("is_file", [True, False])
 def test_a_full_disk_a_second_export_and_a_late_arrival(is_file, tmp_path):
     out = Destination(tmp_path / "out", is_file)

@@ -167,7 +167,11 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(out, damage, caplog):
     newest = checkpoints(out)[-1]
     newest.write_bytes(damage(newest.read_bytes()))
     with open_run(out) as run:
-        assert run.resume().state == {"seen": 4}
+        before = contents(out)
+        assert run.latest().step == 2 and run.resume().state == {"seen": 4}
+        assert run.metrics() == [{"step": 1}, {"step": 2}]
+        assert contents(out) == before  # the command may yet be refused
+        run.write_rows("rejected.jsonl", [])
     assert f"{newest} is damaged" in caplog.text
     assert not newest.exists()
     assert steps_in(out / "metrics.jsonl") == [1, 2]

@@ -1,5 +1,6 @@
 """A killed process runs no clean-up: it leaves the folder as it is at that instant. So copy every instant."""
 
+import json
 import os
 import shutil
 import sys
@@ -9,6 +10,7 @@ import torch
 
 import posttrain.runs
 from posttrain.runs import RunFolder, resolve_model
+from posttrain.runs.saved_model import RECORD
 
 
 def train(out, steps):
@@ -69,18 +71,22 @@ def every_instant(folder, work):
 def test_the_same_command_finishes_a_run_that_was_killed_at_any_point(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # only a power cut needs it
     whole = tmp_path / "whole"
-    states = every_instant(whole, lambda: (train(whole, 2), train(whole, 6)))
+    states = every_instant(whole, lambda: (train(whole, 2), (whole / "model/mine").touch(), train(whole, 6)))
     expected = read_tree(whole)
     assert expected["model/first"] == b"21"  # 1 + 2 + ... + 6
     assert any(".model.previous" in state and "model" not in state for state in states)
 
-    had_model = False
+    had_model = had_mine = False
     for number, state in enumerate(states):
         killed = tmp_path / str(number)
         write_tree(killed, state)
         had_model |= "model" in state
         if had_model:
             model = read_tree(Path(resolve_model(killed)))
+            step, _ = json.loads(model.pop(RECORD))["step"], model.pop("mine", None)
+            assert int(model["first"]) == sum(range(step + 1))
             assert model in ({"first": b"3", "second": b"3"}, {"first": b"21", "second": b"21"})
         train(killed, 6)
-        assert read_tree(killed) == expected, sorted(state)
+        had_mine |= "model/mine" in state
+        assert ("model/mine" in read_tree(killed)) == had_mine
+        assert read_tree(killed) | {"model/mine": b""} == expected, sorted(state)

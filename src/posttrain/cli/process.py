@@ -1,15 +1,19 @@
-"""What a command does to its process: SIGTERM acts as Ctrl-C, and of several only the leader speaks."""
+"""What a command does to its process: signals act as Ctrl-C, and of several only the leader speaks."""
 
+import io
 import logging
 import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from types import FrameType
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 
 from posttrain.core.errors import UserError
+from posttrain.core.interrupts import hang_ups
 from posttrain.core.streams import STDOUT, stdout_sent_to_stderr
 from posttrain.parallel import current_team, in_team, was_launched
 
@@ -18,12 +22,57 @@ _SHARED_COMMANDS = ("rl", "sft", "score", "eval")
 
 @contextmanager
 def sigterm_as_interrupt() -> Iterator[None]:
-    """Unwind on SIGTERM, so that half-written files are removed and the terminal gets its cursor back."""
-    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """Unwind on SIGTERM or SIGHUP, so that half-written files are removed and the cursor comes back."""
+
+    def hang_up(number: int, frame: FrameType | None) -> None:
+        signal.signal(number, signal.SIG_IGN)  # both the shell and the system may send it
+        raise KeyboardInterrupt
+
+    handlers = {signal.SIGTERM: signal.default_int_handler, **dict.fromkeys(hang_ups(), hang_up)}
+    previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    messages = _Messages(sys.stderr)
     try:
-        yield
+        with redirect_stderr(cast(TextIO, messages)):
+            yield
     finally:
-        signal.signal(signal.SIGTERM, handler)
+        messages.probe()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+class _Messages:
+    """Standard error. Once its terminal or its reader has gone, messages are dropped and the work goes on."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._dropping():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._dropping():
+            self._stream.flush()
+
+    def probe(self) -> None:
+        """A terminal that has gone refuses even an empty write. The command's last words then cannot fail."""
+        with self._dropping(), suppress(io.UnsupportedOperation):
+            os.write(self._stream.fileno(), b"")
+
+    @contextmanager
+    def _dropping(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            _silence(self._stream.fileno())
+
+
+def _silence(descriptor: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 @contextmanager
@@ -57,5 +106,5 @@ def print_result(text: str) -> None:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except OSError:
         # Python would flush the unwritten text again at exit, and complain a second time.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), STDOUT)
+        _silence(STDOUT)
         raise

@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -70,8 +70,9 @@ def scratch_folder(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty folder, which becomes `path` if the block succeeds."""
+def replacing_folder(path: Path, retire: Callable[[Path], None] = Path.rmdir) -> Iterator[Path]:
+    """Yield an empty folder, which becomes `path` if the block succeeds. `retire` removes the old one."""
+    settle_folder(path, retire)
     with scratch_folder(partial(path)) as folder:
         yield folder
         for entry in folder.rglob("*"):
@@ -81,11 +82,14 @@ def replacing_folder(path: Path) -> Iterator[Path]:
                 path.replace(previous(path))
             publish(folder, path)
         finally:
-            settle_folder(path)
+            settle_folder(path, retire)
 
 
-def settle_folder(path: Path) -> None:
+def settle_folder(path: Path, retire: Callable[[Path], None]) -> None:
     """No portable call swaps two folders, so it takes two renames. Undo a lone first one, or tidy up."""
-    if previous(path).exists() and not path.exists():
+    if not previous(path).exists():
+        return
+    if path.exists():
+        retire(previous(path))
+    else:
         previous(path).replace(path)
-    shutil.rmtree(previous(path), ignore_errors=True)

@@ -12,6 +12,9 @@ FORMATS: dict[Kind, int] = {"run": 1, "fit": 1, "job": 1}
 MANIFEST = "posttrain.json"
 """Holds the `run` format of a command's whole output folder."""
 
+CONFIG = "config.toml"
+"""Lies beside the manifest, and holds the same settings for --config."""
+
 
 def refuse_newer(kind: Kind, found: int, path: Path, otherwise: str) -> None:
     """`otherwise` is what the user can do without upgrading."""

@@ -1,4 +1,4 @@
-"""Lets a loop finish its step and save before it obeys Ctrl-C or a scheduler's SIGTERM."""
+"""Lets a loop finish its step and save before it obeys Ctrl-C, a scheduler's SIGTERM or a hang-up."""
 
 import logging
 import os
@@ -27,6 +27,11 @@ def die_with_parent() -> None:
         threading.Thread(target=watch, args=(int(parent),), daemon=True).start()
 
 
+def hang_ups() -> list[signal.Signals]:
+    """SIGHUP, which a closed terminal sends, unless it is ignored as under nohup. Windows has none."""
+    return [signal.SIGHUP] if os.name != "nt" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
+
+
 @dataclass
 class Interrupt:
     requested: bool = False
@@ -37,12 +42,13 @@ def deferred_interrupt(*, launched: bool = False) -> Iterator[Interrupt]:
     """The first signal sets `requested`: save, then raise KeyboardInterrupt. A second raises it at once.
 
     Only Ctrl-C counts as a second if the process was `launched`: a scheduler's SIGTERM also reaches the
-    launcher, which passes it on.
+    launcher, which passes it on. SIGHUP never counts, as both the shell and the system may send it.
     """
     interrupt = Interrupt()
+    repeated = [*hang_ups(), *([signal.SIGTERM] if launched else [])]
 
     def defer(number: int, frame: FrameType | None) -> None:
-        if interrupt.requested and launched and number == signal.SIGTERM:
+        if interrupt.requested and number in repeated:
             return
         if interrupt.requested:
             raise KeyboardInterrupt
@@ -50,7 +56,7 @@ def deferred_interrupt(*, launched: bool = False) -> Iterator[Interrupt]:
         logger.warning("Interrupted: will save and stop after this step. Interrupt again to stop at once.")
 
     on_main_thread = threading.current_thread() is threading.main_thread()  # no other may handle signals
-    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    numbers = (signal.SIGINT, signal.SIGTERM, *hang_ups()) if on_main_thread else ()
     previous = {number: signal.signal(number, defer) for number in numbers}
     try:
         yield interrupt

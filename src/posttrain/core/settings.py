@@ -3,6 +3,7 @@
 import difflib
 import functools
 import inspect
+import json
 import os
 import reprlib
 from collections.abc import Callable, Collection, Mapping
@@ -14,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
 
 from posttrain.core.errors import UserError
+from posttrain.core.formats import CONFIG, MANIFEST
 from posttrain.core.paths import expanded
 from posttrain.core.toml import read_toml
 
@@ -141,15 +143,36 @@ def _default(field: FieldInfo) -> Any:
     return inspect.Parameter.empty if field.is_required() else field.get_default(call_default_factory=True)
 
 
-def _read_config(path: object, names: Collection[str]) -> dict[str, Any]:
+def _read_config(path: object, fields: Mapping[str, FieldInfo]) -> dict[str, Any]:
     if path is None:
         return {}
     if not isinstance(path, str | os.PathLike):
         raise UserError(f"--config: expected the path of a TOML file, but got {reprlib.repr(path)}.")
-    stored = _by_field_name(read_toml(expanded(path)), names, where=f" in {path}")
+    stored = _by_field_name(read_toml(expanded(path)), fields, where=f" in {path}")
     if "config" in stored:
         raise UserError(f"{path} sets `config`, but one settings file cannot include another. Merge them.")
-    return stored
+    return _where_it_lies(stored, expanded(path), fields)
+
+
+def _where_it_lies(stored: dict[str, Any], config: Path, fields: Mapping[str, FieldInfo]) -> dict[str, Any]:
+    """An output folder's own config stands for that folder, wherever it has been moved or copied to."""
+    config = config.resolve() if config.is_symlink() else config
+    if config.name != CONFIG or "out" not in stored:
+        return stored
+    try:
+        recorded = dict(json.loads(config.with_name(MANIFEST).read_bytes())["settings"])
+    except FileNotFoundError:
+        return stored
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return stored | {"out": str(config.parent)}  # opening the folder says what is wrong with it
+    # Where a setting names a file, a folder may record that file's contents, which is no value to give back.
+    stored = {
+        name: value
+        for name, value in stored.items()
+        if not (isinstance(value, dict) and alternatives(fields[name].annotation) == (str,))
+    }
+    is_edited = stored["out"] != recorded.get("out")  # the user has named another folder
+    return stored if is_edited else stored | {"out": str(config.parent)}
 
 
 def _by_field_name(values: Mapping[str, Any], names: Collection[str], where: str) -> dict[str, Any]:

@@ -35,7 +35,10 @@ def model_card(result: ExportResult, history: History | None, *, sees: bool) -> 
     )
     origin = f"`{_public(base)}`"
     if history:
-        origin += f", trained by `posttrain {history.command}` for {counted(history.last_step, 'step')}"
+        steps = (
+            "an unknown number of steps" if (saved := history.steps.saved) is None else counted(saved, "step")
+        )
+        origin += f", trained by `posttrain {history.command}` for {steps}"
     use = _USE[result.format].replace("CausalLM", "ImageTextToText" if sees else "CausalLM")
     parts = [
         f"---\n{header.to_yaml()}\n---",
@@ -49,15 +52,17 @@ def model_card(result: ExportResult, history: History | None, *, sees: bool) -> 
 
 
 def _results(history: History) -> list[str]:
+    if not history.results:
+        return []
     lines = []
-    evaluated = [line for line in history.metrics if line.keys() & {"eval_accuracy", "eval_loss"}]
+    evaluated = [line for line in history.results if line.keys() & {"eval_accuracy", "eval_loss"}]
     for line in evaluated[:1] + evaluated[1:][-1:]:
         if line.get("eval_accuracy") is not None:
             lines.append(f"Held-out accuracy at step {line['step']:,}: {_accuracy(line)}")
         if line.get("eval_loss") is not None:
             lines.append(f"Held-out loss at step {line['step']:,}: {line['eval_loss']:.4f}")
     key = "reward" if history.command == "rl" else "loss"
-    if values := [line[key] for line in history.metrics if line.get(key) is not None]:
+    if values := [line[key] for line in history.results if line.get(key) is not None]:
         few = min(_STEPS_AVERAGED, max(1, len(values) // 2))
         first, last = fmean(values[:few]), fmean(values[-few:])
         lines.append(f"Training {key}: {first:.3f} at the start, {last:.3f} at the end")

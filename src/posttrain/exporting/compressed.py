@@ -9,7 +9,7 @@ from posttrain.exporting.hf import round_head
 from posttrain.exporting.matrices import body_of, with_progress
 from posttrain.exporting.support import require_family, require_whole_groups
 from posttrain.kernels import GROUP
-from posttrain.models import Tokens
+from posttrain.models import Tokens, portable
 from posttrain.models.saving import save_folder
 from posttrain.quant import Scheme
 
@@ -44,6 +44,7 @@ def write_compressed(model: Any, tokens: Tokens, scheme: Scheme, folder: Path) -
     # vLLM casts scales to the model's type, and would serve a float32 model in bfloat16.
     model.config.dtype, model.config.quantization_config = torch.float16, _description(scheme.weight_bits)
     model.config.save_pretrained(folder)
+    portable.widen_config(folder, model.config)
 
 
 def _description(bits: int) -> dict[str, Any]:

@@ -29,6 +29,7 @@ def write_gguf(
         writer.add_file_type(_FILE_TYPES[scheme.weight_bits])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         gguf_shape.describe(writer, model)
+        _describe_sampling(writer, model.generation_config)
         if vocabulary:
             vocabulary.describe(writer)
         else:
@@ -42,6 +43,15 @@ def write_gguf(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
+
+
+def _describe_sampling(writer: gguf.GGUFWriter, generation: Any) -> None:
+    """llama.cpp takes these as its defaults. Its own would cut at a top-k, a top-p and a min-p."""
+    if generation.do_sample:
+        writer.add_sampling_temp(generation.temperature or 1.0)
+        writer.add_sampling_top_p(generation.top_p or 1.0)
+        writer.add_sampling_top_k(generation.top_k or 0)
+        writer.add_sampling_min_p(generation.min_p or 0.0)
 
 
 def _tensors(model: Any, scheme: Scheme, round_embedding: bool) -> dict[str, tuple[Tensor, Kind]]:

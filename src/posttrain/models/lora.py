@@ -12,6 +12,7 @@ from torch import Tensor
 
 from posttrain.core.errors import UserError
 from posttrain.models import recognise
+from posttrain.models.base import Base
 from posttrain.quant import LowRank, Weight
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -28,7 +29,8 @@ class Adapters:
     def __init__(self, model: Any, weights: Mapping[str, Weight], head: str, lora: Lora) -> None:
         """Freeze `model`, and give an adapter to each of its weights but the head and the routers."""
         model.requires_grad_(False)
-        self.lora, self._base = lora, model.name_or_path
+        self.lora = lora
+        self._base = Base.at(model.name_or_path)  # now, as its files may change during the training
         self._has_tower = hasattr(model.config, "vision_config")
         self._weights = {
             name: weight
@@ -54,9 +56,7 @@ class Adapters:
         modules = [name.removesuffix(".weight") for name in self._weights if name not in stacked]
         LoraConfig(
             task_type="CAUSAL_LM",
-            base_model_name_or_path=str(Path(self._base).resolve())
-            if Path(self._base).is_dir()
-            else self._base,
+            base_model_name_or_path=self._base.location,
             r=self.lora.rank,
             lora_alpha=self.lora.alpha,  # type: ignore[arg-type]
             # A vision tower's modules have the same last names as the decoder's.
@@ -66,6 +66,7 @@ class Adapters:
         ).save_pretrained(str(folder))
         tensors = {name: _flat(name, view).contiguous() for name, view in self._stored_views().items()}
         save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+        self._base.record_in(folder)
 
     def load(self, folder: Path, config: Mapping[str, Any]) -> None:
         """Continue from adapters that `save` wrote."""

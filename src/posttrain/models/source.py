@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
@@ -22,13 +23,16 @@ from transformers.models.auto.modeling_auto import (
 
 from posttrain.core.errors import UserError
 from posttrain.core.paths import expanded
+from posttrain.models import fingerprints
+from posttrain.models.base import ADAPTER_CONFIG, find_base
 from posttrain.models.gallery import Gallery
 from posttrain.models.loading import explaining_load, require_model_folder
 from posttrain.models.tokens import Tokens
-from posttrain.runs import resolve_model
+from posttrain.runs import Steps, resolve_model, run_of, trained_settings
 from posttrain.settings import ModelSettings
 
-_ADAPTER_CONFIG = "adapter_config.json"
+logger = logging.getLogger(__name__)
+
 _BLOCK = 4096
 _GENERATION = "generation_config.json"
 
@@ -38,20 +42,27 @@ class ModelSource:
         self,
         model: str | Path,
         *,
-        split_images: bool = False,
+        split_images: bool | None = None,
         trust_remote_code: bool = False,
         flag: str = "--model",
     ) -> None:
-        """`model` is a Hub id, or a folder with a model, a run or a LoRA adapter."""
+        """`model` is a Hub id, or a folder with a model, a run or a LoRA adapter.
+
+        Unless `split_images` is given, a run's images are split as they were in its training.
+        """
+        if split_images is None:
+            split_images = bool(trained_settings(model).get("split_images"))
         self.name, self._split_images, self._flag = str(model), split_images, flag
         self.trusted = trust_remote_code
         location = resolve_model(model)
         folder = expanded(location)
-        self.adapter = folder if (folder / _ADAPTER_CONFIG).is_file() else None
+        self.adapter = folder if (folder / ADAPTER_CONFIG).is_file() else None
         self.location = str(folder) if folder.is_dir() else location
         with self._explaining():
-            self.adapter_config = json.loads((folder / _ADAPTER_CONFIG).read_bytes()) if self.adapter else {}
-            self.base = self.adapter_config["base_model_name_or_path"] if self.adapter else self.location
+            self.adapter_config = json.loads((folder / ADAPTER_CONFIG).read_bytes()) if self.adapter else {}
+            self.base = self.location
+            if self.adapter:
+                self.base = find_base(self.adapter, self.adapter_config["base_model_name_or_path"])
             require_model_folder(self.base)
             self.config: Any = AutoConfig.from_pretrained(self.base, trust_remote_code=self.trusted)
         self.sees = hasattr(self.config, "vision_config")
@@ -64,17 +75,18 @@ class ModelSource:
             )
         if getattr(self.config, "quantization_config", None):
             raise UserError(f"{flag} {self.name} is already quantized. Name the model that it was made from.")
+        if (run := run_of(model)) and (stale := Steps.of(*run).warning()):
+            logger.warning("%s: %s Run its command again to bring model/ up to date.", run[0], stale)
 
     @classmethod
     def of(cls, settings: ModelSettings) -> Self:
-        split_images, trusted = bool(settings.split_images), settings.trust_remote_code
+        split_images, trusted = settings.split_images, settings.trust_remote_code
         return cls(settings.model, split_images=split_images, trust_remote_code=trusted)
 
     @cached_property
     def tokens(self) -> Tokens:
-        has_own = self.adapter and (self.adapter / "tokenizer_config.json").is_file()
         with self._explaining():
-            where = self.location if has_own else self.base
+            where = self._tokens_location
             gallery = (
                 Gallery.load(where, self.config.image_token_id, self._split_images, self.trusted)
                 if self.sees
@@ -89,20 +101,38 @@ class ModelSource:
             raise UserError(
                 f"{self._flag} {self.name} has no tokenizer. Save one there with `save_pretrained`."
             )
-        own = Path(self.location)
-        try:
-            generation = GenerationConfig.from_pretrained(own if (own / _GENERATION).is_file() else self.base)
-        except (OSError, ValueError):
-            generation = None
         stop_ids: set[int] = set()
-        for holder in (generation, self.config, tokenizer):
+        for holder in (self._generation(), self.config, tokenizer):
             ids = getattr(holder, "eos_token_id", None)
             stop_ids.update([] if ids is None else [ids] if isinstance(ids, int) else ids)
         vocabulary = self.config.get_text_config().vocab_size
         return Tokens(tokenizer, frozenset(stop_ids), vocabulary, self._context(), gallery)
 
+    def fingerprints(self, vision_tower: str | None = None) -> dict[str, str]:
+        """Of all in the model's files that decides a result, by names such as "--model's config".
+
+        With a `vision_tower` that is to be joined to it, of that too. The joined files would not do, as
+        they depend on the version of `transformers`.
+        """
+        stop_ids = self.tokens.stop_ids  # this also fetches a Hub model's tokenizer
+        with self._explaining():
+            parts = fingerprints.of_network(self.base) | fingerprints.of_tokens(
+                self._tokens_location, stop_ids
+            )
+            if self.adapter:
+                parts["adapters"] = fingerprints.of_adapter(self.adapter)
+            if self.has_own_code:
+                classes = [each for each in self.config.auto_map.values() if isinstance(each, str)]
+                parts["code"] = fingerprints.of_code(self.base, sorted(classes))
+        named = _named(self._flag, parts)
+        if vision_tower:
+            with explaining_load("--vision-tower", vision_tower):
+                images = {"image processor": fingerprints.of_image_processor(vision_tower)}
+                named |= _named("--vision-tower", fingerprints.of_network(vision_tower) | images)
+        return named
+
     def fingerprint(self) -> str | None:
-        """Of a folder's weights, from blocks spread through each file. None for a Hub id."""
+        """Version 1's, which `score` stored: blocks spread through a folder's weights. None for a Hub id."""
         if not Path(self.location).is_dir():
             return None
         digest = hashlib.sha256()
@@ -141,7 +171,21 @@ class ModelSource:
                     raise ValueError("it has no adapter_model.safetensors")
                 adapted = PeftModel.from_pretrained(model, self.location, torch_device="cpu")
                 model = adapted.merge_and_unload().requires_grad_()
+        if self.adapter and (generation := self._generation()):
+            model.generation_config = generation
         return model
+
+    @property
+    def _tokens_location(self) -> str:
+        has_own = self.adapter and (self.adapter / "tokenizer_config.json").is_file()
+        return self.location if has_own else self.base
+
+    def _generation(self) -> GenerationConfig | None:
+        own = Path(self.location)
+        try:
+            return GenerationConfig.from_pretrained(own if (own / _GENERATION).is_file() else self.base)
+        except (OSError, ValueError):
+            return None
 
     def _context(self) -> int | None:
         config = self.config.get_text_config()
@@ -152,3 +196,7 @@ class ModelSource:
 
     def _explaining(self) -> AbstractContextManager[None]:
         return explaining_load(self._flag, self.name, self.location)
+
+
+def _named(flag: str, parts: dict[str, str]) -> dict[str, str]:
+    return {flag if part == "weights" else f"{flag}'s {part}": digest for part, digest in parts.items()}

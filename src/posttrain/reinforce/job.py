@@ -51,7 +51,7 @@ class Job:
     @property
     def fingerprints(self) -> dict[str, str]:
         parts = {"--data": self.train, "--eval-data": self.held_out, "--reward": self.reward}
-        return {flag: part.digest for flag, part in parts.items() if part}
+        return {flag: part.digest for flag, part in parts.items() if part} | self.source.fingerprints()
 
 
 def _defaults(settings: RLSettings, for_data: Mapping[str, Any]) -> dict[str, object]:

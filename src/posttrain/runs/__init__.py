@@ -1,8 +1,17 @@
 """The run folder: settings, logs, checkpoints and the trained model, safe against a kill at any point."""
 
 from posttrain.runs.checkpoints import Checkpoint
-from posttrain.runs.folder import RunFolder, resolve_model, trained_settings
+from posttrain.runs.folder import RunFolder, Steps, resolve_model, run_of, trained_settings
 from posttrain.runs.manifest import Released
 from posttrain.runs.output import OutputFolder
 
-__all__ = ["Checkpoint", "OutputFolder", "Released", "RunFolder", "resolve_model", "trained_settings"]
+__all__ = [
+    "Checkpoint",
+    "OutputFolder",
+    "Released",
+    "RunFolder",
+    "Steps",
+    "resolve_model",
+    "run_of",
+    "trained_settings",
+]

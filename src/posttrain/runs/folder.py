@@ -3,24 +3,24 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from posttrain.core import durable
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.paths import expanded
 from posttrain.runs.checkpoints import Checkpoint, CheckpointStore
 from posttrain.runs.logs import StepLog
-from posttrain.runs.manifest import Manifest
+from posttrain.runs.manifest import Manifest, is_finished
 from posttrain.runs.output import OutputFolder
+from posttrain.runs.saved_model import SavedModel
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
-_MODEL = "model"
+_MODEL, _METRICS, _CHECKPOINTS = "model", "metrics.jsonl", "checkpoints"
 
 
 class RunFolder(OutputFolder):
@@ -29,27 +29,36 @@ class RunFolder(OutputFolder):
     def __init__(self, out: str | Path, manifest: Manifest) -> None:
         super().__init__(out, manifest)
         self.model_path = self.path / _MODEL
-        self._metrics = StepLog(self.path / "metrics.jsonl")
+        self._model = SavedModel(self.model_path)
+        self._metrics = StepLog(self.path / _METRICS)
         self._samples = StepLog(self.path / "samples.jsonl")
-        self._checkpoints = CheckpointStore(self.path / "checkpoints")
+        self._checkpoints = CheckpointStore(self.path / _CHECKPOINTS)
+        self._looked: list[Checkpoint | None] = []  # a checksum takes long, so `latest` keeps its answer
+        self._cut_due: int | None = None
+
+    def latest(self) -> Checkpoint | None:
+        """The newest undamaged checkpoint. This only looks."""
+        if not self._looked:
+            with explaining_storage_errors(f"resume from {self.path}"):
+                self._looked.append(self._checkpoints.newest_whole())
+        return self._looked[0]
 
     def resume(self) -> Checkpoint | None:
-        """The newest undamaged checkpoint, with the logs cut back to it. With none, the logs restart."""
+        """Continue from `latest`, or from the start if there is none.
+
+        The logs are cut back to it only at the first write, so a command that is refused changes nothing.
+        """
+        checkpoint = self.latest()
         with explaining_storage_errors(f"resume from {self.path}"):
-            durable.settle_folder(self.model_path)
-            checkpoint = self._checkpoints.newest_whole()
-            if checkpoint is None and (self._manifest.saved_model or self.model_path.exists()):
+            if checkpoint is None and (self._manifest.saved_model or self._model.folder()):
                 raise UserError(
                     f"{self.path} holds a finished run whose checkpoints are gone or damaged, so it cannot "
                     f"continue. To train its model further, use --model {self.path} with another --out."
                 )
             if checkpoint is None and not self._metrics.is_empty():
                 logger.warning("%s has no checkpoint to resume from, so the run starts again.", self.path)
-            step = checkpoint.step if checkpoint else -1
-            self._checkpoints.discard_after(step)
-            self._metrics.cut_after(step)
-            self._samples.cut_after(step)
-            self._metrics.read()  # a damaged line is better named now than after the training
+            self._cut_due = checkpoint.step if checkpoint else -1
+            self.metrics()  # a damaged line is better named now than after the training
         return checkpoint
 
     def record(self, metrics: Mapping[str, Any], samples: Sequence[Mapping[str, Any]] = ()) -> None:
@@ -60,7 +69,7 @@ class RunFolder(OutputFolder):
             self._metrics.append([metrics])
 
     def metrics(self) -> list[dict[str, Any]]:
-        return self._metrics.read()
+        return self._metrics.read() if self._cut_due is None else self._metrics.read_through(self._cut_due)
 
     def save_checkpoint(
         self,
@@ -79,14 +88,27 @@ class RunFolder(OutputFolder):
     def replacing_model(self) -> Iterator[Path]:
         """Yield an empty folder that becomes `model/` if the block succeeds. Save a checkpoint first."""
         with self._writing("the model"):
-            with durable.replacing_folder(self.model_path) as folder:
+            step = max((step for step, _ in self._checkpoints.files()), default=None)
+            with self._model.replacing(step) as folder:
                 yield folder
             self._manifest = replace(self._manifest, saved_model=True)
             self._write_manifest()
 
+    @contextmanager
+    def _writing(self, what: str) -> Iterator[None]:
+        with super()._writing(what):
+            self._looked.clear()
+            if self._cut_due is not None:
+                self._model.settle()
+                self._checkpoints.discard_after(self._cut_due)
+                self._metrics.cut_after(self._cut_due)
+                self._samples.cut_after(self._cut_due)
+                self._cut_due = None
+            yield
+
     def _has_work(self) -> bool:
         has_logs = not (self._metrics.is_empty() and self._samples.is_empty())
-        return has_logs or bool(self._checkpoints.files()) or self.model_path.exists()
+        return has_logs or bool(self._checkpoints.files()) or bool(self._model.folder())
 
 
 def resolve_model(model: str | Path) -> str:
@@ -95,13 +117,48 @@ def resolve_model(model: str | Path) -> str:
     with explaining_storage_errors("read --model"):
         if Manifest.read(folder) is None:
             return str(model)
-        for candidate in (folder / _MODEL, durable.previous(folder / _MODEL)):
-            if candidate.is_dir():
-                return str(candidate)
+        if saved := SavedModel(folder / _MODEL).folder():
+            return str(saved)
     raise UserError(f"The run in {folder} has no model/ folder. Run its command again to finish it.")
 
 
+def run_of(model: str | Path) -> tuple[Path, Manifest] | None:
+    """The run that `model` names, by its folder or by the `model/` in it. None for any other model."""
+    folder = expanded(model)
+    with explaining_storage_errors(f"read {folder}"):
+        spellings = (folder, folder.resolve()) if folder.is_dir() else ()
+        for candidate in (folder, *(each.parent for each in spellings if each.name == _MODEL)):
+            if manifest := Manifest.read(candidate):
+                return candidate, manifest
+    return None
+
+
 def trained_settings(model: str | Path) -> dict[str, Any]:
-    """The settings of a run folder; empty for any other model."""
-    manifest = Manifest.read(expanded(model))
-    return manifest.settings if manifest else {}
+    """The settings of a run, given its folder or its `model/`; empty for any other model."""
+    run = run_of(model)
+    return run[1].settings if run else {}
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A run saves `model/` only when it stops, so after a kill that is older than its logs."""
+
+    saved: int | None
+    """The step of the weights in `model/`. None if it cannot be told."""
+    logged: int
+
+    @classmethod
+    def of(cls, folder: Path, manifest: Manifest) -> Self:
+        with explaining_storage_errors(f"read {folder}"):
+            last = StepLog(folder / _METRICS).last()
+            logged = last.get("step", 0)
+            assumed = logged if is_finished(manifest.settings, logged, last.get("epoch") or 0) else None
+            return cls(
+                SavedModel(folder / _MODEL).step(CheckpointStore(folder / _CHECKPOINTS), assumed), logged
+            )
+
+    def warning(self) -> str | None:
+        if not self.logged or self.saved == self.logged:
+            return None
+        held = "may be from an earlier step" if self.saved is None else f"are those of step {self.saved:,}"
+        return f"The run's logs end at step {self.logged:,}, but the weights in its model/ {held}."

@@ -1,5 +1,6 @@
 """Append-only JSON Lines files whose rows are numbered, by step or otherwise."""
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -32,28 +33,50 @@ class StepLog:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Every row, short of a last line that a kill tore."""
-        if self.is_empty():
-            return
-        with self.path.open("rb") as file:
-            for number, line in enumerate(file, start=1):
-                if row := self._parse(line):
-                    yield row
-                elif line.strip() and line.endswith(b"\n"):
-                    raise UserError(f"{self.path}, line {number}, is damaged. Repair or delete that line.")
+        return self._rows(None)
+
+    def read_through(self, step: int) -> list[dict[str, Any]]:
+        """The rows that `cut_after` would leave."""
+        return list(self._rows(sum(1 for _ in self._lines_through(step))))
+
+    def last(self) -> dict[str, Any]:
+        """The last whole row; empty if there is none."""
+        last: dict[str, Any] = {}
+        for line in self._lines():
+            last = self._parse(line) or last
+        return last
 
     def cut_after(self, step: int) -> None:
         """Drop whatever follows the last whole row of `step` or an earlier one."""
         if self.is_empty():
             return
+        end, last_line = 0, b"\n"
+        for last_line in self._lines_through(step):
+            end += len(last_line)
         with self.path.open("r+b") as file:
-            end, last_line = 0, b"\n"
-            for line in file:
-                if (row := self._parse(line)) and row[self.key] <= step:
-                    end, last_line = file.tell(), line
             file.seek(end)
             file.truncate()
             if not last_line.endswith(b"\n"):  # an editor removed it
                 file.write(b"\n")
+
+    def _lines(self) -> Iterator[bytes]:
+        if not self.is_empty():
+            with self.path.open("rb") as file:
+                yield from file
+
+    def _lines_through(self, step: int) -> Iterator[bytes]:
+        kept = 0
+        for number, line in enumerate(self._lines(), start=1):
+            if (row := self._parse(line)) and row[self.key] <= step:
+                kept = number
+        return itertools.islice(self._lines(), kept)
+
+    def _rows(self, lines: int | None) -> Iterator[dict[str, Any]]:
+        for number, line in enumerate(itertools.islice(self._lines(), lines), start=1):
+            if row := self._parse(line):
+                yield row
+            elif line.strip() and line.endswith(b"\n"):
+                raise UserError(f"{self.path}, line {number}, is damaged. Repair or delete that line.")
 
     def _parse(self, line: bytes) -> dict[str, Any] | None:
         try:

@@ -11,17 +11,17 @@ from pydantic import TypeAdapter
 
 from posttrain.core import durable, strict_json
 from posttrain.core.errors import UserError
-from posttrain.core.formats import FORMATS, MANIFEST, refuse_newer
+from posttrain.core.formats import CONFIG, FORMATS, MANIFEST, refuse_newer
 from posttrain.core.settings import Settings, flag
 from posttrain.settings import RLSettings, ScoreSettings, SFTSettings
 
 FORMAT = FORMATS["run"]
-CONFIG = "config.toml"
 FINGERPRINT_VERSION = 2
 
 Released = Callable[[Mapping[str, str]], Mapping[str, str]]
 """Given a folder's fingerprints of version 1, returns those of today's inputs as that version took them."""
 
+_MODELS = ("model", "vision_tower")
 _SETTINGS: dict[str, type[Settings]] = {"rl": RLSettings, "sft": SFTSettings, "score": ScoreSettings}
 
 
@@ -47,17 +47,24 @@ class Manifest:
             raise UserError(f"{path} is damaged. Restore it, or use another folder.") from None
 
     def write(self, folder: Path) -> None:
-        durable.write_text(folder / MANIFEST, strict_json.dumps({"format": FORMAT, **vars(self)}, indent=2))
-        # TOML has no null.
-        given = {name: value for name, value in self.settings.items() if value is not None}
-        durable.write_text(folder / CONFIG, tomli_w.dumps(given))
+        given = {
+            name: value for name, value in self.settings.items() if value is not None
+        }  # TOML has no null
+        files = [
+            (CONFIG, tomli_w.dumps(given)),
+            (MANIFEST, strict_json.dumps({"format": FORMAT, **vars(self)}, indent=2)),
+        ]
+        # A kill may come between the two. A new folder is known as ours only by its manifest, and in a moved
+        # one, a config.toml whose `out` lagged behind would pass for one that the user had edited.
+        for name, text in files if (folder / MANIFEST).exists() else reversed(files):
+            durable.write_text(folder / name, text)
 
     def changes_from(self, old: Self, may_change: Collection[str], released: Released | None) -> list[str]:
         """A line for each setting or fingerprint that makes this another run than `old`."""
         if self.command != old.command:
             return [f"it was made by `posttrain {old.command}`"]
-        if "--model" not in old.fingerprints and old.command in _SETTINGS:
-            may_change = {*may_change} - {"model"}  # only its name tells that it is the same model
+        # Without a fingerprint, only its name tells that a model is the same one.
+        may_change = {*may_change} - {name for name in _MODELS if flag(name) not in old.fingerprints}
         pairs = [
             (flag(name), was, self.settings.get(name))
             for name, was in (self._defaults() | old.settings).items()

@@ -11,9 +11,9 @@ from filelock import FileLock, Timeout
 
 from posttrain.core import durable, strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
-from posttrain.core.formats import MANIFEST
+from posttrain.core.formats import CONFIG, MANIFEST
 from posttrain.core.paths import expanded
-from posttrain.runs.manifest import CONFIG, Manifest, Released
+from posttrain.runs.manifest import Manifest, Released
 
 _LOCK = ".lock"
 # A folder with only these is empty: a killed start, a file browser or the file system put them there.

@@ -11,6 +11,7 @@ import torch
 from posttrain.core.errors import UserError
 from posttrain.core.settings import flag
 from posttrain.learner import Learner
+from posttrain.models.saving import adopt_sampling
 from posttrain.parallel import Delegate, current_team
 from posttrain.policy import Policy
 from posttrain.runs import Checkpoint, Released, RunFolder
@@ -20,7 +21,7 @@ from posttrain.training import trackers
 Metrics = dict[str, Any]
 
 # These say where something is, or how to get at it. What they lead to is fingerprinted.
-_FINGERPRINTED = ("model", "reward", "reward_timeout", "encoding")
+_FINGERPRINTED = ("model", "vision_tower", "reward", "reward_timeout", "encoding")
 
 
 class Logged(Protocol):
@@ -59,6 +60,9 @@ class Journal:
             lambda: RunFolder.open(out, resolved, fingerprints, may_change, command, released)
         ) as folder:
             yield cls(folder, settings, *folder.do(lambda run: (run.path, run.model_path)))
+
+    def latest(self) -> Checkpoint | None:
+        return self.folder.do(RunFolder.latest)
 
     def resume(self) -> Checkpoint | None:
         return self.folder.do(RunFolder.resume)
@@ -103,6 +107,7 @@ class Journal:
         """Sharded masters are read from the `latest` checkpoint, which must be of this step."""
 
         def save(run: RunFolder) -> None:
+            adopt_sampling(policy.network.model, self.settings.model_dump())
             masters = learner.with_all_masters(lambda name: torch.from_numpy(latest.mapped(name)))
             with masters, run.replacing_model() as folder:
                 policy.save(folder)

@@ -13,7 +13,6 @@ from posttrain.exporting.history import History
 from posttrain.exporting.plan import Plan
 from posttrain.exporting.result import ExportResult
 from posttrain.exporting.settings import ExportSettings
-from posttrain.runs import resolve_model
 
 
 @command(ExportSettings, positional="folder")
@@ -22,23 +21,16 @@ def export(settings: ExportSettings) -> ExportResult:
     out = Destination(Path(os.path.realpath(expanded(settings.out))), settings.format == "gguf")
     out.require_free()
     history = History.read(settings.folder)
-    if history and out.path.is_relative_to(expanded(resolve_model(settings.folder)).resolve()):
-        raise UserError(f"--out {out.path} is in the run's model/, which training replaces. Name another.")
     # A run is judged at once. Anything else may be a misspelling, which loading explains better.
     plan = Plan.of(settings, history) if history else None
 
     from posttrain.exporting.card import model_card  # these take seconds, for torch
     from posttrain.exporting.formats import writer_for
     from posttrain.models import ModelSource
+    from posttrain.models.saving import adopt_sampling
     from posttrain.quant import SCHEMES
 
-    split_images = bool(history and history.settings.get("split_images"))
-    source = ModelSource(
-        settings.folder,
-        split_images=split_images,
-        trust_remote_code=settings.trust_remote_code,
-        flag="the model",
-    )
+    source = ModelSource(settings.folder, trust_remote_code=settings.trust_remote_code, flag="the model")
     plan = plan or Plan.of(settings, None)
     writer = writer_for(settings, source, SCHEMES[plan.quant])
     notes = [*(history.notes() if history else []), *plan.notes, *writer.notes]
@@ -48,6 +40,8 @@ def export(settings: ExportSettings) -> ExportResult:
     with out.writing() as unfinished:
         with progress.task(f"Loading {settings.folder}"):
             model = source.load()
+        if history:  # a run from release 0.1.0 saved its base's settings
+            adopt_sampling(model, history.settings)
         for name, parameter in model.named_parameters():
             if not parameter.isfinite().all():
                 raise UserError(f"Cannot export {settings.folder}: {name} holds values that are not finite.")
