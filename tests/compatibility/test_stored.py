@@ -110,3 +110,20 @@ def test_each_current_format_has_a_stored_example():
     examples = {"run": "rl/posttrain.json", "fit": "fit.json", "job": "sweep/jobs/run.json"}
     for kind, version in FORMATS.items():
         assert version in {stored(release / examples[kind])["format"] for release in RELEASES}, kind
+
+
+@pytest.mark.parametrize("command", ["rl", "sft"])
+def test_a_run_says_so_if_it_now_trains_on_text_that_it_had_tidied(command, caplog):
+    """Version 0.1.0 stripped the padding, so these rows have the digest that it stored."""
+    rows = Path("rows.jsonl")
+    rows.write_text(rows.read_text().replace('"1 + 2?"', '"  1 + 2?"'))
+    assert getattr(posttrain, command)(config=f"{command}/config.toml", steps=3).steps == 3
+    assert "altered or dropped part of at least 1 row" in caplog.text
+
+
+@pytest.mark.parametrize("command", ["rl", "sft"])
+def test_a_run_refuses_data_that_has_changed(command):
+    rows = Path("rows.jsonl")
+    rows.write_text(rows.read_text().replace("1 + 2?", "1 + 7?"))
+    with pytest.raises(posttrain.UserError, match="the fingerprint of --data"):
+        getattr(posttrain, command)(config=f"{command}/config.toml", steps=3)
