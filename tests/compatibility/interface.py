@@ -66,9 +66,10 @@ def breaks(old, new):
 
 
 def _allows(was, now):
-    """Choices may grow, and what was required may stop being so."""
+    """Choices may grow, a flag may become repeatable, and what was required may stop being so."""
     (old_rest, old_choices), (new_rest, new_choices) = map(_split_choices, (was, now))
-    return new_rest in (old_rest, old_rest.removesuffix(_REQUIRED)) and old_choices <= new_choices
+    allowed = (old_rest, old_rest.removesuffix(_REQUIRED), f"{old_rest}, repeatable")
+    return new_rest in allowed and old_choices <= new_choices
 
 
 def _split_choices(description):

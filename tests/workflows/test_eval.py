@@ -77,7 +77,8 @@ def test_several_benchmarks_each_count_the_same(tiny_model, jsonl, tmp_path):
 
 def test_reward_leads_and_accuracy_is_of_the_rows_with_answers(tiny_model, jsonl, tmp_path):
     (tmp_path / "r.py").write_text(
-        "def points(completions, points): return points\ndef half(completions): return [0.5] * len(completions)"
+        "def points(completions, points): return points\n"
+        "def half(completions): return [0.5] * len(completions)"
     )
     points = [5, 7, 30, 2]
     rows = [{"question": f"{n}?", "points": n, "answer": "1234" if n < 6 else None} for n in points]

@@ -13,7 +13,8 @@ from tests.tiny import lines_of
 
 TEMPLATE = (
     "{{ strftime_now('%Y-%m-%d') }} {{ tools | tojson if tools }}{{ mood }}"
-    "{% for m in messages %}[{{ m.role }}]{{ m.content }}<turn>{% endfor %}{{ '[assistant]' if add_generation_prompt }}"
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}<turn>{% endfor %}"
+    "{{ '[assistant]' if add_generation_prompt }}"
 )
 TOOLS = [{"name": "add"}]
 

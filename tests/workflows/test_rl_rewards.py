@@ -17,7 +17,8 @@ SOURCE = """
 import os, signal, time
 
 def grows(completions, level, trainer_state, **kwargs):
-    return [each * (1 + trainer_state.global_step) + len(text) / 1e6 for each, text in zip(level, completions)]
+    factor = 1 + trainer_state.global_step
+    return [each * factor + len(text) / 1e6 for each, text in zip(level, completions)]
 
 def bonus(completions, extra, **kwargs):
     return extra

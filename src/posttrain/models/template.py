@@ -227,7 +227,7 @@ class Template:
         return [] if start and text.startswith(start) else self.tokens.prefix_ids
 
     def _is_templated(self, prompt: str) -> bool:
-        """Whether it opens and closes as the model's chat template does, or else opens with a control token."""
+        """Whether it opens and closes as the chat template does, or else opens with a control token."""
         if (self.is_plain or not self._frame) and self.tokens.control_tokens.match(prompt.lstrip()):
             return True
         if not self._frame:
@@ -302,7 +302,7 @@ class Template:
         return expanded, trained, len(expanded) * max(total, characters) // characters
 
     def _tokenize_start(self, parts: Sequence[tuple[str, bool]], characters: int) -> tuple[list[int], bytes]:
-        """No token spans two parts: a model continues the tokens of its prompt, and cannot merge with them."""
+        """No token spans two parts: a model continues its prompt's tokens, and cannot merge with them."""
         ids, trained, text = list[int](), b"", ""
         for part, is_trained_part in parts:
             part = part[: characters - len(text)]

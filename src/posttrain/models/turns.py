@@ -136,7 +136,8 @@ class Rendering:
         turn, forced = self._added(history, with_reasoning if reasoning else marked, prompt)
 
         is_open = opens_thought(prompt)
-        cannot_think = not is_open and (prompt.rstrip().endswith("</think>") or (forced and reasoning in turn))
+        is_closed = prompt.rstrip().endswith("</think>")
+        cannot_think = not is_open and (is_closed or (forced and reasoning in turn))
         if reasoning and cannot_think:
             turn, _ = self._added(history, marked, prompt)
             self.notes.append(_THINKING_IS_OFF)

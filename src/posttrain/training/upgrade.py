@@ -38,7 +38,8 @@ def first_release_digests(
         if changed and digest == stored[name]:
             logger.warning(
                 f"This run began with posttrain 0.1.0, which altered or dropped part of at least "
-                f"{counted(changed, 'row')} of {dataset.source}. From here on, rows are used as they are written."
+                f"{counted(changed, 'row')} of {dataset.source}. "
+                "From here on, rows are used as they are written."
             )
         digests[name] = digest
     return digests
