@@ -55,6 +55,7 @@ struct Cache {
     void *keys, *values;
     Index slots;
     bool half;
+    const std::int32_t* block_table;  // the cache's block for each 16 slots of the places; null if they are the same
 };
 
 struct Norm {

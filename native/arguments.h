@@ -22,6 +22,7 @@ using Indices = List<const std::int64_t>;
 using PackedWords = nb::ndarray<std::int32_t, nb::shape<-1, -1, -1, -1, kLanes>, nb::c_contig, nb::device::cpu>;
 using PackedScales = nb::ndarray<std::int16_t, nb::shape<-1, -1, -1, kLanes>, nb::c_contig, nb::device::cpu>;
 using Places = nb::ndarray<const std::int32_t, nb::shape<-1, 4>, nb::c_contig, nb::device::cpu>;
+using Blocks = List<const std::int32_t>;
 using CacheArray = nb::ndarray<nb::shape<2, -1, -1, -1>, nb::c_contig, nb::device::cpu>;
 
 // A converted copy of an output would swallow the result, so no array is ever converted.
@@ -93,20 +94,23 @@ inline Attention attention(Input queries, Input keys, Input values, const Places
     return {queries, keys, values, where, head_width, window, scale, soft_cap};
 }
 
-inline Cache cache(const CacheArray& array, const Attention& attention) {
+inline Cache cache(const CacheArray& array, const Blocks& block_table, const Attention& attention) {
     const bool half = array.itemsize() == sizeof(Half);
     const Index slots = array.shape(2);
     require(half || array.dtype() == nb::dtype<float>(), "a cache holds fp16 or fp32");
     require(Index(array.shape(1)) == attention.keys.width / attention.head_width && slots % kLanes == 0 &&
                 Index(array.shape(3)) == blocks(kLanes, attention.head_width) * kLanes,
             "the cache has another shape");
+    const bool paged = block_table.is_valid();
+    const std::int32_t* table = paged ? indices(block_table, block_table.size(), slots / kLanes) : nullptr;
+    const Index limit = paged ? block_table.size() * kLanes : slots;
     for (Index row = 0; row < attention.keys.count; ++row) {
         const Place place = attention.places[row];
         require(
-            Index(place.prompt_slot) + place.prompt_length <= slots && Index(place.own_slot) + place.own_index < slots,
+            Index(place.prompt_slot) + place.prompt_length <= limit && Index(place.own_slot) + place.own_index < limit,
             "a token lies outside the cache");
     }
-    return {array.data(), static_cast<char*>(array.data()) + array.nbytes() / 2, slots, half};
+    return {array.data(), static_cast<char*>(array.data()) + array.nbytes() / 2, slots, half, table};
 }
 
 inline void require_whole_families(const Attention& attention) {

@@ -67,13 +67,13 @@ void bind_attention(nb::class_<Kernels>& kernels) {
     kernels.def(
         "attend",
         [](Self self, In queries, In keys, In values, Places places, Index head_width, Index window, float scale,
-           float soft_cap, CacheArray memory, Out out) {
+           float soft_cap, CacheArray memory, Blocks block_table, Out out) {
             const Attention call =
                 attention(rows(queries), rows(keys), rows(values), places, head_width, window, scale, soft_cap);
-            self.attend(call, cache(memory, call), rows(out, call.queries.count, call.queries.width));
+            self.attend(call, cache(memory, block_table, call), rows(out, call.queries.count, call.queries.width));
         },
         array("queries"), array("keys"), array("values"), array("places"), nb::arg("head_width"), nb::arg("window"),
-        nb::arg("scale"), nb::arg("soft_cap"), array("cache"), array("out"));
+        nb::arg("scale"), nb::arg("soft_cap"), array("cache"), optional("block_table"), array("out"));
     kernels.def(
         "attend_backward",
         [](Self self, In queries, In keys, In values, Places places, Index head_width, Index window, float scale,

@@ -45,22 +45,22 @@ HeldLayer hold_layer(const Kernels& kernels, Four<PackedWords> words, Four<Packe
     return {layer, head_width, window, scale, words, scales, biases, norms};
 }
 
-void run_layer(const HeldLayer& held, In hidden, In cos, In sin, Places places, CacheArray memory, Out inner_out,
-               Out out) {
+void run_layer(const HeldLayer& held, In hidden, In cos, In sin, Places places, CacheArray memory, Blocks block_table,
+               Out inner_out, Out out) {
     const DenseLayer& layer = held.layer;
     const Index count = places.shape(0), width = layer.output.packed.outputs;
     const DenseLayer::Inner inner = layer.split(rows(inner_out, count, layer.inner_width()));
     const Attention call =
         attention(inner.queries, inner.keys, inner.values, places, held.head_width, held.window, held.scale, 0);
     layer.run(rows(hidden, count, width), rows(cos, count, held.head_width), rows(sin, count, held.head_width), call,
-              cache(memory, call), inner, rows(out, count, width));
+              cache(memory, block_table, call), inner, rows(out, count, width));
 }
 
 void bind_layer(nb::module_& module, nb::class_<Kernels>& kernels) {
     nb::class_<HeldLayer>(module, "DenseLayer")
         .def_prop_ro("inner_width", [](const HeldLayer& held) { return held.layer.inner_width(); })
         .def("run", run_layer, array("hidden"), array("cos"), array("sin"), array("places"), array("cache"),
-             array("inner"), array("out"));
+             optional("block_table"), array("inner"), array("out"));
     kernels.def("fuse", hold_layer, array("words"), array("scales"), optional("biases"), optional("norms"),
                 nb::arg("widths"), nb::arg("epsilon"), nb::arg("activation"), nb::arg("activation_bits"),
                 nb::arg("head_width"), nb::arg("window"), nb::arg("scale"));

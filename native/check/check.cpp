@@ -64,7 +64,10 @@ class Trial {
         Matrix queries = random(rows, 6 * head), keys = random(rows, 2 * head), values = random(rows, 2 * head);
         const Attention call{queries, keys, values, places.data(), head, half ? 0 : 9, 0.2f, half ? 0.0f : 3.0f};
         Matrix key_cache{2 * kSlots, head + kLanes}, value_cache = key_cache, output = queries;
-        kernels_.attend(call, {key_cache.data(), value_cache.data(), kSlots, half}, output);
+        constexpr std::int32_t kBlockTable[kSlots / kLanes] = {7, 8, 2, 11, 0, 1, 5, 4, 9, 10, 3, 6};
+        kernels_.attend(call, {key_cache.data(), value_cache.data(), kSlots, half, kBlockTable}, output);
+        absorb(output);
+        kernels_.attend(call, {key_cache.data(), value_cache.data(), kSlots, half, nullptr}, output);
         Matrix for_queries = queries, for_keys = keys, for_values = values;
         kernels_.attend_backward(call, output, for_queries, for_keys, for_values);
         absorb(output, for_queries, for_keys, for_values);

@@ -25,6 +25,23 @@ struct Heads {
 POSTTRAIN_INLINE Index position_of(Place place) { return place.prompt_length + place.own_index; }
 POSTTRAIN_INLINE Index slot_of(Place place) { return place.own_slot + place.own_index; }
 
+// Maps the slots that places name to those of the cache, in blocks of 16. Without a table they are the same.
+struct BlockTable {
+    const std::int32_t* blocks = nullptr;
+
+    POSTTRAIN_INLINE Index physical(Index slot) const {
+        return blocks ? blocks[slot / kLanes] * kLanes + slot % kLanes : slot;
+    }
+
+    // How many slots from `slot` on lie side by side in the cache, up to `most`.
+    POSTTRAIN_INLINE Index adjacent(Index slot, Index most) const {
+        if (!blocks) return most;
+        Index count = kLanes - slot % kLanes;
+        while (count < most && physical(slot + count) == physical(slot) + count) count += kLanes;
+        return least(count, most);
+    }
+};
+
 // One head's vector for one token, stored for products that run along it ...
 template <class T>
 POSTTRAIN_INLINE void store_by_slot(const float* vector, const Heads& heads, T* memory, Index slot) {
@@ -110,25 +127,28 @@ class QueryTile {
 
     // scores[query][position] = vectors[query] . keys[position]. Masked positions are left with anything.
     template <class T>
-    void score(const float* vectors, const T* keys_by_lane, float* scores) const {
+    void score(const float* vectors, const T* keys_by_lane, float* scores, BlockTable table = {}) const {
         for (const Run& run : *this)
             for (Index at = run.from / kLanes * kLanes; at < run.to; at += kLanes)
                 multiply_floats({vectors + run.query * heads.padded, heads.padded, 1}, run.queries, heads.width,
-                                keys_by_lane + (run.slot + at) * heads.padded, kLanes,
+                                keys_by_lane + table.physical(run.slot + at) * heads.padded, kLanes,
                                 scores + run.query * stride + run.position + at, stride, false);
     }
 
     // vectors[query] = the sum over positions of weights[query][position] * values[position].
     template <class T>
-    void mix(const float* weights, const T* values_by_slot, float* vectors) const {
+    void mix(const float* weights, const T* values_by_slot, float* vectors, BlockTable table = {}) const {
         constexpr Index kKeys = 64;  // so that values are fetched once for all their columns
         std::memset(vectors, 0, queries * heads.padded * sizeof(float));
         for (const Run& run : *this)
-            for (Index from = run.from; from < run.to; from += kKeys)
+            for (Index from = run.from, count; from < run.to; from += count) {
+                count = table.adjacent(run.slot + from, least(kKeys, run.to - from));
+                const T* values = values_by_slot + table.physical(run.slot + from) * heads.padded;
                 for (Index at = 0; at < heads.padded; at += kLanes)
-                    multiply_floats({weights + run.query * stride + run.position + from, stride, 1}, run.queries,
-                                    least(kKeys, run.to - from), values_by_slot + (run.slot + from) * heads.padded + at,
-                                    heads.padded, vectors + run.query * heads.padded + at, heads.padded, true);
+                    multiply_floats({weights + run.query * stride + run.position + from, stride, 1}, run.queries, count,
+                                    values + at, heads.padded, vectors + run.query * heads.padded + at, heads.padded,
+                                    true);
+            }
     }
 
     // The whole vectors of a query's row that hold its visible positions.
@@ -192,9 +212,10 @@ class QueryTile {
 };
 
 template <class T>
-void attend_with(const Attention& attention, T* keys, T* values, Index slots, Output output) {
+void attend_with(const Attention& attention, T* keys, T* values, const Cache& cache, Output output) {
+    const BlockTable table{cache.block_table};
     const Heads heads(attention);
-    const Index rows = attention.queries.count, head_size = slots * heads.padded;
+    const Index rows = attention.queries.count, head_size = cache.slots * heads.padded;
     const Scratch<Index> starts(rows + 1);
     Index tiles = 0;
     for (starts[0] = 0; starts[tiles] < rows; ++tiles)
@@ -203,7 +224,7 @@ void attend_with(const Attention& attention, T* keys, T* values, Index slots, Ou
     in_parallel(heads.key_heads * tiles, [&](Index task) {
         const Index head = task / tiles;
         for (Index row = starts[task % tiles]; row < starts[task % tiles + 1]; ++row) {
-            const Index slot = slot_of(attention.places[row]);
+            const Index slot = table.physical(slot_of(attention.places[row]));
             store_by_lane(attention.keys[row] + head * heads.width, heads, keys + head * head_size, slot);
             store_by_slot(attention.values[row] + head * heads.width, heads, values + head * head_size, slot);
         }
@@ -213,9 +234,9 @@ void attend_with(const Attention& attention, T* keys, T* values, Index slots, Ou
         const QueryTile tile(attention, starts[task % tiles], starts[task % tiles + 1], head);
         const Scratch<float> vectors(tile.queries * heads.padded), scores(tile.queries * tile.stride);
         tile.gather(attention.queries, vectors);
-        tile.score(vectors, keys + head * head_size, scores);
+        tile.score(vectors, keys + head * head_size, scores, table);
         for (Index query = 0; query < tile.queries; ++query) tile.softmax(scores + query * tile.stride, query);
-        tile.mix(scores, values + head * head_size, vectors);
+        tile.mix(scores, values + head * head_size, vectors, table);
         tile.scatter(vectors, output);
     });
 }
@@ -223,9 +244,9 @@ void attend_with(const Attention& attention, T* keys, T* values, Index slots, Ou
 // Adds the tokens' keys and values to the cache, then attends.
 void attend(Attention attention, Cache cache, Output output) {
     if (cache.half)
-        attend_with(attention, static_cast<Half*>(cache.keys), static_cast<Half*>(cache.values), cache.slots, output);
+        attend_with(attention, static_cast<Half*>(cache.keys), static_cast<Half*>(cache.values), cache, output);
     else
-        attend_with(attention, static_cast<float*>(cache.keys), static_cast<float*>(cache.values), cache.slots, output);
+        attend_with(attention, static_cast<float*>(cache.keys), static_cast<float*>(cache.values), cache, output);
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ from posttrain.kernels import memory
 from posttrain.models import Lora, ModelSize, ModelSource, Prompt, Template
 from posttrain.models.saving import save_folder
 from posttrain.quant import SCHEMES, fastest_scheme
-from posttrain.rollout import Rollout, Sampler, Sampling
+from posttrain.rollout import Rollout, Sampler, SamplingParams
 from posttrain.runs import trained_settings
 
 logger = logging.getLogger(__name__)
@@ -103,7 +103,7 @@ class Policy:
             raise UserError("`prompts` is a list of prompts. For one, write [prompt].")
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
         ends = frozenset(stop_ids) | (frozenset() if ignore_eos else self.tokens.stop_ids)
-        sampling = Sampling(n, max_new_tokens, temperature, top_p, top_k, stops, ends, (seed,))
+        sampling = SamplingParams(n, max_new_tokens, temperature, top_p, top_k, stops, ends, (seed,))
         encoded = []
         for index, prompt in enumerate(prompts):
             with located(f"prompts[{index}]"):

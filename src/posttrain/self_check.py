@@ -13,7 +13,7 @@ from posttrain.core.errors import UserError
 from posttrain.kernels import memory
 from posttrain.models import Lora, ModelSource, Network, PackedBatch, recognise
 from posttrain.quant import UNPACKED, Scheme
-from posttrain.rollout import Rollout, Sampler, Sampling
+from posttrain.rollout import Rollout, Sampler, SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def faithful_network(
 def is_exact(sampler: Sampler) -> bool:
     """Decode a ragged batch token by token, then score it in bulk, in another order."""
     prompts = [_arbitrary_ids(sampler.tokens.vocabulary, length) for length in (5, 2)]
-    rollouts = sampler.sample(prompts, Sampling(n=2, max_new_tokens=3))[:0:-1]
+    rollouts = sampler.sample(prompts, SamplingParams(n=2, max_new_tokens=3))[:0:-1]
     if sampler.network.backend.device.type != "cpu":  # enough rows for the tiles that large batches get
         rollouts *= sampler.batch // 4
     with torch.no_grad():

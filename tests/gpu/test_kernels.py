@@ -126,6 +126,8 @@ def test_attention(check, monkeypatch, heads, key_heads, width, window, soft_cap
         bulk = backend.attend(*inputs, shape, cache)
         for alone in ([0], [63], [rows - 9], [75, rows - 1, 64, 64]) if backend is not REFERENCE else ():
             assert torch.equal(backend.attend(*(each[alone] for each in inputs), shape, cache), bulk[alone])
+        table = torch.arange(batch.slots // 16, dtype=torch.int32).flip(0).to(cache.device)
+        assert torch.equal(backend.attend(*inputs, shape, torch.full_like(cache, torch.nan), table), bulk)
         return bulk
 
     def backward(backend, gradient, *inputs):

@@ -146,6 +146,10 @@ def test_attention(families, heads, window, soft_cap, dtype):
     for row in range(rows):
         one = [each[row : row + 1] for each in (q, k, v, batch.places)]
         assert torch.equal(NATIVE[0].attend(*one, shape, growing)[0], bulk[row])
+    blocks = torch.arange(batch.slots // 16, dtype=torch.int32)
+    for table in (blocks.flip(0), blocks.roll(2)):  # No blocks are adjacent, and then most are.
+        paged = check(lambda backend, t=table: backend.attend(q, k, v, batch.places, shape, cache(), t))
+        assert torch.equal(paged, bulk)
 
 
 @given(st.integers(1, 40), st.integers(2, 70), st.booleans())
@@ -233,3 +237,7 @@ def test_arguments_that_would_overrun_memory_are_refused():
     with pytest.raises(ValueError, match="outside the cache"):
         places = torch.tensor([[0, 0, 0, 16]], dtype=torch.int32)
         backend.attend(x, x, x, places, Attention(16, 0, 1, 0), torch.zeros(2, 1, 16, 16))
+    for table, message in (([0], "outside the cache"), ([0, 2], "out of range"), ([0, -1], "out of range")):
+        with pytest.raises(ValueError, match=message):
+            cache = torch.zeros(2, 1, 32, 16), torch.tensor(table, dtype=torch.int32)
+            backend.attend(x, x, x, places, Attention(16, 0, 1, 0), *cache)

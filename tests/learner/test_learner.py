@@ -3,11 +3,16 @@ import pytest
 from posttrain import Policy
 from posttrain.learner import Learner
 from posttrain.models import PackedBatch, fused, network, split_by_budget
-from posttrain.rollout import Keeper, Rollout, Sampling
+from posttrain.rollout import ActivationAllocator, Rollout, SamplingParams
 from tests import tiny
 
 PROMPTS = [[1, 2, 3], [4] * 20, [5]]
-SAMPLING = Sampling(n=3, max_new_tokens=10, temperature=0.8, stop_ids=frozenset(range(40)))
+SAMPLING = SamplingParams(n=3, max_new_tokens=10, temperature=0.8, stop_ids=frozenset(range(40)))
+
+
+def sample_and_keep(policy, allocator):
+    sequences = policy.sampler.generate(PROMPTS, SAMPLING, allocator)
+    return [*map(policy.sampler.rollout, sequences)], [each.activation_rows for each in sequences]
 
 
 def gradient(policy, rollouts, budget, kept=None):
@@ -41,14 +46,14 @@ def test_the_samplers_tape_gives_the_same_gradient_with_no_forward_product(
     tiny_model, monkeypatch, family, quant
 ):
     policy = Policy.load(tiny_model(family), quant)
-    keeper = Keeper(policy.network.tape(200, policy.scheme))
-    rollouts = policy.sampler.sample(PROMPTS, SAMPLING, keeper)
+    allocator = ActivationAllocator(policy.network.tape(200, policy.scheme))
+    rollouts, rows = sample_and_keep(policy, allocator)
     computed = gradient(policy, rollouts, 30)
     for matrix in set(policy.network.matrices) - {policy.network.head}:
         monkeypatch.setattr(matrix, "forward", None)
     monkeypatch.setattr(policy.network.backend, "attend", None)
     monkeypatch.setattr(fused.Layer, "_in_one_call", None)
-    replayed = gradient(policy, rollouts, 30, (keeper.tape, keeper.rows))
+    replayed = gradient(policy, rollouts, 30, (allocator.tape, rows))
     assert tiny.relative_error(replayed, computed) < (
         1e-12 if quant == "none" else 2e-2
     )  # a8 rounds the head's input anew
@@ -56,10 +61,10 @@ def test_the_samplers_tape_gives_the_same_gradient_with_no_forward_product(
 
 def test_a_short_tape_keeps_whole_groups(tiny_model):
     policy = Policy.load(tiny_model())
-    keeper = Keeper(policy.network.tape(60, policy.scheme))
-    rollouts = policy.sampler.sample(PROMPTS, SAMPLING, keeper)
-    assert [rows is not None for rows in keeper.rows] == [True] * 3 + [False] * 3 + [True] * 3
-    replayed = gradient(policy, rollouts[6:], 99, (keeper.tape, keeper.rows[6:]))
+    allocator = ActivationAllocator(policy.network.tape(60, policy.scheme))
+    rollouts, rows = sample_and_keep(policy, allocator)
+    assert [each is not None for each in rows] == [True] * 3 + [False] * 3 + [True] * 3
+    replayed = gradient(policy, rollouts[6:], 99, (allocator.tape, rows[6:]))
     assert tiny.relative_error(replayed, gradient(policy, rollouts[6:], 99)) < 1e-3
 
 

@@ -11,7 +11,7 @@ GROUP = 32
 """Values that share a scale, in weights and in activations, as in GGUF's Q8_0 and Q4_0."""
 
 BLOCK = 16
-"""A sequence's first cache slot is a multiple of this, and so is a cached head's width."""
+"""The slots in a block of the KV cache. A sequence starts on a block, and cached heads are padded to this."""
 
 FP8 = -8
 """Stands for a number of bits: weights and activations are 8-bit floats (E4M3), with a scale to a group."""
@@ -71,8 +71,8 @@ class DenseLayer(NamedTuple):
     attention: Attention
 
 
-FusedLayer = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
-"""From hidden states, cos, sin, places and the cache, to the inner results and the layer's output.
+FusedLayer = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
+"""From hidden states, cos, sin, places, the cache and its block table, to the inner results and the output.
 
 The inner results are side by side: q, k and v; attention; the states after it; gate and up.
 """
@@ -130,9 +130,20 @@ class Backend(Protocol):
         """`total += gradient.T @ input`, likewise."""
 
     def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, places: Tensor, shape: Attention, cache: Tensor
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        places: Tensor,
+        shape: Attention,
+        cache: Tensor,
+        block_table: Tensor | None = None,
     ) -> Tensor:
-        """Store the keys and values in `cache`, [2, key heads, slots, padded head width], then attend."""
+        """Store the keys and values in `cache`, [2, key heads, slots, padded head width], then attend.
+
+        With `block_table`, int32 [blocks], the slots in `places` are virtual: their block `i` is the cache's
+        block `block_table[i]`. The result does not depend on where the blocks are.
+        """
 
     def attend_backward(
         self,

@@ -113,11 +113,18 @@ class CpuBackend:
         self._kernels.add_weight_gradient(_view(gradient), _view(input), total.numpy())
 
     def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, places: Tensor, shape: Attention, cache: Tensor
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        places: Tensor,
+        shape: Attention,
+        cache: Tensor,
+        block_table: Tensor | None = None,
     ) -> Tensor:
         out = _empty(*queries.shape)
         inputs = _view(queries), _view(keys), _view(values), places.numpy()
-        self._kernels.attend(*inputs, *shape, cache.numpy(), out.numpy())
+        self._kernels.attend(*inputs, *shape, cache.numpy(), _view(block_table), out.numpy())
         return out
 
     def attend_backward(
@@ -175,10 +182,15 @@ class CpuBackend:
         fused = self._kernels.fuse(*weights, widths, *numbers, *layer.attention[:3])
 
         def run(
-            hidden: Tensor, cos: Tensor, sin: Tensor, places: Tensor, cache: Tensor
+            hidden: Tensor,
+            cos: Tensor,
+            sin: Tensor,
+            places: Tensor,
+            cache: Tensor,
+            block_table: Tensor | None,
         ) -> tuple[Tensor, Tensor]:
             inner, out = _empty(hidden.shape[0], fused.inner_width), _empty(*hidden.shape)
-            fused.run(*map(_view, (hidden, cos, sin, places, cache, inner, out)))
+            fused.run(*map(_view, (hidden, cos, sin, places, cache, block_table, inner, out)))
             return inner, out
 
         return run

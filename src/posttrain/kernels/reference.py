@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from posttrain.kernels.contract import (
+    BLOCK,
     FP8,
     GROUP,
     Activation,
@@ -161,12 +162,22 @@ class ReferenceBackend:
         total.addmm_(gradient.T, input)
 
     def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, places: Tensor, shape: Attention, cache: Tensor
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        places: Tensor,
+        shape: Attention,
+        cache: Tensor,
+        block_table: Tensor | None = None,
     ) -> Tensor:
         cache = cache[..., : shape.head_width]
+        physical = torch.arange(cache.shape[2])
+        if block_table is not None:
+            physical = physical.view(-1, BLOCK)[block_table].flatten()
         for side, rows in zip(cache.unbind(), (keys, values), strict=True):
-            side[:, places[:, 2] + places[:, 3]] = _by_head(rows, shape.head_width).to(cache.dtype)
-        return _attention(queries, cache[0], cache[1], places, shape).float()
+            side[:, physical[places[:, 2] + places[:, 3]]] = _by_head(rows, shape.head_width).to(cache.dtype)
+        return _attention(queries, cache[0][:, physical], cache[1][:, physical], places, shape).float()
 
     def attend_backward(
         self,

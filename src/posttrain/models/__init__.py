@@ -1,7 +1,7 @@
 """A `transformers` model running on our kernels."""
 
 from posttrain.models.batch import Example, PackedBatch, split_by_budget
-from posttrain.models.cache import Cache
+from posttrain.models.cache import KVCache
 from posttrain.models.lora import Lora
 from posttrain.models.network import Network
 from posttrain.models.size import ModelSize
@@ -11,8 +11,8 @@ from posttrain.models.template import Template, Transcript
 from posttrain.models.tokens import Prompt, Tokens
 
 __all__ = [
-    "Cache",
     "Example",
+    "KVCache",
     "Lora",
     "ModelSize",
     "ModelSource",

@@ -63,7 +63,7 @@ class Layer:
     def _in_one_call(self, fused: FusedLayer, now: Pass, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         assert now.places is not None
         qkv, output, gate_up, down = self._products
-        inner, result = fused(hidden, cos, sin, now.places, now.cache_of(self, qkv.widths[1], cos.shape[1]))
+        inner, result = fused(hidden, cos, sin, now.places, *now.cache_of(self, qkv.widths[1], cos.shape[1]))
         if now.deck:
             parts = inner.split_with_sizes([sum(qkv.widths), output.inputs, qkv.inputs, 2 * down.inputs], 1)
             for key, values in zip((qkv, self, output, gate_up, down), (*parts, result), strict=True):

@@ -11,7 +11,7 @@ from torch import Tensor
 from posttrain import kernels
 from posttrain.models import ops, recognise, support
 from posttrain.models.batch import Example, PackedBatch, reach_of, split_by_budget
-from posttrain.models.cache import Cache
+from posttrain.models.cache import KVCache
 from posttrain.models.gallery import Gallery
 from posttrain.models.graphs import Graphs
 from posttrain.models.lora import Adapters, Lora
@@ -85,7 +85,7 @@ class Network:
         """Run one token, and note each costly operation. This comes before any tape is made."""
         deck, place = Surveying(), torch.zeros(1, 4, dtype=torch.int32, device=self.backend.device)
         with torch.no_grad():
-            self._hidden(place[:, 0].long(), Pass(self.backend, scheme, deck, None, place, Cache(1)))
+            self._hidden(place[:, 0].long(), Pass(self.backend, scheme, deck, None, place, KVCache(1)))
         self._tracks = deck.tracks
         return deck
 
@@ -99,13 +99,18 @@ class Network:
         places: Tensor,
         sources: Tensor,
         scheme: Scheme,
-        cache: Cache,
+        cache: KVCache,
         tape: Tape | None = None,
         tape_rows: Tensor | None = None,
     ) -> Tensor:
-        """Add tokens to the cache, and return the logits that follow those at `sources`."""
+        """Adds `tokens` to the cache, and returns the logits that follow those at `sources`.
+
+        `tokens` and `tape_rows` are [tokens], `places` is [tokens, 4], and the result is [sources,
+        vocabulary]. `sources` must ascend.
+        """
         device, reach = self.backend.device, reach_of(places)
-        if as_graph := device.type != "cpu" and not scheme.on_masters and bool(places[:, 1].all()):
+        only_decodes = len(sources) == len(tokens) and bool(places[:, 1].all())
+        if as_graph := device.type != "cpu" and not scheme.on_masters and only_decodes:
             reach = max(_LEAST_GRAPH_REACH, 1 << (reach - 1).bit_length())
 
         def run(tokens: Tensor, places: Tensor, tape_rows: Tensor | None = None) -> Tensor:
@@ -187,7 +192,7 @@ class Network:
         replay = None if tape is None else Replaying(tape, rows)
         deck = Recording(tape, rows) if tape and batch.tape_rows is None else replay
         now = Pass(
-            self.backend, scheme, deck, replay, batch.places, Cache(batch.slots, lasting=False), batch.reach
+            self.backend, scheme, deck, replay, batch.places, KVCache(batch.slots, lasting=False), batch.reach
         )
         return ops.take(self._hidden(batch.tokens, now), batch.sources)
 

@@ -114,7 +114,7 @@ def attend(layer: Hashable, queries: Tensor, keys: Tensor, values: Tensor, shape
     inputs = queries, keys, values, now.places, shape
 
     def attention() -> Tensor:
-        return now.backend.attend(*inputs, now.cache_of(layer, keys.shape[1], shape.head_width))
+        return now.backend.attend(*inputs, *now.cache_of(layer, keys.shape[1], shape.head_width))
 
     def backward(gradient: Tensor) -> Gradients:
         return now.backend.attend_backward(*inputs, gradient, now.scheme.integer_backward)

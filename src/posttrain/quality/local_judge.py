@@ -7,7 +7,7 @@ from posttrain.core.errors import UserError
 from posttrain.models import ModelSource
 from posttrain.policy import Policy
 from posttrain.quality.questions import Question
-from posttrain.rollout import Sampling
+from posttrain.rollout import SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,9 @@ class LocalJudge:
             for each in instructions
         ]
         tokens.require_room(max(map(len, prompts)), question.max_new_tokens)
-        sampling = Sampling(1, question.max_new_tokens, 0.0, stop=question.stop, stop_ids=tokens.stop_ids)
+        sampling = SamplingParams(
+            1, question.max_new_tokens, 0.0, stop=question.stop, stop_ids=tokens.stop_ids
+        )
         return [question.opening + each.text for each in self._policy.sampler.sample(prompts, sampling)]
 
     def _shortened(self, instruction: str) -> str:

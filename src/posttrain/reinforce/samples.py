@@ -11,7 +11,7 @@ from posttrain.core import progress
 from posttrain.core.errors import UserError
 from posttrain.reinforce.task import Item, as_plain_text
 from posttrain.rewards import Attempt, Grade, Reward, Scores
-from posttrain.rollout import Keeper, Rollout, Sampler, Sampling, error_tokens
+from posttrain.rollout import ActivationAllocator, Rollout, Sampler, SamplingParams, error_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -81,16 +81,18 @@ class Sample:
 
 
 def draw(
-    sampler: Sampler, items: Sequence[Item], sampling: Sampling, keeper: Keeper | None = None
+    sampler: Sampler,
+    items: Sequence[Item],
+    sampling: SamplingParams,
+    allocator: ActivationAllocator | None = None,
 ) -> list[Sample]:
     """`sampling.n` graded samples of each item, in order."""
     with progress.task("Sampling", total=len(items) * sampling.n) as task:
-        rollouts = sampler.sample([item.prompt_ids for item in items], sampling, keeper, task.advance)
+        sequences = sampler.generate([item.prompt_ids for item in items], sampling, allocator, task.advance)
     owners = [item for item in items for _ in range(sampling.n)]
-    kept = keeper.rows[-len(rollouts) :] if keeper else [None] * len(rollouts)
     return [
-        Sample(item, rollout, item.grade(rollout.text), sampler.tokens.decode, tape_rows=rows)
-        for item, rollout, rows in zip(owners, rollouts, kept, strict=True)
+        Sample(item, rollout, item.grade(rollout.text), sampler.tokens.decode, tape_rows=each.activation_rows)
+        for item, each, rollout in zip(owners, sequences, map(sampler.rollout, sequences), strict=True)
     ]
 
 

@@ -12,7 +12,7 @@ from posttrain.reinforce.samples import Sample
 from posttrain.reinforce.task import Item
 from posttrain.rewards import Attempt, Reward, Scores
 from posttrain.rewards.worker import GaveUp
-from posttrain.rollout import Keeper, Sampler, Sampling
+from posttrain.rollout import ActivationAllocator, Sampler, SamplingParams
 
 _ROWS_SEARCHED_FOR_COLUMNS = 500
 
@@ -26,7 +26,10 @@ def own(drawn: Sequence[Sample]) -> list[Sample]:
 
 
 def draw(
-    sampler: Sampler, items: Sequence[Item], sampling: Sampling, keeper: Keeper | None = None
+    sampler: Sampler,
+    items: Sequence[Item],
+    sampling: SamplingParams,
+    allocator: ActivationAllocator | None = None,
 ) -> list[Sample]:
     """The same samples, in the same order, whatever the number of processes."""
     team = current_team()
@@ -36,7 +39,7 @@ def draw(
     ranks = [rank_of[tuple(item.prompt_ids)] for item in items]
 
     share = team.share(items, ranks)
-    drawn = samples.draw(sampler, share, sampling, keeper) if share else []
+    drawn = samples.draw(sampler, share, sampling, allocator) if share else []
     slots = [(item, rank) for item, rank in zip(items, ranks, strict=True) for _ in range(sampling.n)]
     everyones = team.merge([(each.rollout, each.grade) for each in drawn], [rank for _, rank in slots])
     mine = iter(drawn)

@@ -9,7 +9,7 @@ from posttrain import rewards
 from posttrain.data import Dataset, Problem, Rejected, Tokenized, UnusableRow
 from posttrain.data.messages import as_messages, pictures_in, text_of
 from posttrain.models import Prompt, Template, Tokens
-from posttrain.rollout import Sampling
+from posttrain.rollout import SamplingParams
 from posttrain.settings import TaskSettings
 
 logger = logging.getLogger(__name__)
@@ -108,10 +108,10 @@ def _match(chosen: str, problem: Problem) -> str:
     return "exact" if pictures_in(as_messages(problem.prompt)) else "math"
 
 
-def sampling(settings: TaskSettings, tokens: Tokens, n: int, *seed: int) -> Sampling:
+def sampling(settings: TaskSettings, tokens: Tokens, n: int, *seed: int) -> SamplingParams:
     ends = frozenset() if settings.ignore_eos else tokens.stop_ids
     shape = settings.temperature, settings.top_p, settings.top_k
-    return Sampling(n, settings.max_new_tokens, *shape, settings.stop, ends, (settings.seed, *seed))
+    return SamplingParams(n, settings.max_new_tokens, *shape, settings.stop, ends, (settings.seed, *seed))
 
 
 def as_plain_text(prompt: Prompt) -> str:

@@ -20,7 +20,7 @@ from posttrain.reinforce.job import Job
 from posttrain.reinforce.order import Order
 from posttrain.reinforce.samples import Sample
 from posttrain.reinforce.update import Updater, objective_for
-from posttrain.rollout import Keeper, error_tokens
+from posttrain.rollout import ActivationAllocator, error_tokens
 from posttrain.runs import Checkpoint
 from posttrain.training.journal import Metrics
 from posttrain.training.learning import learner_for, lora_for
@@ -68,15 +68,17 @@ class Trainer:
 
     def step(self) -> tuple[Metrics, list[Sample]]:
         step, start = self.counters.step + 1, perf_counter()
-        keeper = Keeper(self._tape) if self._tape and self._updater.aligned else None
-        groups, logged = self._draw_groups(step, keeper)
+        allocator = ActivationAllocator(self._tape) if self._tape and self._updater.aligned else None
+        groups, logged = self._draw_groups(step, allocator)
         sampled = perf_counter()
 
         chosen = [group for group in groups if _has_signal(group)] if self.settings.redraws else groups
         for group in chosen:
             self._set_advantages(group)
         lr = (self.settings.lr or 0) * min(1, step / (self.settings.warmup_steps or 1))
-        updated = self._updater.update(_flat(chosen or groups), keeper.tape if keeper else None, step, lr)
+        updated = self._updater.update(
+            _flat(chosen or groups), allocator.tape if allocator else None, step, lr
+        )
         end = perf_counter()
 
         self.counters.step = step
@@ -138,7 +140,9 @@ class Trainer:
         self._updater.aligned &= state["aligned"]
         self._updater.noise = state["band_noise"]
 
-    def _draw_groups(self, step: int, keeper: Keeper | None) -> tuple[list[Group], dict[str, float]]:
+    def _draw_groups(
+        self, step: int, allocator: ActivationAllocator | None
+    ) -> tuple[list[Group], dict[str, float]]:
         """Every group drawn, those that were redrawn included, and what the reward function logged."""
         settings, counters, size = self.settings, self.counters, self.settings.group_size
         groups, logged = list[Group](), dict[str, float]()
@@ -148,7 +152,7 @@ class Trainer:
                 break
             sampling = task.sampling(settings, self.policy.tokens, size, step, attempt)
             items = self._order.take(counters.prompts_seen + len(groups), missing)
-            drawn = shared.draw(self._sampler, items, sampling, keeper)
+            drawn = shared.draw(self._sampler, items, sampling, allocator)
             logged = self.judge.reward(drawn, counters.step, **self._progress()) | logged
             groups += [drawn[at : at + size] for at in range(0, len(drawn), size)]
         # Counted last, so that a step which is given up leaves no trace.

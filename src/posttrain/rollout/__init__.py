@@ -1,7 +1,7 @@
 """The sampler, and what it returns."""
 
-from posttrain.rollout.keeper import Keeper
-from posttrain.rollout.records import Rollout, Sampling
-from posttrain.rollout.sampler import Sampler
+from posttrain.rollout.engine import Request, Sampler
+from posttrain.rollout.sampling import Rollout, SamplingParams
+from posttrain.rollout.scheduler import ActivationAllocator, Sequence
 
-__all__ = ["Keeper", "Rollout", "Sampler", "Sampling"]
+__all__ = ["ActivationAllocator", "Request", "Rollout", "Sampler", "SamplingParams", "Sequence"]

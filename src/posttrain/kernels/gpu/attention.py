@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from posttrain.kernels.contract import Attention
+from posttrain.kernels.contract import BLOCK, Attention
 from posttrain.kernels.gpu.common import (
     aligned,
     by_rows,
@@ -23,6 +23,7 @@ from posttrain.kernels.gpu.common import (
 )
 
 HIDDEN = tl.constexpr(-1e30)
+_BLOCK = tl.constexpr(BLOCK)
 _BUSY_PROGRAMS = 2048
 
 
@@ -32,14 +33,20 @@ def tile_side(padded_width: int, dtype: torch.dtype) -> int:
 
 
 def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, places: Tensor, shape: Attention, cache: Tensor
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    places: Tensor,
+    shape: Attention,
+    cache: Tensor,
+    block_table: Tensor | None,
 ) -> Tensor:
     (_, key_heads, slots, cached), rows, width = cache.shape, len(queries), shape.head_width
     layout = {"HEAD": width, "CACHED": cached, "KEY_HEADS": key_heads}
-    places = aligned(places)
-    launch_patches(
-        _store, rows, keys.shape[1], *by_rows(keys), *by_rows(values), places, cache, slots, **layout
-    )
+    if block_table is None:  # Sampler and learner then run the same compiled kernel.
+        block_table = torch.arange(slots // BLOCK, dtype=torch.int32, device=cache.device)
+    where = aligned(places), aligned(block_table), cache, slots
+    launch_patches(_store, rows, keys.shape[1], *by_rows(keys), *by_rows(values), *where, **layout)
 
     sharing, padded = queries.shape[1] // keys.shape[1], power_of_two(width, 16)
     side = tile_side(padded, cache.dtype)
@@ -48,9 +55,14 @@ def attend(
     out = queries.new_empty(queries.shape)
     tile = {"SHARING": sharing, "PADDED": padded, "LANES": lanes, "KEYS": side, "num_stages": 2}
     rule = {"WINDOW": shape.window, "SCALE": shape.scale, "CAP": shape.soft_cap}
-    operands = aligned(queries), places, cache, slots, out, rows, span
+    operands = aligned(queries), *where, out, rows, span
     launch(_attend, (-(-rows // span), key_heads), *operands, **layout, **tile, **rule)
     return out
+
+
+@triton.jit
+def _physical(block_table: tl.tensor, slot: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    return tl.load(block_table + slot // _BLOCK, exists, other=0) * _BLOCK + slot % _BLOCK
 
 
 @kernel
@@ -60,6 +72,7 @@ def _store(
     values: tl.tensor,
     value_stride: tl.tensor,
     places: tl.tensor,
+    block_table: tl.tensor,
     cache: tl.tensor,
     slots: tl.tensor,
     rows: tl.tensor,
@@ -72,6 +85,7 @@ def _store(
 ) -> None:
     row, column, exists = patch(rows, WIDTH, ROWS, COLUMNS)
     slot = tl.load(places + 4 * row + 2, row < rows) + tl.load(places + 4 * row + 3, row < rows)
+    slot = _physical(block_table, slot, row < rows)
     cell = cache + ((column // HEAD).to(tl.int64) * slots + slot) * CACHED + column % HEAD
     tl.store(cell, tl.load(keys + row * key_stride + column, exists), exists)
     cell += slots.to(tl.int64) * KEY_HEADS * CACHED
@@ -90,6 +104,7 @@ def scores_of(left: tl.tensor, right: tl.tensor, SCALE: tl.constexpr, CAP: tl.co
 def _attend(
     queries: tl.tensor,
     places: tl.tensor,
+    block_table: tl.tensor,
     cache: tl.tensor,
     slots: tl.tensor,
     out: tl.tensor,
@@ -131,6 +146,7 @@ def _attend(
         for block in range(earliest, stop, KEYS):
             at = block + tl.arange(0, KEYS)
             slot = tl.where(at < prompt_length, prompt_slot + at, own_slot + at - prompt_length)
+            slot = _physical(block_table, slot, at < stop)
             cached, stored = slot[:, None] * CACHED + inner, (at < stop)[:, None] & (inner < HEAD)
             scores = scores_of(query, tl.load(keys + cached, stored, other=0.0), SCALE, CAP)
             seen = at[None, :] <= position[:, None]

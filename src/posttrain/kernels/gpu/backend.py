@@ -52,9 +52,16 @@ class TritonBackend:
         _add_product(total, gradient.to(HALF).T, input.to(HALF), beta=1)
 
     def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, places: Tensor, shape: Attention, cache: Tensor
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        places: Tensor,
+        shape: Attention,
+        cache: Tensor,
+        block_table: Tensor | None = None,
     ) -> Tensor:
-        return attention.attend(queries, keys, values, places, shape, cache)
+        return attention.attend(queries, keys, values, places, shape, cache, block_table)
 
     def attend_backward(
         self,
