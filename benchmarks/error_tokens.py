@@ -13,8 +13,8 @@ import numpy as np
 
 import posttrain
 from benchmarks import markdown
+from posttrain.evaluation import error_tokens
 from posttrain.quant import CPU_SCHEMES
-from posttrain.rollout import error_tokens
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -21,9 +21,9 @@ import torch
 from benchmarks import markdown
 from posttrain import kernels
 from posttrain.kernels import AdamWStep, Attention, Backend, Norm, Packed, memory
-from posttrain.models import PackedBatch
+from posttrain.model import PackedBatch
 from posttrain.quant import CPU_SCHEMES
-from posttrain.rollout import Rollout
+from posttrain.sampler import Rollout
 
 WIDTH, INNER, KEYS, HEAD, VOCABULARY = 960, 2560, 320, 64, 49152
 COLD_BYTES = 300_000_000
@@ -146,17 +146,21 @@ def _attention(backend: Backend) -> Iterator[Case]:
     )
     layers = memory.zeros(caches, 2, KEYS // HEAD, batch.slots, HEAD, dtype=torch.float16).fill_(0.1)
 
-    def case(name: str, places: torch.Tensor, cached: int, products: int) -> Case:
-        inputs = [*(torch.randn(len(places), width) for width in (WIDTH, KEYS, KEYS)), places, shape]
+    def case(name: str, slot_mapping: torch.Tensor, cached: int, products: int) -> Case:
+        inputs = [
+            *(torch.randn(len(slot_mapping), width) for width in (WIDTH, KEYS, KEYS)),
+            slot_mapping,
+            shape,
+        ]
         if products == 2:
             calls = [partial(backend.attend, *inputs, layer) for layer in layers]
         else:
             calls = [partial(backend.attend_backward, *inputs, inputs[0])] * 4
-        seen = int((places[:, 1] + places[:, 3] + 1).sum())
+        seen = int((slot_mapping[:, 1] + slot_mapping[:, 3] + 1).sum())
         return Case(name, calls, cached * KEYS * 4, 2 * products * seen * WIDTH)
 
-    last, group = batch.places[:, 3] == RESPONSE - 1, batch.places[: PROMPT + 8 * RESPONSE]
-    yield case("attention, decoding 32 sequences", batch.places[last], len(batch.tokens), 2)
+    last, group = batch.slot_mapping[:, 3] == RESPONSE - 1, batch.slot_mapping[: PROMPT + 8 * RESPONSE]
+    yield case("attention, decoding 32 sequences", batch.slot_mapping[last], len(batch.tokens), 2)
     yield case("attention, scoring a group", group, len(group), 2)
     yield case("attention backward, a group", group, len(group), 5)
 

@@ -16,7 +16,6 @@ import torch
 from accelerate import PartialState
 
 import posttrain.finetune.run
-import posttrain.quality.scorers
 import posttrain.reinforce.run  # noqa: F401 (these three are imported once here, and not in every child)
 from posttrain.cli import main
 
@@ -107,9 +106,9 @@ class Forks:
         return [self.start(work, shared | {"RANK": str(n), "LOCAL_RANK": str(n)}) for n in range(processes)]
 
     def finish(self, work, processes=2):
-        team = self.launch(work, processes)
-        assert [each.wait() for each in team] == [0] * processes, "\n".join(each.err for each in team)
-        return team
+        group = self.launch(work, processes)
+        assert [each.wait() for each in group] == [0] * processes, "\n".join(each.err for each in group)
+        return group
 
     def end_all(self):
         for child in self._children:

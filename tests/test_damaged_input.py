@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import posttrain
+from posttrain.commands.sweep import Sweep
 from posttrain.data import load_problems, load_responses
-from posttrain.scaling.reading import Request, read_measurements
-from posttrain.settings import RLSettings
-from posttrain.trials.grid import Sweep
+from posttrain.scaling.measurements import Query, read_measurements
+from posttrain.train.settings import RLSettings
 
 SCORES = {1: 0.125, 2: 0.375, 3: 0.625}
 VERL = "".join(f"\x1b[0m step:{step} - lr:1e-06 - critic/score/mean:{at}\n" for step, at in SCORES.items())
@@ -24,7 +24,7 @@ LOGS = {
 
 
 def read_log(path):
-    return read_measurements(Request([str(path)], "rl-sigmoid")).points
+    return read_measurements(Query([str(path)], "rl-sigmoid")).points
 
 
 READERS = {

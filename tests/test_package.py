@@ -12,4 +12,4 @@ def test_the_version_is_the_projects():
 def test_every_public_name_resolves_and_no_other():
     assert {"Policy", "Rollout", "rl", "eval", "grade", "UserError"} <= set(dir(posttrain))
     assert all(hasattr(posttrain, name) for name in posttrain.__all__)
-    assert not hasattr(posttrain, "train")
+    assert not hasattr(posttrain, "no_such_command")

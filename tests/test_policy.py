@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from peft import AutoPeftModelForCausalLM
 from torch.testing import assert_close
 
-from posttrain import Policy, UserError, self_check
+from posttrain import Policy, UserError
 from posttrain.kernels import choice
 from posttrain.kernels.reference import quantize_weights
-from posttrain.models import fused
+from posttrain.model import fused, verify
 from posttrain.quant import CPU_SCHEMES
 from tests import tiny
 
@@ -35,7 +35,7 @@ def weighted_sum(logprobs):
 
 
 def test_every_listed_family_is_tested():
-    assert set(tiny.FAMILIES) == self_check.TESTED_FAMILIES
+    assert set(tiny.FAMILIES) == verify.TESTED_FAMILIES
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -201,7 +201,7 @@ def test_rollouts_are_plain_records(tiny_model):
     policy = Policy.load(tiny_model(chat=True))
     [rollout] = policy.sample([[{"role": "user", "content": "Hi"}]], max_new_tokens=3)
     assert pickle.loads(pickle.dumps(rollout)) == rollout
-    assert policy.tokens.decode(rollout.prompt_ids, special=True) == "user: Hi<turn>assistant:"
+    assert policy.tokenizer.decode(rollout.prompt_ids, special=True) == "user: Hi<turn>assistant:"
     assert policy.logprobs([rollout])[0].dtype == torch.float32
     assert (policy.sample([]), policy.logprobs([])) == ([], [])
 

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 import posttrain
 from posttrain.data import load_problems
-from posttrain.models import KVCache, PackedBatch
+from posttrain.model import KVCache, PackedBatch
 from tests import tiny
 
 pytestmark = pytest.mark.slow
@@ -52,7 +52,7 @@ def test_eight_bit_weights_stay_close(plain):
     for rollout in sample(policy):
         batch = PackedBatch([rollout])
         logits = policy.network.next_logits(
-            batch.tokens, batch.places, batch.sources, policy.scheme, KVCache(batch.slots)
+            batch.tokens, batch.slot_mapping, batch.logit_indices, policy.scheme, KVCache(batch.slots)
         )
         ours, theirs = logits.log_softmax(1), tiny.plain_logits(plain, rollout).log_softmax(1)
         divergences.append((ours.exp() * (ours - theirs)).sum(1))

@@ -20,7 +20,7 @@ from posttrain.reinforce.inputs import Inputs
 from posttrain.reinforce.job import Job
 from posttrain.reinforce.order import Order
 from posttrain.reinforce.trainer import Trainer
-from posttrain.settings import RLSettings
+from posttrain.train.settings import RLSettings
 
 log = logging.getLogger("benchmarks.alignment")
 
@@ -81,7 +81,7 @@ def _run(trial: Trial) -> dict[str, Any]:
     items = unseen if trial.pilot else job.held_out.items[: trial.rows]
 
     def correct(scheme: Scheme) -> list[int]:
-        greedy = replace(task.sampling(settings, trainer.policy.tokens, n=1), temperature=0)
+        greedy = replace(task.sampling(settings, trainer.policy.tokenizer, n=1), temperature=0)
         return [
             int(each.correct)
             for each in samples.draw(replace(trainer.policy.sampler, scheme=scheme), items, greedy)

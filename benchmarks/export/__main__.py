@@ -18,13 +18,13 @@ from transformers import AutoModelForCausalLM
 import posttrain
 from benchmarks import markdown
 from benchmarks.export import llama_server
-from posttrain.core.settings import with_defaults
+from posttrain.config import EvalSettings
+from posttrain.config.base import with_defaults
 from posttrain.core.statistics import with_interval
-from posttrain.models import ModelSource
+from posttrain.model import ModelSource
 from posttrain.reinforce.inputs import read_problems
 from posttrain.reinforce.task import Item, Task
 from posttrain.runs import trained_settings
-from posttrain.settings import EvalSettings
 
 _AS_TRAINED = ("column", "template", "prompt_format", "match", "max_new_tokens", "stop")
 
@@ -48,7 +48,7 @@ def main(argv: list[str] | None = None) -> int:
         settings = EvalSettings(model=options.run, data=options.data, limit=options.limit, **posed)
         data = read_problems(settings, options.data, "test")
         settings = with_defaults(settings, data.defaults)
-        items = Task.of(data, ModelSource(options.run).tokens, settings, options.limit).items
+        items = Task.of(data, ModelSource(options.run).tokenizer, settings, options.limit).items
         for compare, schemes in ((_in_llama_cpp, options.gguf), (_in_transformers, options.compressed)):
             rows = []
             for quant in schemes:

@@ -16,7 +16,7 @@ from typing import Any
 from benchmarks import markdown
 from benchmarks.speed.machine import peak_memory_bytes, this_machine
 from posttrain.data import Conversation, Conversations
-from posttrain.data.messages import pictures_in
+from posttrain.data.messages import images_in
 
 BATCH, LR, MAX_TOKENS = 8, 5e-5, 2048
 TRL = {
@@ -38,7 +38,7 @@ def main(argv: list[str] | None = None) -> int:
     add("--peers", nargs="+", default=list(TRL), choices=list(TRL), help="TRL's settings")
     args = parser.parse_args(argv)
 
-    has_images = pictures_in(_rows(args)[0].messages)
+    has_images = images_in(_rows(args)[0].messages)
     peers = {name: TRL[name] for name in args.peers if not (has_images and "padding_free" in TRL[name])}
     if this_machine().has_bf16:
         peers |= {f"{name}, bf16": options | {"bf16": True} for name, options in peers.items()}
@@ -87,7 +87,7 @@ def _trl(args: argparse.Namespace, options: dict[str, Any], out: str) -> tuple[f
 
     rows, processor = [], AutoProcessor.from_pretrained(args.model)
     for row in _rows(args):
-        images = [picture.open() for picture in pictures_in(row.messages)]
+        images = [picture.open() for picture in images_in(row.messages)]
         question = row.instruction.replace("<image>", "")
         turns = {
             "prompt": [{"role": "user", "content": question}],

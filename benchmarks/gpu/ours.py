@@ -10,7 +10,7 @@ from benchmarks.speed import rewards
 from posttrain.reinforce.inputs import Inputs
 from posttrain.reinforce.job import Job
 from posttrain.reinforce.trainer import Trainer
-from posttrain.settings import RLSettings
+from posttrain.train.settings import RLSettings
 
 
 def steps(workload: Workload, quant: str) -> Iterator[Step]:

@@ -10,10 +10,10 @@ from benchmarks.markdown import table
 from posttrain.scaling.backtest import largest_size, late_steps, naive_forecast
 from posttrain.scaling.fitting import fit_law
 from posttrain.scaling.forecasting import Forecaster
-from posttrain.scaling.law import Law
+from posttrain.scaling.laws import Law
+from posttrain.scaling.measurements import Query, read_measurements
 from posttrain.scaling.points import Array, Points
 from posttrain.scaling.quantities import short
-from posttrain.scaling.reading import Request, read_measurements
 
 RL, OVERTRAINING = "rl_qwen25_base.csv", "overtraining_104_models.csv"
 TASKS = ("flan", "gigaword", "wmt19")
@@ -102,7 +102,7 @@ def loss_to_score(data: Path) -> str:
 
 def epoch_refit(path: Path) -> str:
     """Epoch AI's reading of Chinchilla's figure 4, less the five highest losses, as they fit it."""
-    request = Request([str(path)], "chinchilla", ["tokens=Training FLOP"])
+    request = Query([str(path)], "chinchilla", ["tokens=Training FLOP"])
     read = read_measurements(request)
     points = read.points.where(read.points["loss"] < np.sort(read.points["loss"])[-5])
     points.columns["tokens"] = points["tokens"] / (6 * points["params"])
@@ -117,7 +117,7 @@ def epoch_refit(path: Path) -> str:
 
 
 def _read(path: Path, law: str, group: str | None = None) -> Iterator[tuple[Law, Points]]:
-    read = read_measurements(Request([str(path)], law, group=group))
+    read = read_measurements(Query([str(path)], law, group=group))
     for name in np.unique(read.groups):
         yield read.law, read.points.where(read.groups == name)
 

@@ -8,13 +8,12 @@ import numpy as np
 from benchmarks.markdown import table
 from benchmarks.scaling import simulated
 from benchmarks.scaling.simulated import World
-from posttrain.scaling.choices import Constraints
 from posttrain.scaling.fitting import fit_law
 from posttrain.scaling.forecasting import Forecaster
 from posttrain.scaling.laws import law_named
-from posttrain.scaling.planning import Planner
+from posttrain.scaling.measurements import Query, read_measurements
+from posttrain.scaling.planning import Constraints, Planner
 from posttrain.scaling.points import Points
-from posttrain.scaling.reading import Request, read_measurements
 from posttrain.scaling.result import Fit
 
 BASE_MODELS = "open_models_benchmarks.csv"
@@ -54,7 +53,7 @@ def open_models(data: Path, trials: int) -> str:
     """Real base scores and sizes, simulated outcomes. Fit 30 models, then choose among the others."""
     columns = ["base_inference=MMLU", "base_reasoning=ARC-C"]
     law = law_named("mllm-open-model", ["base_inference", "base_reasoning"])
-    models = read_measurements(Request([str(data / BASE_MODELS)], law.name, columns, models_of=law)).points
+    models = read_measurements(Query([str(data / BASE_MODELS)], law.name, columns, models_of=law)).points
     setups = [{role: models[role][index] for role in law.setup} for index in range(len(models))]
     budget, results = 1e19, []
     for seed in range(trials):

@@ -8,7 +8,7 @@ from scipy import stats
 import posttrain
 from benchmarks import markdown
 from benchmarks.spectra import sets
-from posttrain.quality.store import Scores
+from posttrain.selection.store import StoredScores
 from posttrain.tables import read_rows, write_rows
 
 
@@ -25,7 +25,7 @@ def main(argv: list[str] | None = None) -> int:
     ]
     write_rows(rows, data := args.out / f"agreement-{args.rows}.jsonl")
     job = {"data": data, "out": data.with_suffix(""), "model": args.ifd_model, "judge": args.judge}
-    scores = Scores.read(posttrain.score(**job, metrics="ifd,instag,difficulty", template="plain").out)
+    scores = StoredScores.read(posttrain.score(**job, metrics="ifd,instag,difficulty", template="plain").out)
     table = []
     for metric, column in list(sets.METRICS.items())[:3]:
         ours, theirs = (

@@ -9,10 +9,9 @@ from matplotlib.figure import Figure
 
 from benchmarks import markdown
 from benchmarks.spectra import sets
-from posttrain.quality import comparison, curves
-from posttrain.quality.comparison import Columns
-from posttrain.quality.fields import SPECTRAL
-from posttrain.quality.store import Scores
+from posttrain.selection import comparison
+from posttrain.selection.comparison import Columns
+from posttrain.selection.store import SPECTRAL, StoredScores
 
 FIELDS = {
     f"{name.replace('_', ' ').capitalize()}{label}": name + kind
@@ -31,7 +30,10 @@ def main(argv: list[str] | None = None) -> int:
     models = [args.model, *args.others]
     jobs = [(args.model, name, args.rows) for name in reversed(sets.FILES)]
     folders = [
-        *map(Scores.read, sets.score(args, jobs + [(each, "IFD high", args.family_rows) for each in models]))
+        *map(
+            StoredScores.read,
+            sets.score(args, jobs + [(each, "IFD high", args.family_rows) for each in models]),
+        )
     ]
     main_folders, families = folders[: len(jobs)][::-1], folders[len(jobs) :]
 
@@ -41,7 +43,7 @@ def main(argv: list[str] | None = None) -> int:
     text = "\n\n".join(map(markdown.table, tables)) + "\n"
     (args.out / "findings.md").write_text(text, encoding="utf-8")
     _plot(columns).savefig(args.out / "spectra.png", dpi=110)
-    curves.draw(layers).savefig(args.out / "families.png", dpi=110)
+    comparison.draw(layers).savefig(args.out / "families.png", dpi=110)
     print(text, end="")
     return 0
 

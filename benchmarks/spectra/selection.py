@@ -11,7 +11,7 @@ import tomli_w
 
 import posttrain
 from benchmarks.spectra import sets
-from posttrain.quality.store import part_of
+from posttrain.selection.store import part_of
 from posttrain.tables import read_rows, write_rows
 
 SCORES = [

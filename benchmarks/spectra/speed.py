@@ -10,11 +10,10 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import markdown
 from benchmarks.speed.machine import this_machine
-from posttrain import self_check
 from posttrain.data import Conversation, Conversations
-from posttrain.models import ModelSource, Template, Transcript
-from posttrain.quality.spectra import Spectra
+from posttrain.model import ModelSource, Template, Transcript, verify
 from posttrain.quant import UNPACKED
+from posttrain.selection.spectra import Spectra
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -43,7 +42,7 @@ def main(argv: list[str] | None = None) -> int:
     args = parser.parse_args(argv)
 
     source = ModelSource(args.model)
-    template = Template(source.tokens, "plain", ends=False)
+    template = Template(source.tokenizer, "plain", ends=False)
     rows = [
         template.transcripts(row, args.long[0])[0][0]
         for row in Conversations(args.data)
@@ -53,7 +52,7 @@ def main(argv: list[str] | None = None) -> int:
         f"Up to {args.short[0]}": [row for row in rows if len(row) <= args.short[0]][: args.short[1]],
         f"{args.long[0]:,}": [row for row in rows if len(row) == args.long[0]][: args.long[1]],
     }
-    ours = Spectra(self_check.faithful_network(source, UNPACKED, frozen=True), window=32)
+    ours = Spectra(verify.faithful_network(source, UNPACKED, frozen=True), window=32)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     warm_up = min(rows, key=len)
     ours([warm_up]), _reference(model, warm_up, lean=True)

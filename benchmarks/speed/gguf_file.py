@@ -5,10 +5,10 @@ from pathlib import Path
 
 from posttrain.core import durable
 from posttrain.core.errors import UserError
-from posttrain.exporting import gguf_shape
-from posttrain.exporting.gguf_file import write_gguf
-from posttrain.exporting.support import Unsupported
-from posttrain.models import ModelSource
+from posttrain.exporting import gguf
+from posttrain.exporting.gguf import write_gguf
+from posttrain.exporting.matrices import Unsupported
+from posttrain.model import ModelSource
 from posttrain.quant import SCHEMES
 
 _SCHEMES = {"Q8_0": SCHEMES["w8a8"], "Q4_0": SCHEMES["w4a8"]}
@@ -18,7 +18,7 @@ def write_files(name: str, quant: str, layers: Mapping[Path, int | None]) -> Non
     """Each file keeps that many layers, or all. The embedding is 8-bit, as in llama.cpp's usual files."""
     model = ModelSource(name).load(as_saved=True)
     try:
-        gguf_shape.check(model, _SCHEMES[quant])
+        gguf.check(model, _SCHEMES[quant])
     except Unsupported as reason:
         raise UserError(f"The llama.cpp contenders cannot run {name}: {reason}.") from None
     every_layer = model.base_model.layers

@@ -30,32 +30,34 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from posttrain.commands.check import check
+    from posttrain.commands.compare import compare
+    from posttrain.commands.doctor import doctor
+    from posttrain.commands.eval import eval
+    from posttrain.commands.export import export
+    from posttrain.commands.grade import grade
+    from posttrain.commands.report import report
+    from posttrain.commands.rl import rl
+    from posttrain.commands.scaling import fit, forecast, plan
+    from posttrain.commands.score import score
+    from posttrain.commands.select import select
+    from posttrain.commands.sft import sft
+    from posttrain.commands.sweep import sweep
+    from posttrain.commands.trial import trial
     from posttrain.policy import Policy
-    from posttrain.rollout import Rollout
-    from posttrain.workflows.check import check
-    from posttrain.workflows.compare import compare
-    from posttrain.workflows.doctor import doctor
-    from posttrain.workflows.eval import eval
-    from posttrain.workflows.export import export
-    from posttrain.workflows.fit import fit
-    from posttrain.workflows.forecast import forecast
-    from posttrain.workflows.grade import grade
-    from posttrain.workflows.plan import plan
-    from posttrain.workflows.report import report
-    from posttrain.workflows.rl import rl
-    from posttrain.workflows.score import score
-    from posttrain.workflows.select import select
-    from posttrain.workflows.sft import sft
-    from posttrain.workflows.sweep import sweep
-    from posttrain.workflows.trial import trial
+    from posttrain.sampler import Rollout
 else:
     # Imported on first use, so that `import posttrain` and `--help` do not wait for torch.
-    _MODULES = {"Policy": "posttrain.policy", "Rollout": "posttrain.rollout"}
+    _MODULES = {
+        "Policy": "posttrain.policy",
+        "Rollout": "posttrain.sampler",
+        **dict.fromkeys(("fit", "forecast", "plan"), "posttrain.commands.scaling"),
+    }
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_MODULES.get(name, f"posttrain.workflows.{name}")), name)
+        return getattr(importlib.import_module(_MODULES.get(name, f"posttrain.commands.{name}")), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -10,15 +10,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from posttrain import kernels, self_check
+from posttrain import kernels
 from posttrain.core.errors import UserError, located
 from posttrain.data import UnusableRow
 from posttrain.kernels import memory
-from posttrain.models import Lora, ModelSize, ModelSource, Prompt, Template
-from posttrain.models.saving import save_folder
+from posttrain.model import Lora, ModelSize, ModelSource, Prompt, Template, verify
+from posttrain.model.saving import save_folder
 from posttrain.quant import SCHEMES, fastest_scheme
-from posttrain.rollout import Rollout, Sampler, SamplingParams
 from posttrain.runs import trained_settings
+from posttrain.sampler import Rollout, Sampler, SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -31,13 +31,13 @@ class Policy:
         lora: Lora | None = None,
         *,
         exact: bool = True,
-        divide: self_check.Divide | None = None,
+        divide: verify.Divide | None = None,
     ) -> None:
         """Use `Policy.load`. One that need not be `exact` is not checked, and at `none` packs no copy."""
         if quant not in SCHEMES:
             raise UserError(f"Unknown quantization {quant!r}. Choose one of {', '.join(SCHEMES)}.")
-        self.quant, self.tokens = quant, source.tokens
-        self.template = Template.of(source.tokens, trained_settings(source.name) | {"template": "auto"})
+        self.quant, self.tokenizer = quant, source.tokenizer
+        self.template = Template.of(source.tokenizer, trained_settings(source.name) | {"template": "auto"})
         """Puts chat messages to the model, with the system turn and options that its run was trained with."""
         self.scheme = SCHEMES[quant] if exact else fastest_scheme(quant)
         backend = kernels.backend()
@@ -45,11 +45,13 @@ class Policy:
             raise UserError(
                 "--quant fp8 needs an NVIDIA GPU of the Ada or Hopper generation, or later. Use w8a8."
             )
-        self.network = self_check.faithful_network(source, self.scheme, lora, divide=divide)
+        self.network = verify.faithful_network(source, self.scheme, lora, divide=divide)
         token_bytes = ModelSize.of(self.network.model).cached_per_token * self.scheme.cache_dtype.itemsize
         cache_slots = memory.free_bytes(backend.device) // 4 // token_bytes
-        self.sampler = Sampler(self.network, self.tokens, self.scheme, cache_slots, backend.sizes.sequences)
-        self.exact = exact and self_check.is_exact(self.sampler)
+        self.sampler = Sampler(
+            self.network, self.tokenizer, self.scheme, cache_slots, backend.sizes.sequences
+        )
+        self.exact = exact and _is_exact(self.sampler)
         """Whether sampler and learner gave the same bits on this model, when it was loaded."""
         if quant != "none" and (names := self.network.unquantized()):
             listed = ", ".join(sorted({re.sub(r"\.\d+\.", ".*.", name) for name in names}))
@@ -82,7 +84,9 @@ class Policy:
 
     def stop_also_at(self, ids: Collection[int]) -> None:
         """Make these end a response, here and in the saved model."""
-        self.tokens = self.sampler.tokens = replace(self.tokens, stop_ids=self.tokens.stop_ids | {*ids})
+        self.tokenizer = self.sampler.tokenizer = replace(
+            self.tokenizer, stop_ids=self.tokenizer.stop_ids | {*ids}
+        )
 
     def sample(
         self,
@@ -102,13 +106,13 @@ class Policy:
         if isinstance(prompts, str):
             raise UserError("`prompts` is a list of prompts. For one, write [prompt].")
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        ends = frozenset(stop_ids) | (frozenset() if ignore_eos else self.tokens.stop_ids)
+        ends = frozenset(stop_ids) | (frozenset() if ignore_eos else self.tokenizer.stop_ids)
         sampling = SamplingParams(n, max_new_tokens, temperature, top_p, top_k, stops, ends, (seed,))
         encoded = []
         for index, prompt in enumerate(prompts):
             with located(f"prompts[{index}]"):
                 encoded.append(self._encode(prompt))
-                self.tokens.require_room(len(encoded[-1]), max_new_tokens)
+                self.tokenizer.require_room(len(encoded[-1]), max_new_tokens)
         return self.sampler.sample(encoded, sampling)
 
     def _encode(self, prompt: Prompt) -> list[int]:
@@ -119,7 +123,7 @@ class Policy:
                 raise UserError(
                     "A prompt is a string, or a list of messages that each have `role` and `content`."
                 )
-            if not self.tokens.has_chat_template:
+            if not self.tokenizer.has_chat_template:
                 raise UserError("The model's tokenizer has no chat template. Give the prompt as text.")
             return self.template.prompt(prompt).ids
         except UnusableRow as reason:
@@ -133,13 +137,34 @@ class Policy:
         for index, rollout in enumerate(rollouts):
             ids = [*rollout.prompt_ids, *rollout.token_ids]
             with located(f"rollouts[{index}]"):
-                if not rollout.prompt_ids or not all(map(self.tokens.knows, {*ids})):
+                if not rollout.prompt_ids or not all(map(self.tokenizer.knows, {*ids})):
                     raise UserError("It needs a prompt, and token ids from this model's vocabulary.")
-                self.tokens.require_room(len(rollout.prompt_ids), len(rollout.token_ids))
+                self.tokenizer.require_room(len(rollout.prompt_ids), len(rollout.token_ids))
         with torch.set_grad_enabled(grad):
             return self.network.score(rollouts, self.scheme, self.network.backend.sizes.micro_batch_tokens)
 
     def save(self, folder: str | Path) -> None:
         """Write the tokenizer, and the master weights for `transformers` or the adapters for `peft`."""
         Path(folder).mkdir(parents=True, exist_ok=True)
-        save_folder(self.network.model, self.tokens, Path(folder), self.network.adapters)
+        save_folder(self.network.model, self.tokenizer, Path(folder), self.network.adapters)
+
+
+def _is_exact(sampler: Sampler) -> bool:
+    """Decode a ragged batch token by token, then score it in bulk, in another order."""
+    prompts = [verify.arbitrary_ids(sampler.tokenizer.vocabulary, length) for length in (5, 2)]
+    rollouts = sampler.sample(prompts, SamplingParams(n=2, max_new_tokens=3))[:0:-1]
+    if sampler.network.backend.device.type != "cpu":  # enough rows for the tiles that large batches get
+        rollouts *= sampler.batch // 4
+    with torch.no_grad():
+        scored = torch.cat(sampler.network.score(rollouts, sampler.scheme, budget=4096))
+    gap = float(
+        (scored - torch.tensor([each for rollout in rollouts for each in rollout.logprobs])).abs().max()
+    )
+    if gap:
+        logger.warning(
+            "This model failed the self-check: sampler and learner differ by %.1e, as part of it has "
+            "no kernel of ours, or this device does not keep ours to one order of sums. "
+            "RL will train it with an importance correction.",
+            gap,
+        )
+    return gap == 0

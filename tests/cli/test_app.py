@@ -12,10 +12,10 @@ from pydantic import Field
 
 from posttrain.cli import main
 from posttrain.cli.commands import Command
+from posttrain.config.base import Settings, command
 from posttrain.core import progress
 from posttrain.core.errors import UserError
 from posttrain.core.interrupts import deferred_interrupt
-from posttrain.core.settings import Settings, command
 
 
 class SamplingRuleSettings(Settings):

@@ -16,9 +16,8 @@ from pkgutil import resolve_name
 import tomli_w
 
 import posttrain
-from posttrain.cli.commands import COMMANDS
-from posttrain.cli.flags import metavar
-from posttrain.core.settings import choices, flag, is_repeatable
+from posttrain.cli.commands import COMMANDS, metavar
+from posttrain.config.base import choices, flag, is_repeatable
 
 SNAPSHOT = Path(__file__).with_suffix(".toml")
 RECORD = "python -m tests.compatibility.interface"
@@ -39,7 +38,7 @@ def current():
     for result in _dataclasses_in(exposed):
         fields = {each.name: _spelt(each.type) for each in dataclasses.fields(result)}
         public = {name: kind for name, kind in fields.items() if not name.startswith("_")}
-        sections[f"type {result.__module__.split('.')[1]} {result.__name__}"] = public
+        sections[f"type {result.__name__}"] = public
     return dict(sorted(sections.items()))
 
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import posttrain
-from posttrain.core.formats import FORMATS
+from posttrain.core.errors import FORMATS
 from tests.compatibility.stored import STORED, unpack
 from tests.tiny import lines_of
 

@@ -5,8 +5,8 @@ from typing import Literal
 import pytest
 from pydantic import Field, ValidationError, model_validator
 
+from posttrain.config.base import Settings, command
 from posttrain.core.errors import UserError
-from posttrain.core.settings import Settings, command
 
 
 class Job(Settings):

@@ -1,4 +1,4 @@
-from posttrain.core.text_table import text_table
+from posttrain.core.text import text_table
 
 
 def test_names_lie_left_figures_lie_right_and_an_empty_column_goes():

@@ -3,8 +3,7 @@ import re
 import pytest
 
 from posttrain.core.errors import UserError
-from posttrain.data.arithmetic import word_problems
-from posttrain.data.builtin import find_builtin
+from posttrain.data.builtin import find_builtin, word_problems
 
 TAKING_AWAY = re.compile(r"loses|gives \d+ to|How many more|takes out|are left|gave away")
 

@@ -4,9 +4,8 @@ from collections import defaultdict
 from pathlib import Path
 from pkgutil import resolve_name
 
-from posttrain.cli.commands import COMMANDS
-from posttrain.cli.flags import help_of, metavar
-from posttrain.core.settings import flag
+from posttrain.cli.commands import COMMANDS, help_of, metavar
+from posttrain.config.base import flag
 
 PAGE = Path(__file__).parents[2] / "docs/settings.md"
 REGENERATE = "python -m tests.docs.settings_page"

@@ -10,8 +10,8 @@ import tomli_w
 
 from posttrain.cli import main
 from posttrain.cli.commands import COMMANDS
-from posttrain.core.settings import flag
-from posttrain.trials.grid import Sweep
+from posttrain.commands.sweep import Sweep
+from posttrain.config.base import flag
 from tests.docs import settings_page
 
 ROOT = Path(__file__).parents[2]

@@ -44,14 +44,14 @@ def test_it_reads_the_same_ids_and_predicts_the_same(family, vocabulary, quant, 
     folder = vocabularies.save_model(tmp_path / "model", vocabulary, family, **WHOLE_GROUPS | changes)
     posttrain.export(folder, format="gguf", quant=quant, out=tmp_path / "m.gguf")
     posttrain.export(folder, format="hf", quant=quant, out=tmp_path / "hf")
-    tokens, text = Policy.load(folder, quant).tokens, vocabularies.TEXT
+    tokens, text = Policy.load(folder, quant).tokenizer, vocabularies.TEXT
     ids, chat = tokens.encode(text), [{"role": "user", "content": "<think>Hi"}]
     with llama_server.serving(tmp_path / "m.gguf", context=200) as ask:
         assert ask("tokenize", content=text, add_special=True)["tokens"] == ids
         if tokens.has_chat_template:
             prompt = ask("apply-template", messages=chat)["prompt"]
             assert ask("tokenize", content=prompt)["tokens"] == tokens.encode(chat)
-        letter = [[tokens.tokenizer.convert_tokens_to_ids("a"), 100]]  # half a character would be held back
+        letter = [[tokens.hf.convert_tokens_to_ids("a"), 100]]  # half a character would be held back
         reply = ask("completion", prompt=ids, n_predict=1, n_probs=vocabularies.SIZE, logit_bias=letter)
     theirs = {each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]}
     actual = torch.tensor([theirs[token] for token in range(vocabularies.SIZE)])

@@ -11,8 +11,8 @@ import posttrain
 from posttrain.cli import main
 from posttrain.finetune.trainer import Trainer
 from posttrain.learner import Learner
-from posttrain.quality.spectra import Spectra
 from posttrain.reinforce import trainer as reinforce
+from posttrain.selection.spectra import Spectra
 from tests import tiny
 from tests.forks import arguments, wait_until
 from tests.jobs import full_disk, metrics, outcome, weights

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-import posttrain.workflows.sweep  # once here, and not in every child
+import posttrain.commands.sweep  # once here, and not in every child
 from posttrain.cli import main
 from posttrain.finetune.trainer import Trainer
 from tests.forks import arguments, wait_until
@@ -111,7 +111,7 @@ def sweep(jobs, forks, monkeypatch):
         __class_getitem__ = classmethod(lambda cls, _: cls)
 
     monkeypatch.setattr(
-        "posttrain.trials.runner.subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": ForkedJob})
+        "posttrain.runs.jobs.subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": ForkedJob})
     )
     settings = f"model = '{jobs.model}'\ndata = '{jobs.pairs}'\nsteps = 4\ncheckpoint_every = 2"
     (file := jobs.folder / "sweep.toml").write_text(

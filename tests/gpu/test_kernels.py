@@ -5,8 +5,8 @@ import torch
 
 from posttrain.kernels import FP8, AdamWStep, Attention, Norm, round_up
 from posttrain.kernels.reference import ReferenceBackend
-from posttrain.models import PackedBatch
-from posttrain.rollout import Rollout
+from posttrain.model import PackedBatch
+from posttrain.sampler import Rollout
 from tests.tiny import packed, random, relative_error
 
 pytestmark = pytest.mark.slow
@@ -97,7 +97,7 @@ def test_linear_backward(check, bits):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize(
-    ("heads", "key_heads", "width", "window", "soft_cap"),
+    ("heads", "kv_heads", "width", "window", "soft_cap"),
     [
         (3, 1, 18, 0, 0.0),
         (2, 2, 16, 7, 2.0),
@@ -105,7 +105,7 @@ def test_linear_backward(check, bits):
         pytest.param(4, 1, 256, 40, 0.0, marks=pytest.mark.card),
     ],
 )
-def test_attention(check, monkeypatch, heads, key_heads, width, window, soft_cap, dtype):
+def test_attention(check, monkeypatch, heads, kv_heads, width, window, soft_cap, dtype):
     monkeypatch.setattr("posttrain.kernels.gpu.attention._BUSY_PROGRAMS", 4)
     families = [(70, [1, 9, 62]), (3, [5])]
     batch = PackedBatch(
@@ -117,8 +117,8 @@ def test_attention(check, monkeypatch, heads, key_heads, width, window, soft_cap
     )
     rows, shape = len(batch.tokens), Attention(width, window, width**-0.5, soft_cap)
     inputs = (
-        *(random(rows, n * width, seed=i) for i, n in enumerate((heads, key_heads, key_heads))),
-        batch.places,
+        *(random(rows, n * width, seed=i) for i, n in enumerate((heads, kv_heads, kv_heads))),
+        batch.slot_mapping,
     )
     tolerance = HALF_PRECISION if dtype == torch.float16 else 1e-5
 
@@ -131,9 +131,9 @@ def test_attention(check, monkeypatch, heads, key_heads, width, window, soft_cap
         return bulk
 
     def backward(backend, gradient, *inputs):
-        return backend.attend_backward(*inputs, shape, gradient, rough=dtype == torch.float16)
+        return backend.attend_backward(*inputs, shape, gradient, low_precision=dtype == torch.float16)
 
-    cache = torch.full((2, key_heads, batch.slots, round_up(width)), torch.nan, dtype=dtype)
+    cache = torch.full((2, kv_heads, batch.slots, round_up(width)), torch.nan, dtype=dtype)
     check(forward, cache, *inputs, tolerance=tolerance)
     check(backward, random(rows, heads * width, seed=4), *inputs, tolerance=tolerance)
 

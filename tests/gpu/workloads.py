@@ -14,7 +14,7 @@ import posttrain
 from posttrain import Policy
 from posttrain.kernels.gpu.linear import BULK_ROWS
 from posttrain.learner import Optimizer
-from posttrain.self_check import TESTED_FAMILIES
+from posttrain.model.verify import TESTED_FAMILIES
 from tests import tiny, tiny_vision
 
 _SHARED = {

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from posttrain import UserError, kernels
 from posttrain.kernels import AdamWStep, Attention, Norm, round_up
-from posttrain.models import PackedBatch
-from posttrain.rollout import Rollout
+from posttrain.model import PackedBatch
+from posttrain.sampler import Rollout
 from tests.tiny import packed, random, relative_error
 
 REFERENCE = kernels.backends()["reference"]
@@ -132,23 +132,23 @@ def test_attention(families, heads, window, soft_cap, dtype):
             for length in lengths
         ]
     )
-    (query_heads, key_heads, width), rows = heads, len(batch.tokens)
+    (query_heads, kv_heads, width), rows = heads, len(batch.tokens)
     q, gradient = random(rows, query_heads * width), random(rows, query_heads * width, seed=1)
-    k, v = random(rows, key_heads * width, seed=2), random(rows, key_heads * width, seed=3)
+    k, v = random(rows, kv_heads * width, seed=2), random(rows, kv_heads * width, seed=3)
     shape = Attention(width, window, width**-0.5, soft_cap)
 
     def cache():
-        return torch.full((2, key_heads, batch.slots, round_up(width)), torch.nan, dtype=dtype)
+        return torch.full((2, kv_heads, batch.slots, round_up(width)), torch.nan, dtype=dtype)
 
-    bulk = check(lambda backend: backend.attend(q, k, v, batch.places, shape, cache()))
-    check(lambda backend: backend.attend_backward(q, k, v, batch.places, shape, gradient))
+    bulk = check(lambda backend: backend.attend(q, k, v, batch.slot_mapping, shape, cache()))
+    check(lambda backend: backend.attend_backward(q, k, v, batch.slot_mapping, shape, gradient))
     growing = cache()
     for row in range(rows):
-        one = [each[row : row + 1] for each in (q, k, v, batch.places)]
+        one = [each[row : row + 1] for each in (q, k, v, batch.slot_mapping)]
         assert torch.equal(NATIVE[0].attend(*one, shape, growing)[0], bulk[row])
     blocks = torch.arange(batch.slots // 16, dtype=torch.int32)
     for table in (blocks.flip(0), blocks.roll(2)):  # No blocks are adjacent, and then most are.
-        paged = check(lambda backend, t=table: backend.attend(q, k, v, batch.places, shape, cache(), t))
+        paged = check(lambda backend, t=table: backend.attend(q, k, v, batch.slot_mapping, shape, cache(), t))
         assert torch.equal(paged, bulk)
 
 
@@ -235,9 +235,9 @@ def test_arguments_that_would_overrun_memory_are_refused():
     with pytest.raises(ValueError, match="out of range"):
         backend.score(x, torch.ones(1), torch.tensor([16]))
     with pytest.raises(ValueError, match="outside the cache"):
-        places = torch.tensor([[0, 0, 0, 16]], dtype=torch.int32)
-        backend.attend(x, x, x, places, Attention(16, 0, 1, 0), torch.zeros(2, 1, 16, 16))
+        slot_mapping = torch.tensor([[0, 0, 0, 16]], dtype=torch.int32)
+        backend.attend(x, x, x, slot_mapping, Attention(16, 0, 1, 0), torch.zeros(2, 1, 16, 16))
     for table, message in (([0], "outside the cache"), ([0, 2], "out of range"), ([0, -1], "out of range")):
         with pytest.raises(ValueError, match=message):
             cache = torch.zeros(2, 1, 32, 16), torch.tensor(table, dtype=torch.int32)
-            backend.attend(x, x, x, places, Attention(16, 0, 1, 0), *cache)
+            backend.attend(x, x, x, slot_mapping, Attention(16, 0, 1, 0), *cache)

@@ -5,8 +5,8 @@ import tomllib
 import pytest
 import torch
 
+from posttrain.config.base import Settings
 from posttrain.core.errors import UserError
-from posttrain.core.settings import Settings
 from posttrain.runs import RunFolder, resolve_model
 from tests.jobs import full_disk
 

@@ -17,9 +17,9 @@ from posttrain.scaling.backtest import backtest
 from posttrain.scaling.laws import law_named
 from posttrain.scaling.plot import draw
 from posttrain.scaling.points import Points
+from posttrain.scaling.result import read_fit
 from posttrain.scaling.settings import LawName
 from posttrain.scaling.solver import Solver
-from posttrain.scaling.stored import read_fit
 
 
 def solve(name, points, seed=0):

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 from posttrain import UserError
-from posttrain.scaling.reading import Request, read_measurements
+from posttrain.scaling.measurements import Query, read_measurements
 
 CLEAN = "params,samples,loss\n5e8,1024,0.875\n5e8,2048,0.75\n7e9,1024,0.625\n7e9,2048,0.5\n"
 POINTS = [(5e8, 1024, 0.875), (5e8, 2048, 0.75), (7e9, 1024, 0.625), (7e9, 2048, 0.5)]
 
 
 def read(source, law="rl-data", **flags):
-    return read_measurements(Request([str(source)], law, **flags))
+    return read_measurements(Query([str(source)], law, **flags))
 
 
 def values(measurements):
@@ -89,7 +89,7 @@ def test_rows_are_picked_by_role_or_by_any_column(file):
 
 def test_fractions_and_percentages_may_be_mixed(file):
     sources = [str(file("flops,score\n1,0.25\n", "a.csv")), str(file("flops,score\n2,50\n", "b.csv"))]
-    assert values(read_measurements(Request(sources, "rl-sigmoid"))) == [(1, 0.25), (2, 0.5)]
+    assert values(read_measurements(Query(sources, "rl-sigmoid"))) == [(1, 0.25), (2, 0.5)]
 
 
 def test_base_scores_are_numeric_columns_named_so_or_given(file):

@@ -1,23 +1,124 @@
-"""Builds the command line from the table of commands, and turns outcomes into exit statuses."""
+"""What a command does to its process: signals act as Ctrl-C, and of several only the leader speaks.
+
+Builds the command line from the table of commands, and turns outcomes into exit statuses.
+"""
 
 import inspect
+import io
+import logging
+import os
+import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from pkgutil import resolve_name
-from typing import Annotated, Any
+from types import FrameType
+from typing import Annotated, Any, TextIO, cast
 
 import typer
 from rich.console import Console
 
 import posttrain
-from posttrain.cli import flags, process
-from posttrain.cli.commands import COMMANDS, Command
+from posttrain.cli.commands import COMMANDS, Command, parameters, settle
 from posttrain.cli.display import printable, reporting_to, say
+from posttrain.config.base import flag
 from posttrain.core import strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
-from posttrain.core.interrupts import die_with_parent
-from posttrain.core.settings import flag
-from posttrain.core.streams import stdout_sent_to_stderr
+from posttrain.core.interrupts import STDOUT, die_with_parent, hang_ups, stdout_sent_to_stderr
+from posttrain.distributed import current_group, in_process_group, was_launched
+
+_SHARED_COMMANDS = ("rl", "sft", "score", "eval")
+
+
+@contextmanager
+def sigterm_as_interrupt() -> Iterator[None]:
+    """Unwind on SIGTERM or SIGHUP, so that half-written files are removed and the cursor comes back."""
+
+    def hang_up(number: int, frame: FrameType | None) -> None:
+        signal.signal(number, signal.SIG_IGN)  # both the shell and the system may send it
+        raise KeyboardInterrupt
+
+    handlers = {signal.SIGTERM: signal.default_int_handler, **dict.fromkeys(hang_ups(), hang_up)}
+    previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    messages = _Messages(sys.stderr)
+    try:
+        with redirect_stderr(cast(TextIO, messages)):
+            yield
+    finally:
+        messages.probe()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+class _Messages:
+    """Standard error. Once its terminal or its reader has gone, messages are dropped and the work goes on."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._dropping():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._dropping():
+            self._stream.flush()
+
+    def probe(self) -> None:
+        """A terminal that has gone refuses even an empty write. The command's last words then cannot fail."""
+        with self._dropping(), suppress(io.UnsupportedOperation):
+            os.write(self._stream.fileno(), b"")
+
+    @contextmanager
+    def _dropping(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            _silence(self._stream.fileno())
+
+
+def _silence(descriptor: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+@contextmanager
+def among_peers(command: str, console: Console) -> Iterator[None]:
+    """Under a launcher, join the other processes first, so that even a typo is reported once."""
+    if not was_launched():
+        yield
+        return
+    with ExitStack() as stack:
+        with stdout_sent_to_stderr():  # gloo announces its connections
+            group = stack.enter_context(in_process_group())
+        if not group.is_rank_zero:
+            console.quiet = True
+            logging.getLogger("posttrain").addHandler(handler := _ToLeader(logging.WARNING))
+            stack.callback(logging.getLogger("posttrain").removeHandler, handler)
+        if command not in _SHARED_COMMANDS:
+            raise UserError(f"`{command}` runs in one process. Start it without a launcher.")
+        yield
+
+
+class _ToLeader(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        current_group().pass_on(record.getMessage())
+
+
+def print_result(text: str) -> None:
+    if not current_group().is_rank_zero:
+        return
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except OSError:
+        # Python would flush the unwritten text again at exit, and complain a second time.
+        _silence(STDOUT)
+        raise
+
 
 DONE, USER_FAULT, INTERRUPTED = 0, 2, 130
 
@@ -102,13 +203,13 @@ def _callback(command: Command, console: Console) -> Callable[..., int]:
     settings_class = resolve_name(command.settings)
 
     def run(as_json: bool, wants_help: bool, **values: Any) -> int:
-        typed, overrides = flags.settle(settings_class, values)
+        typed, overrides = settle(settings_class, values)
         if command.positional and not typed.keys() & {command.positional, "config"}:
             raise typer.TyperException(f"{command.positional.upper()} is required.")
         try:
             with (
-                process.sigterm_as_interrupt(),
-                process.among_peers(command.name, console),
+                sigterm_as_interrupt(),
+                among_peers(command.name, console),
                 explaining_storage_errors("continue"),
             ):
                 settings = settings_class(**typed)  # first, so that a typo need not wait for torch to load
@@ -116,13 +217,13 @@ def _callback(command: Command, console: Console) -> Callable[..., int]:
                     say(console, f"warning: {warning}", "yellow")
                 with stdout_sent_to_stderr(), reporting_to(console):
                     result = resolve_name(command.function).__wrapped__(settings)
-                process.print_result(strict_json.dumps(result) if as_json else printable(str(result)))
+                print_result(strict_json.dumps(result) if as_json else printable(str(result)))
         except KeyboardInterrupt as interrupt:
             say(console, str(interrupt) or "Interrupted.", "yellow")
             return INTERRUPTED
         return DONE
 
-    parameters = [*flags.parameters(settings_class, command.positional), _AS_JSON, _HELP]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    flags = [*parameters(settings_class, command.positional), _AS_JSON, _HELP]
+    run.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
     run.__annotations__ = {}
     return run

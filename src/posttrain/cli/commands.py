@@ -1,6 +1,18 @@
-"""The table of commands. It names its code as `module:name`, so that only what a user runs is imported."""
+"""The table of commands. It names its code as `module:name`, so that only what a user runs is imported.
 
+Derives a command's flags from its settings class. Values stay text; the settings class parses them.
+"""
+
+import inspect
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from rich.markup import escape
+
+from posttrain.config.base import Settings, alternatives, describe, flag, is_repeatable
 
 
 @dataclass(frozen=True)
@@ -19,108 +31,196 @@ COMMANDS = (
     Command(
         "rl",
         "Train a model by reinforcement learning on its own graded responses.",
-        settings="posttrain.settings:RLSettings",
-        function="posttrain.workflows.rl:rl",
+        settings="posttrain.train.settings:RLSettings",
+        function="posttrain.commands.rl:rl",
     ),
     Command(
         "sft",
         "Fine-tune a text or vision-language model on conversations.",
-        settings="posttrain.settings:SFTSettings",
-        function="posttrain.workflows.sft:sft",
+        settings="posttrain.train.settings:SFTSettings",
+        function="posttrain.commands.sft:sft",
     ),
     Command(
         "eval",
         "Measure a model's accuracy on problems with known answers.",
-        settings="posttrain.settings:EvalSettings",
-        function="posttrain.workflows.eval:eval",
+        settings="posttrain.config:EvalSettings",
+        function="posttrain.commands.eval:eval",
     ),
     Command(
         "export",
         "Write a trained policy for transformers, llama.cpp or vLLM.",
         settings="posttrain.exporting.settings:ExportSettings",
-        function="posttrain.workflows.export:export",
+        function="posttrain.commands.export:export",
         positional="folder",
     ),
     Command(
         "grade",
         "Grade a file of responses against their answers.",
-        settings="posttrain.workflows.grade:GradeSettings",
-        function="posttrain.workflows.grade:grade_file",
+        settings="posttrain.commands.grade:GradeSettings",
+        function="posttrain.commands.grade:grade_file",
         positional="file",
     ),
     Command(
         "check",
         "Report a data set's layout, lengths, duplicates and unusable rows.",
-        settings="posttrain.workflows.check:CheckSettings",
-        function="posttrain.workflows.check:check",
+        settings="posttrain.commands.check:CheckSettings",
+        function="posttrain.commands.check:check",
         positional="file",
     ),
     Command(
         "score",
         "Score rows by gradient spectra, IFD, InsTag, Difficulty or Reward.",
-        settings="posttrain.settings:ScoreSettings",
-        function="posttrain.workflows.score:score",
+        settings="posttrain.selection.settings:ScoreSettings",
+        function="posttrain.commands.score:score",
     ),
     Command(
         "select",
         "Write the rows that a score ranks best, within a budget.",
-        settings="posttrain.workflows.select:SelectSettings",
-        function="posttrain.workflows.select:select",
+        settings="posttrain.commands.select:SelectSettings",
+        function="posttrain.commands.select:select",
         positional="folder",
     ),
     Command(
         "compare",
         "Set the scores of data sets or models side by side.",
-        settings="posttrain.workflows.compare:CompareSettings",
-        function="posttrain.workflows.compare:compare",
+        settings="posttrain.commands.compare:CompareSettings",
+        function="posttrain.commands.compare:compare",
         positional="folders",
     ),
     Command(
         "trial",
         "Fine-tune on what each score would select, to see which of them helps.",
-        settings="posttrain.workflows.trial:TrialSettings",
-        function="posttrain.workflows.trial:trial",
+        settings="posttrain.commands.trial:TrialSettings",
+        function="posttrain.commands.trial:trial",
         positional="folder",
     ),
     Command(
         "fit",
         "Fit a scaling law to runs, with intervals and a back-test.",
         settings="posttrain.scaling.settings:FitSettings",
-        function="posttrain.workflows.fit:fit",
+        function="posttrain.commands.scaling:fit",
         positional="source",
     ),
     Command(
         "forecast",
         "Forecast what a longer run or a larger model would reach.",
         settings="posttrain.scaling.settings:ForecastSettings",
-        function="posttrain.workflows.forecast:forecast",
+        function="posttrain.commands.scaling:forecast",
         positional="fit",
     ),
     Command(
         "plan",
         "Find the best use of a compute budget, or the cheapest way to a target.",
         settings="posttrain.scaling.settings:PlanSettings",
-        function="posttrain.workflows.plan:plan",
+        function="posttrain.commands.scaling:plan",
         positional="fit",
     ),
     Command(
         "sweep",
         "Run a grid of rl or sft jobs, and fit scaling laws to them.",
-        settings="posttrain.workflows.sweep:SweepSettings",
-        function="posttrain.workflows.sweep:sweep",
+        settings="posttrain.commands.sweep:SweepSettings",
+        function="posttrain.commands.sweep:sweep",
         positional="file",
     ),
     Command(
         "report",
         "Write one HTML page about any mix of runs, scores and fits.",
-        settings="posttrain.workflows.report:ReportSettings",
-        function="posttrain.workflows.report:report",
+        settings="posttrain.commands.report:ReportSettings",
+        function="posttrain.commands.report:report",
         positional="sources",
     ),
     Command(
         "doctor",
         "Show the back end, instruction set, threads and memory, and try the kernels.",
-        settings="posttrain.settings:DeviceSettings",
-        function="posttrain.workflows.doctor:doctor",
+        settings="posttrain.config:DeviceSettings",
+        function="posttrain.commands.doctor:doctor",
     ),
 )
+
+
+def parameters(settings_class: type[Settings], positional: str | None) -> list[inspect.Parameter]:
+    """What typer needs to see in a signature. A flag arrives as the list of its values, or as None."""
+    return [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=(_argument if name == positional else _option)(settings_class, name),
+        )
+        for name in settings_class.model_fields
+    ]
+
+
+def _argument(settings_class: type[Settings], name: str) -> Any:
+    argument = typer.Argument(
+        help=escape(help_of(settings_class, name)), metavar=name.upper(), show_default=False
+    )
+    kind: Any = list[str] if is_repeatable(settings_class.model_fields[name].annotation) else str
+    return Annotated[kind | None, argument]
+
+
+def _option(settings_class: type[Settings], name: str) -> Any:
+    annotation = settings_class.model_fields[name].annotation
+    is_switch = alternatives(annotation) == (bool,)
+    option = typer.Option(
+        f"{flag(name)}/{flag('no_' + name)}" if is_switch else flag(name),
+        help=escape(help_of(settings_class, name)),
+        metavar=metavar(annotation),
+        show_default=False,
+        rich_help_panel=_group(settings_class, name),
+    )
+    kind: Any = list[bool] if is_switch else list[str]
+    return Annotated[kind | None, option]
+
+
+def settle(settings_class: type[Settings], values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The settings that were typed, and a warning for each flag whose last value overrode another.
+
+    Scripts override a flag by repeating it, so that is not refused. The overridden values are never
+    checked and could hold a secret, so the warning leaves them out.
+    """
+    typed, warnings = {name: value for name, value in values.items() if value is not None}, []
+    for name, given in typed.items():
+        if isinstance(given, list) and not is_repeatable(settings_class.model_fields[name].annotation):
+            typed[name] = last = given[-1]
+            if len(set(given)) > 1:
+                used = flag(name if last else f"no_{name}") if isinstance(last, bool) else repr(last)
+                warnings.append(
+                    f"{flag(name)} takes one value, and was given {len(given)}. The last is used: {used}."
+                )
+    return typed, warnings
+
+
+def metavar(annotation: Any) -> str:
+    """What stands for the value after a flag; nothing after a switch."""
+    if alternatives(annotation) == (bool,):
+        return ""
+    kind = alternatives(annotation)[0]
+    if get_origin(kind) is Annotated:
+        kind = get_args(kind)[0]
+    return "NAME" if get_origin(kind) is Literal else {int: "N", float: "X"}.get(kind, "TEXT")
+
+
+def help_of(settings_class: type[Settings], name: str) -> str:
+    field = settings_class.model_fields[name]
+    default = field.get_default(call_default_factory=True)
+    sentences = [describe(field)]
+    if is_repeatable(field.annotation):
+        sentences.append("Repeatable.")
+    for rule in field.metadata:
+        if (most := getattr(rule, "le", None)) is not None:
+            sentences.append(f"At most {most:,}." if most <= 10**9 else f"At most {most:.3g}.")
+    if field.is_required():
+        sentences.append("Required.")
+    elif isinstance(default, bool):
+        sentences.append(f"Default: {'on' if default else 'off'}.")
+    elif default not in (None, (), ""):
+        sentences.append(f"Default: {default!r}.")
+    return " ".join(sentences).strip()
+
+
+def _group(settings_class: type[Settings], name: str) -> str | None:
+    """The first class to declare the field, in words: `RewardModelSettings` gives "Reward model"."""
+    owner = next(base for base in reversed(settings_class.__mro__) if name in inspect.get_annotations(base))
+    title = re.sub(r"(?<=[a-z])[A-Z]", lambda m: " " + m[0].lower(), owner.__name__.removesuffix("Settings"))
+    return title or None

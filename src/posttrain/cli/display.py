@@ -39,7 +39,7 @@ def reporting_to(console: Console) -> Iterator[None]:
     logger.propagate = False  # a reward file that configures logging would show each message twice
     try:
         with progress.shown_on(
-            Bars(console) if console.is_interactive or console.is_jupyter else Lines(console)
+            ProgressBars(console) if console.is_interactive or console.is_jupyter else Lines(console)
         ):
             yield
     finally:
@@ -108,7 +108,7 @@ class Lines(Progress):
         say(self.console, _line(task))
 
 
-class Bars(Progress):
+class ProgressBars(Progress):
     """A bar for each running task, with its status below. An outermost task leaves its last line behind."""
 
     def __init__(self, console: Console) -> None:

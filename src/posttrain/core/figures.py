@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from posttrain.core import durable
 from posttrain.core.errors import explaining_storage_errors
-from posttrain.core.outputs import start_of
+from posttrain.core.files import start_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

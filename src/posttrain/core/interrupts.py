@@ -1,16 +1,21 @@
-"""Lets a loop finish its step and save before it obeys Ctrl-C, a scheduler's SIGTERM or a hang-up."""
+"""Lets a loop finish its step and save before it obeys Ctrl-C, a scheduler's SIGTERM or a hang-up.
+
+Keeps standard output for the result.
+"""
 
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from types import FrameType
 
 logger = logging.getLogger(__name__)
+
 
 PARENT_VARIABLE = "POSTTRAIN_PARENT_PID"
 
@@ -63,3 +68,21 @@ def deferred_interrupt(*, launched: bool = False) -> Iterator[Interrupt]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)  # None: not set by Python
+
+
+STDOUT, STDERR = 1, 2
+
+
+@contextmanager
+def stdout_sent_to_stderr() -> Iterator[None]:
+    """Divert what a reward function or a library prints, from Python, native code or a child process."""
+    sys.stdout.flush()
+    original = os.dup(STDOUT)
+    os.dup2(STDERR, STDOUT)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, STDOUT)
+        os.close(original)

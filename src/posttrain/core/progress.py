@@ -11,7 +11,7 @@ _display: ContextVar[Progress | None] = ContextVar("display", default=None)
 
 
 @dataclass(eq=False)
-class Task:
+class ProgressTask:
     done: int
     shown_as: tuple[Progress, TaskID] | None = None
     status: str = ""
@@ -27,15 +27,15 @@ class Task:
 
 
 @contextmanager
-def task(description: str, *, total: int | None = None, done: int = 0) -> Iterator[Task]:
+def task(description: str, *, total: int | None = None, done: int = 0) -> Iterator[ProgressTask]:
     """A piece of work, which may hold others. `done` is what an earlier run already finished."""
     if (display := _display.get()) is None:
-        yield Task(done)
+        yield ProgressTask(done)
         return
     number = display.add_task(description, total=total, completed=done, status="")
     try:
         display.advance(number, 0)  # starts the clock, so that the first step already gives the time left
-        yield Task(done, (display, number))
+        yield ProgressTask(done, (display, number))
     finally:
         display.remove_task(number)
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from posttrain.data import roles
+from posttrain.data import columns
+from posttrain.data.columns import as_answer
 from posttrain.data.layout import RATED_BAD, Exchange, Layout, Reading
 from posttrain.data.messages import Message, as_messages, text_of
 from posttrain.data.rejected import Rejected, UnusableRow
-from posttrain.data.values import as_answer
 from posttrain.tables import Row, Split
 
 _DIGEST_VERSION = b"posttrain conversations 1\n"
@@ -60,10 +60,10 @@ class Conversations:
 
         `or_graded` also takes a file for `grade`, as `Layout` does.
         """
-        self.layout = Layout(source, split, reading or Reading(), roles.REPLY, or_graded=or_graded)
+        self.layout = Layout(source, split, reading or Reading(), columns.REPLY, or_graded=or_graded)
         self.has_replies = bool(self.layout.reply_column) or self.layout.is_chat
         if need_replies and not self.has_replies:
-            self.layout.table.require(roles.REPLY)
+            self.layout.table.require(columns.REPLY)
         self._digest = hashlib.sha256(_DIGEST_VERSION)
 
     @property
@@ -102,7 +102,7 @@ class Conversations:
                 if reply[: len(asked) - start] == asked[start:]:
                     return reply[len(asked) - start :]
             return reply
-        is_gold = self.layout.reply_column not in roles.REPLY.usual
+        is_gold = self.layout.reply_column not in columns.REPLY.usual
         if exchange.choices and is_gold and reply.strip() and "\n" not in reply.strip():
             reply = self.layout.choices.letter_of(as_answer(exchange.reply), exchange.choices)
         return [{"role": "assistant", "content": reply}]

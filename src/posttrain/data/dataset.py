@@ -54,12 +54,13 @@ class Dataset(Generic[E]):
         function is given them all.
         """
         self.reader: Reader[E] = reader
-        self.source = reader.layout.table.source
+        self.source: str = reader.layout.table.source
         self.rejected: list[Rejected] = []
-        self.checked = 0
+        self.checked: int = 0
         """How many of its rows are known to be usable. They come first."""
-        self._file = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115 (it lives as long as this does)
-        self._offsets = array("q", [0])
+        # The file lives as long as this object does.
+        self._file: SpooledTemporaryFile[bytes] = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
+        self._offsets: array[int] = array("q", [0])
         self._origins: dict[tuple[Any, ...], int] = {}
         digest = hashlib.sha256()
         with progress.task(f"Reading {self.source}") as task, explaining_storage_errors("keep the rows"):

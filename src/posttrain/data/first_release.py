@@ -8,8 +8,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from posttrain.data.columns import FAILED_CELL, as_answer, tidied
 from posttrain.data.rejected import UnusableRow
-from posttrain.data.values import FAILED_CELL, as_answer, tidied
 from posttrain.tables import Row, fold
 
 _NUMBER = re.compile(r"[-−]?(\d+|\d{1,3}( \d{3})+)(\.\d+)?|-?\d(\.\d+)?[eE][-+]\d\d?")

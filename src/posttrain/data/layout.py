@@ -4,27 +4,48 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
-from posttrain.core.paths import expanded
-from posttrain.data import first_release, roles
+from posttrain.core.files import expanded
+from posttrain.data import first_release
 from posttrain.data.builtin import find_builtin
-from posttrain.data.choices import ChoiceReader
-from posttrain.data.illustrate import illustrate
+from posttrain.data.columns import (
+    ANSWER,
+    FAILED_CELL,
+    GOLD,
+    HISTORY,
+    IMAGE,
+    INPUT,
+    MESSAGES,
+    OF_EXAMPLES,
+    PROMPT,
+    REPLY,
+    RESPONSE,
+    SYSTEM,
+    TEMPLATE_KWARGS,
+    TOOLS,
+    WRITTEN,
+    Columns,
+    Role,
+    as_list,
+    as_text,
+    expected_names,
+    is_empty,
+    parse_printed,
+    without_nulls,
+)
+from posttrain.data.images import illustrate
 from posttrain.data.messages import (
     SPEAKERS,
     Message,
     as_messages,
     as_text_or_messages,
+    images_in,
     is_chat,
-    pictures_in,
     text_of,
 )
-from posttrain.data.prompt_format import PromptFormat
-from posttrain.data.prompts import PromptReader
+from posttrain.data.prompts import ChoiceReader, PromptFormat, PromptReader
 from posttrain.data.rejected import UnusableRow
-from posttrain.data.roles import Columns, Role
-from posttrain.data.values import FAILED_CELL, as_list, as_text, is_empty, parse_printed, without_nulls
 from posttrain.tables import Row, Split, fold, lookup, parse_roles, read_rows
 
 logger = logging.getLogger(__name__)
@@ -48,8 +69,8 @@ class Reading:
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
-        others = map(settings.get, ("prompt_format", "image_folder", "encoding"))
-        return cls(settings.get("column", ()), *others)
+        others = {name: settings.get(name) for name in ("prompt_format", "image_folder", "encoding")}
+        return cls(settings.get("column", ()), **cast(dict[str, Any], others))
 
 
 @dataclass(frozen=True)
@@ -78,7 +99,7 @@ class Layout:
 
         With `or_graded`, a file for `grade` is read too. It has no prompts, so its responses stand in.
         """
-        chosen = parse_roles(reading.columns, [role.name for role in roles.OF_EXAMPLES])
+        chosen = parse_roles(reading.columns, [role.name for role in OF_EXAMPLES])
         template = None if reading.prompt_format is None else PromptFormat(reading.prompt_format)
         self.defaults: Mapping[str, object] = {}
         rows: Iterable[Row]
@@ -87,7 +108,7 @@ class Layout:
             rows = (Row(values, f"{source} row {n}") for n, values in enumerate(builtin.generate(split), 1))
             template, self.defaults = template or PromptFormat(builtin.prompt_format), dict(builtin.defaults)
         else:
-            names = roles.expected_names((roles.PROMPT, roles.MESSAGES, reply), chosen)
+            names = expected_names((PROMPT, MESSAGES, reply), chosen)
             names += template.fields if template else ()
             rows = read_rows(source, split=split, expected=names, encoding=reading.encoding)
 
@@ -97,12 +118,12 @@ class Layout:
             table.chosen = _graded_columns(table)
         self.formatted = template is not None
         self._rating = None if self.as_first_release else _rating_column(table, template)
-        stand_in = roles.RESPONSE if reply is roles.ANSWER else roles.ANSWER
+        stand_in = RESPONSE if reply is ANSWER else ANSWER
         self.reply_column = table.find(reply, stand_in, besides=self._rating)
         self._prompts = PromptReader(table, template, self._chat_column())
         self.choices = ChoiceReader(table, self.reply_column)
         self._system, self._history, self._tools, self._image, self._template_kwargs = map(
-            table.find, (roles.SYSTEM, roles.HISTORY, roles.TOOLS, roles.IMAGE, roles.TEMPLATE_KWARGS)
+            table.find, (SYSTEM, HISTORY, TOOLS, IMAGE, TEMPLATE_KWARGS)
         )
         used = (
             *self._prompts.fields.values(),
@@ -151,11 +172,11 @@ class Layout:
         opening = [{"role": "system", "content": system}] if system.strip() and not has_system else []
         opening += self._earlier_turns(row)
         images = [each for each in as_list(lookup(row, self._image)) if each] if self._image else None
-        if opening or images is not None or pictures_in(turns + later):
+        if opening or images is not None or images_in(turns + later):
             folders = [*self._image_folders, row.file.parent if row.file else Path()]
             turns = illustrate(opening + turns + later, images, folders)
             asked = len(turns) - len(later)
-            if opening or pictures_in(turns):
+            if opening or images_in(turns):
                 prompt, later = turns[:asked], turns[asked:]
         self._check_turns(as_messages(prompt) + later, row)
 
@@ -209,9 +230,9 @@ class Layout:
     def _chat_column(self) -> str | None:
         """A whole chat wins over a prompt column that has no reply beside it, as in UltraChat."""
         chosen = self.table.chosen
-        if roles.MESSAGES.name in chosen or not (roles.PROMPT.name in chosen or self.reply_column):
-            return self.table.find(roles.MESSAGES)
-        chats = self.table.find(roles.MESSAGES)
+        if MESSAGES.name in chosen or not (PROMPT.name in chosen or self.reply_column):
+            return self.table.find(MESSAGES)
+        chats = self.table.find(MESSAGES)
         if chats and not chosen and self.table.count(chats) > 2 * self.table.count(self.reply_column or ""):
             self.reply_column = None  # it is only in stray rows of another layout
             return chats
@@ -269,11 +290,11 @@ def _as_rating(value: Any) -> bool | None:
 def _rating_column(table: Columns, prompt_format: PromptFormat | None) -> str | None:
     """A true-or-false label beside a reply rates that reply, as in KTO's data. With none, it is an answer."""
     in_prompt = {fold(name) for name in prompt_format.fields} if prompt_format else set()
-    in_prompt |= {fold(table.chosen.get(role.name, "")) for role in (roles.PROMPT, roles.INPUT)}
-    chats = [table.chosen.get(roles.MESSAGES.name), *roles.MESSAGES.usual]
+    in_prompt |= {fold(table.chosen.get(role.name, "")) for role in (PROMPT, INPUT)}
+    chats = [table.chosen.get(MESSAGES.name), *MESSAGES.usual]
     has_reply = any(
         name and fold(name) not in in_prompt and table.has_values(name)
-        for name in (*roles.WRITTEN, table.chosen.get(roles.REPLY.name))
+        for name in (*WRITTEN, table.chosen.get(REPLY.name))
     ) or any(name and _ends_with_reply(table.first_value(name)) for name in chats)
     for name in _RATING_COLUMNS:
         is_free = name not in in_prompt and name not in table.chosen.values()
@@ -291,7 +312,7 @@ def _ends_with_reply(chat: Any) -> bool:
 
 
 def _graded_columns(table: Columns) -> dict[str, str]:
-    if any(map(table.has, roles.expected_names([roles.PROMPT], {}))):
+    if any(map(table.has, expected_names([PROMPT], {}))):
         return {}
-    response, answer = table.find(roles.RESPONSE), table.find(roles.GOLD)
-    return {roles.PROMPT.name: response, roles.REPLY.name: answer} if response and answer else {}
+    response, answer = table.find(RESPONSE), table.find(GOLD)
+    return {PROMPT.name: response, REPLY.name: answer} if response and answer else {}

@@ -7,11 +7,13 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from posttrain.data.pictures import Picture
+from posttrain.data.columns import as_text, parse_printed
 from posttrain.data.rejected import UnusableRow
-from posttrain.data.values import as_text, parse_printed
+
+if TYPE_CHECKING:
+    from posttrain.data.images import ImageRef
 
 Message = dict[str, Any]
 
@@ -70,7 +72,7 @@ def is_trained(message: Mapping[str, Any]) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
-def pictures_in(messages: Iterable[Mapping[str, Any]]) -> list[Picture]:
+def images_in(messages: Iterable[Mapping[str, Any]]) -> list["ImageRef"]:
     return [part["image"] for message in messages for part in parts_of(message) if part["type"] == "image"]
 
 

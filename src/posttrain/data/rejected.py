@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from posttrain.core.errors import UserError
-from posttrain.core.words import counted, some_of
+from posttrain.core.text import counted, some_of
 
 logger = logging.getLogger(__name__)
 

@@ -6,12 +6,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from posttrain.core.errors import UserError
-from posttrain.data.answers import warn_of_decimal_commas
-from posttrain.data.choices import ChoiceReader
+from posttrain.data.columns import (
+    CHOICES,
+    GOLD,
+    IMAGE,
+    RESPONSE,
+    Columns,
+    as_answer,
+    as_list,
+    as_text,
+    expected_names,
+    parse_printed,
+)
 from posttrain.data.messages import as_text_or_messages, text_of
+from posttrain.data.problems import warn_of_decimal_commas
+from posttrain.data.prompts import ChoiceReader
 from posttrain.data.rejected import Rejected, UnusableRow, summarise
-from posttrain.data.roles import CHOICES, GOLD, IMAGE, RESPONSE, Columns, expected_names
-from posttrain.data.values import as_answer, as_list, as_text, parse_printed
 from posttrain.tables import Row, lookup, parse_roles, read_rows
 
 logger = logging.getLogger(__name__)

@@ -1,18 +1,66 @@
-"""The model card: what an export holds, how to run it, and the run's results and settings."""
+"""What a run folder says of how its model was trained.
+
+The model card: what an export holds, how to run it, and the run's results and settings.
+"""
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal, Self, get_args
 
 import tomli_w
 from huggingface_hub import ModelCardData
 
+from posttrain.config.common import Quant
+from posttrain.core.errors import MANIFEST, UserError, explaining_storage_errors
 from posttrain.core.statistics import with_interval
-from posttrain.core.words import counted
-from posttrain.exporting.history import History
-from posttrain.exporting.result import ExportResult
+from posttrain.core.text import counted
+from posttrain.runs import Steps, run_of
+from posttrain.runs.manifest import is_finished
+from posttrain.runs.output import StepLog
+
+
+@dataclass(frozen=True)
+class History:
+    command: str
+    settings: dict[str, Any]
+    metrics: list[dict[str, Any]]
+    steps: Steps
+
+    @classmethod
+    def read(cls, model: str) -> Self | None:
+        """Of a run folder, or of the `model/` in one. None for any other model."""
+        if not (run := run_of(model)):
+            return None
+        folder, manifest = run
+        if manifest.command not in ("rl", "sft"):
+            raise UserError(f"{folder} was made by `posttrain {manifest.command}`, which trains no model.")
+        if manifest.settings.get("quant") not in get_args(Quant):
+            raise UserError(f"{folder / MANIFEST} is damaged: it names no known --quant. Restore it.")
+        with explaining_storage_errors(f"read {folder}"):
+            metrics = StepLog(folder / "metrics.jsonl").read()
+        return cls(manifest.command, manifest.settings, metrics, Steps.of(folder, manifest))
+
+    @property
+    def quant(self) -> str:
+        return str(self.settings["quant"])
+
+    @property
+    def results(self) -> list[dict[str, Any]]:
+        """The lines of the log that lead up to the saved weights."""
+        saved = self.steps.saved
+        return [] if saved is None else [line for line in self.metrics if line["step"] <= saved]
+
+    def notes(self) -> list[str]:
+        notes = [stale] if (stale := self.steps.warning()) else []
+        unit = "step" if self.settings.get("steps") else "epoch"
+        done, planned = self.metrics[-1].get(unit, 0) if self.metrics else 0, self.settings.get(f"{unit}s")
+        if planned and not is_finished(self.settings, self.steps.logged, epoch=done):
+            notes.append(f"The run has logged {done:g} of its {planned:g} {unit}s.")
+        return notes
+
 
 _STEPS_AVERAGED = 5
 _LOAD = 'AutoModelForCausalLM.from_pretrained({name!r}, dtype="float32")'
@@ -24,13 +72,44 @@ _USE = {
 _PATHS = ("model", "data", "eval_data", "benchmark", "reward", "image_folder", "vision_tower")
 
 
-def model_card(result: ExportResult, history: History | None, *, sees: bool) -> str:
+@dataclass(frozen=True)
+class ExportResult:
+    source: str
+    out: str
+    card: str
+    format: Literal["hf", "gguf", "compressed-tensors"]
+    quant: str
+    weights: str
+    """`master`, `merged` or `dequantized`; `Q8_0` or `Q4_0`; `W8A16` or `W4A16`."""
+    notes: list[str]
+    """Where the export may behave otherwise than the policy that was trained."""
+    bytes: int = 0
+
+    def contents(self) -> str:
+        if self.quant == "none":
+            return "unrounded fp32 weights" + (
+                ", with the LoRA adapters merged in" * (self.weights == "merged")
+            )
+        form = "dequantized to fp32" if self.format == "hf" else f"as {self.format} {self.weights}"
+        return f"the {self.quant} weights, {form}"
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [
+                f"Wrote {self.out} ({self.bytes / 1e6:,.1f} MB). It holds {self.contents()}.",
+                f"Its model card is {self.card}",
+                *(f"Note: {note}" for note in self.notes),
+            ]
+        )
+
+
+def model_card(result: ExportResult, history: History | None, *, is_multimodal: bool) -> str:
     name = Path(result.out).name
     base = history.settings.get("model", "") if history else result.source
     header = ModelCardData(
         base_model=base if _is_hub_id(base) else None,
         library_name="gguf" if result.format == "gguf" else "transformers",
-        pipeline_tag="image-text-to-text" if sees else "text-generation",
+        pipeline_tag="image-text-to-text" if is_multimodal else "text-generation",
         tags=["posttrain"],
     )
     origin = f"`{_public(base)}`"
@@ -39,7 +118,7 @@ def model_card(result: ExportResult, history: History | None, *, sees: bool) -> 
             "an unknown number of steps" if (saved := history.steps.saved) is None else counted(saved, "step")
         )
         origin += f", trained by `posttrain {history.command}` for {steps}"
-    use = _USE[result.format].replace("CausalLM", "ImageTextToText" if sees else "CausalLM")
+    use = _USE[result.format].replace("CausalLM", "ImageTextToText" if is_multimodal else "CausalLM")
     parts = [
         f"---\n{header.to_yaml()}\n---",
         f"# {name}",

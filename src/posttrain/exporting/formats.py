@@ -1,17 +1,20 @@
-"""The table of formats. Each checks a model before its weights are read, and then gives its writer."""
+"""The table of formats. Each checks a model before its weights are read, and then gives its writer.
+
+Which scheme an export holds, and whether its format can.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from posttrain.core.errors import UserError
-from posttrain.exporting import compressed, gguf_shape
-from posttrain.exporting.gguf_file import write_gguf
+from posttrain.exporting import folders, gguf
+from posttrain.exporting.folders import write_hf
+from posttrain.exporting.gguf import write_gguf
 from posttrain.exporting.gguf_vocabulary import Vocabulary
-from posttrain.exporting.hf import write_hf
+from posttrain.exporting.matrices import Unsupported
 from posttrain.exporting.settings import ExportSettings
-from posttrain.exporting.support import Unsupported
-from posttrain.models import ModelSource
+from posttrain.model import ModelSource
 from posttrain.quant import Scheme
 
 
@@ -33,14 +36,14 @@ def writer_for(settings: ExportSettings, source: ModelSource, scheme: Scheme) ->
 
 
 def _hf(settings: ExportSettings, source: ModelSource, scheme: Scheme) -> Writer:
-    tokens = source.tokens
+    tokens = source.tokenizer
     weights = "dequantized" if scheme.weight_bits != 32 else "merged" if source.adapter else "master"
     return Writer(weights, [], lambda model, out: write_hf(model, tokens, scheme, out))
 
 
 def _gguf(settings: ExportSettings, source: ModelSource, scheme: Scheme) -> Writer:
-    notes = gguf_shape.check(source.skeleton(), scheme)
-    vocabulary, rounded = Vocabulary(source.tokens), settings.round_embedding
+    notes = gguf.check(source.skeleton(), scheme)
+    vocabulary, rounded = Vocabulary(source.tokenizer), settings.round_embedding
     notes += vocabulary.notes()
     if rounded:
         notes.append("The embedding is rounded to Q8_0, which it was not in training.")
@@ -52,9 +55,9 @@ def _gguf(settings: ExportSettings, source: ModelSource, scheme: Scheme) -> Writ
 
 
 def _compressed(settings: ExportSettings, source: ModelSource, scheme: Scheme) -> Writer:
-    notes, tokens = compressed.check(source.skeleton(), scheme), source.tokens
+    notes, tokens = folders.check(source.skeleton(), scheme), source.tokenizer
     return Writer(
         f"W{scheme.weight_bits}A16",
         notes,
-        lambda model, out: compressed.write_compressed(model, tokens, scheme, out),
+        lambda model, out: folders.write_compressed(model, tokens, scheme, out),
     )

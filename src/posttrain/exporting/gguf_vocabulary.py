@@ -7,8 +7,8 @@ from typing import Any
 import gguf
 from gguf import TokenType
 
-from posttrain.exporting.support import Unsupported
-from posttrain.models import Tokens
+from posttrain.exporting.matrices import Unsupported
+from posttrain.model import Tokenizer
 
 _SPACE = "▁"
 _WORDS = (
@@ -33,9 +33,9 @@ _SPLITTERS: dict[tuple[tuple[str, ...], bool], str] = {
 
 
 class Vocabulary:
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         """Raises `Unsupported` if llama.cpp would split text in another way."""
-        self._tokens, self._tokenizer = tokens, tokens.tokenizer
+        self._tokens, self._tokenizer = tokenizer, tokenizer.hf
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
         if backend is None:
             raise Unsupported("its tokenizer has no tokenizer.json")
@@ -52,7 +52,7 @@ class Vocabulary:
         if not self._splitter and not is_sentencepiece:
             raise Unsupported("its tokenizer splits text in a way that posttrain cannot name to llama.cpp")
         self._ends = sorted(
-            filter(tokens.knows, tokens.stop_ids),
+            filter(tokenizer.knows, tokenizer.stop_ids),
             key=lambda each: (each != self._tokenizer.eos_token_id, each),
         )
 

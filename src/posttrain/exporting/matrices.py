@@ -1,14 +1,18 @@
-"""The matrices that a scheme quantizes, and their integers."""
+"""The matrices that a scheme quantizes, and their integers.
 
-from collections.abc import Iterator
+Whether a low-bit format can hold a model.
+"""
+
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from posttrain.core import progress
 from posttrain.core.errors import UserError
+from posttrain.kernels import GROUP
 from posttrain.kernels.reference import quantize_weights, weight_levels
-from posttrain.models import recognise
+from posttrain.model import patch
 from posttrain.quant import Scheme, Weight
 
 
@@ -33,18 +37,18 @@ class LowBit(NamedTuple):
 
 def body_of(model: Any, scheme: Scheme) -> list[LowBit]:
     """Routers and vision towers are not quantized."""
-    decoder = recognise.decoder_of(model)
+    decoder = patch.decoder_of(model)
     return [
         LowBit(f"{owner}.{name}", weight, scheme.body_bits)
-        for owner, module in decoder.named_modules(prefix=recognise.name_of(model, decoder))
-        if not recognise.is_router(module)
-        for name, weight in recognise.weights_of(module).items()
+        for owner, module in decoder.named_modules(prefix=patch.name_of(model, decoder))
+        if not patch.is_router(module)
+        for name, weight in patch.weights_of(module).items()
     ]
 
 
 def head_of(model: Any, scheme: Scheme) -> LowBit:
     head = model.get_output_embeddings()
-    return LowBit(f"{recognise.name_of(model, head)}.weight", Weight(head.weight), scheme.head_bits)
+    return LowBit(f"{patch.name_of(model, head)}.weight", Weight(head.weight), scheme.head_bits)
 
 
 def with_progress(matrices: list[LowBit]) -> Iterator[LowBit]:
@@ -52,3 +56,19 @@ def with_progress(matrices: list[LowBit]) -> Iterator[LowBit]:
         for matrix in matrices:
             yield matrix
             task.advance()
+
+
+class Unsupported(Exception):
+    """Why the format cannot hold this model, as a clause."""
+
+
+def require_family(config: Any, families: Collection[str]) -> None:
+    if config.model_type not in families:
+        raise Unsupported(f"it is a {config.model_type} model, not one of {', '.join(families)}")
+
+
+def require_whole_groups(skeleton: Any, scheme: Scheme) -> None:
+    """Our kernels pad a row's last group. No file format does."""
+    for matrix in body_of(skeleton, scheme):
+        if (inputs := matrix.weight.shape[2]) % GROUP:
+            raise Unsupported(f"{matrix.name} has {inputs} inputs, which is not a multiple of {GROUP}")

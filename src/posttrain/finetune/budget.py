@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+from posttrain.distributed import current_group
 from posttrain.kernels import backend, round_up
-from posttrain.models import ModelSize
-from posttrain.parallel import current_team
+from posttrain.model import ModelSize
 from posttrain.quant import fastest_scheme
-from posttrain.settings import SFTSettings
+from posttrain.train.settings import SFTSettings
 from posttrain.training import memory
 
 
@@ -31,7 +31,7 @@ def plan(size: ModelSize, settings: SFTSettings, longest: int, longest_evaluated
     scheme, sizes = fastest_scheme(settings.quant), backend().sizes
     fixed = (
         memory.program(size)
-        + memory.trained_weights(size, settings, scheme, current_team().size)
+        + memory.trained_weights(size, settings, scheme, current_group().size)
         + memory.packed(size, scheme)
         + memory.updating(size, settings)
         + (memory.widened_head(size) if settings.lora_rank and scheme.on_masters else 0)
@@ -45,7 +45,7 @@ def plan(size: ModelSize, settings: SFTSettings, longest: int, longest_evaluated
 
     def with_choices(micro_batch: int, checkpointing: bool) -> Plan:
         rows = max(min(micro_batch, settings.batch_size * longest), longest)
-        tape = 0 if checkpointing else memory.learner_tape(size, scheme, rows, micro_batch)
+        tape = 0 if checkpointing else memory.learner_activations(size, scheme, rows, micro_batch)
         # Held-out rows fill whole micro-batches, however small a step is.
         largest_pass = max(rows, micro_batch, evaluated) if settings.eval_data else rows
         running = fixed + tape + memory.learning_pass(size, scheme, largest_pass)

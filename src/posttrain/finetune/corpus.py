@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from posttrain.data import Conversation, Dataset, Rejected, Tokenized
-from posttrain.models import Template, Transcript
+from posttrain.model import Template, Transcript
 
 
 @dataclass(frozen=True)

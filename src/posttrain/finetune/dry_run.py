@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from posttrain.core import progress
-from posttrain.core.words import counted
+from posttrain.core.text import counted
 from posttrain.finetune.job import Job
 from posttrain.finetune.trainer import Trainer
 from posttrain.training.dry_run import TRIAL_ROWS, measured_gb, memory_line, time_line

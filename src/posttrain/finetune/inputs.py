@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from posttrain.data import Conversation, Conversations, Dataset, Problem, Problems, Reading
-from posttrain.settings import SFTSettings
+from posttrain.train.settings import SFTSettings
 
 
 @dataclass(frozen=True)

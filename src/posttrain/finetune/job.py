@@ -5,20 +5,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from posttrain.config import TaskSettings
+from posttrain.config.base import flag, with_defaults
 from posttrain.core import progress
 from posttrain.core.errors import UserError
-from posttrain.core.settings import flag, with_defaults
 from posttrain.data import Dataset
 from posttrain.finetune import budget
 from posttrain.finetune.corpus import Corpus
 from posttrain.finetune.inputs import Inputs
 from posttrain.finetune.schedule import Schedule
-from posttrain.models import ModelSize, ModelSource, Template
+from posttrain.model import ModelSize, ModelSource, Template
 from posttrain.reinforce.task import Task
-from posttrain.settings import SFTSettings, TaskSettings
+from posttrain.runs.prompting import stored_settings
+from posttrain.train.settings import SFTSettings
 from posttrain.training.learning import shared_defaults
 from posttrain.training.overlap import warn_of_overlap
-from posttrain.training.prompting import stored_settings
 from posttrain.training.upgrade import first_release_digests
 
 LEARNING_RATE, LORA_LEARNING_RATE, NEW_PROJECTOR_LEARNING_RATE = 5e-5, 5e-4, 1e-3
@@ -42,9 +43,9 @@ class Job:
         """`scratch` holds a newly joined model, for as long as the job runs."""
         settings = with_defaults(settings, _defaults(settings))
         source = _source(settings, scratch)
-        template = Template.of(source.tokens, vars(settings), spaced=inputs.train.reader.layout.formatted)
+        template = Template.of(source.tokenizer, vars(settings), spaced=inputs.train.reader.layout.formatted)
         if template.jinja:  # saved with the model, so that it is prompted as it was trained
-            source.tokens.tokenizer.chat_template = template.jinja
+            source.tokenizer.hf.chat_template = template.jinja
         train = Corpus.of(inputs.train, template, settings.max_tokens)
         held_out = Corpus.of(inputs.held_out, template, settings.max_tokens) if inputs.held_out else None
         if held_out:
@@ -56,7 +57,7 @@ class Job:
                 & settings.model_fields_set
             )
             posed = with_defaults(TaskSettings(**given, temperature=0), problems.reader.layout.defaults)
-            benchmarks[name] = Task.of(problems, source.tokens, posed), posed
+            benchmarks[name] = Task.of(problems, source.tokenizer, posed), posed
 
         size = ModelSize.of(source.skeleton())
         plan = budget.plan(size, settings, max(map(len, train.transcripts)))
@@ -103,16 +104,16 @@ def _defaults(settings: SFTSettings) -> dict[str, Any]:
 def _source(settings: SFTSettings, scratch: Path) -> ModelSource:
     source = ModelSource.of(settings)
     if settings.vision_tower:
-        from posttrain.models.join import join  # slow to import
+        from posttrain.model.join import join  # slow to import
 
         with progress.task(f"Joining {settings.vision_tower} to {settings.model}"):
             join(source, settings.vision_tower, settings.image_tokens, settings.seed, scratch)
         source = ModelSource(scratch, trust_remote_code=source.trusted)
     for name in ("vision_lr", "projector_lr"):
-        if getattr(settings, name) and not source.sees:
+        if getattr(settings, name) and not source.is_multimodal:
             raise UserError(f"{flag(name)} needs a vision-language --model, or --vision-tower.")
     trains_vision = (
-        source.sees and not settings.lora_rank and (settings.vision_lr or settings.projector_lr != 0)
+        source.is_multimodal and not settings.lora_rank and (settings.vision_lr or settings.projector_lr != 0)
     )
     if settings.language_lr == 0 and not trains_vision:
         raise UserError("With --language-lr 0, nothing is left to train.")

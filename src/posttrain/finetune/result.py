@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic import TypeAdapter
 
-from posttrain.core.words import counted
+from posttrain.core.text import counted
 from posttrain.reinforce.benchmarks import Benchmark
 
 if TYPE_CHECKING:

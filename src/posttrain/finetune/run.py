@@ -7,13 +7,13 @@ from pathlib import Path
 
 from posttrain.core import limits, progress
 from posttrain.core.errors import UserError
-from posttrain.core.words import counted
+from posttrain.core.text import counted
 from posttrain.finetune.dry_run import SFTDryRunResult, dry_run
 from posttrain.finetune.inputs import Inputs
 from posttrain.finetune.job import Job
 from posttrain.finetune.result import SFTResult
 from posttrain.finetune.trainer import Trainer
-from posttrain.settings import SFTSettings
+from posttrain.train.settings import SFTSettings
 from posttrain.training import loop, memory
 from posttrain.training.journal import Journal, Metrics
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from posttrain.data import Tokenized
-from posttrain.models import Transcript
-from posttrain.settings import SFTSettings
+from posttrain.model import Transcript
+from posttrain.train.settings import SFTSettings
 from posttrain.training.order import epoch_order
 
 _FLOOR = 0.1

@@ -11,13 +11,13 @@ import torch
 
 from posttrain.finetune.job import Job
 from posttrain.learner import Shards
-from posttrain.models import Network, Transcript
-from posttrain.models.template import packed
+from posttrain.model import Network, Transcript
+from posttrain.model.template import packed
 from posttrain.policy import Policy
 from posttrain.reinforce import shared, task
 from posttrain.reinforce.benchmarks import Benchmark
 from posttrain.runs import Checkpoint
-from posttrain.settings import SFTSettings
+from posttrain.train.settings import SFTSettings
 from posttrain.training.journal import Metrics
 from posttrain.training.learning import learner_for, lora_for
 
@@ -34,7 +34,7 @@ class Trainer:
     def __init__(self, job: Job) -> None:
         self.job, self.settings = job, (settings := job.settings)
         shards, lora = Shards(), lora_for(settings, settings.seed)
-        divide, self._team = shards.divide if settings.shard else None, shards.team
+        divide, self._group = shards.divide if settings.shard else None, shards.group
         self.policy = policy = Policy(job.source, settings.quant, lora, exact=False, divide=divide)
         policy.stop_also_at(job.template.end_ids)
         factors = _freeze_or_set_rates(policy.network, settings)
@@ -61,7 +61,7 @@ class Trainer:
         counters.image_tokens_seen += sum(each.image_tokens for each in batch)
         return {
             "step": counters.step,
-            "loss": sum(self._team.gather(loss)),
+            "loss": sum(self._group.gather(loss)),
             "grad_norm": norm,
             "skipped_updates": int(not math.isfinite(norm)),
             "lr": lr,
@@ -89,11 +89,11 @@ class Trainer:
             rows, network = self.job.held_out.transcripts, self.policy.network
             batches = packed(self._share(rows), self.learner.micro_batch_tokens)
             total = sum(float(network.logprobs(each, self.policy.scheme).double().sum()) for each in batches)
-            metrics["eval_loss"] = -sum(self._team.gather(total)) / sum(each.trained_tokens for each in rows)
+            metrics["eval_loss"] = -sum(self._group.gather(total)) / sum(each.trained_tokens for each in rows)
         scores = []
         for name, (problems, posed) in self.job.benchmarks.items():
             answers = shared.draw(
-                self.policy.sampler, problems.items, task.sampling(posed, self.policy.tokens, 1)
+                self.policy.sampler, problems.items, task.sampling(posed, self.policy.tokenizer, 1)
             )
             scores.append(Benchmark.measured(name, problems.items, [float(each.correct) for each in answers]))
         if scores:
@@ -111,7 +111,7 @@ class Trainer:
         self.learner.optimizer.steps = checkpoint.state["optimizer_steps"]
 
     def _share(self, rows: Sequence[Transcript]) -> list[Transcript]:
-        return self._team.share(rows, self._team.deal([len(each) for each in rows]))
+        return self._group.share(rows, self._group.partition([len(each) for each in rows]))
 
 
 def _freeze_or_set_rates(network: Network, settings: SFTSettings) -> dict[str, float]:

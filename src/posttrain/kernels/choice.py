@@ -1,12 +1,17 @@
-"""Which back end runs: that of the device asked for, unless POSTTRAIN_KERNELS names one."""
+"""Which back end runs: that of the device asked for, unless POSTTRAIN_KERNELS names one.
+
+What would make a back end wrong or slow on this machine.
+"""
 
 import functools
 import logging
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import psutil
 import torch
 
 from posttrain.core.errors import UserError
@@ -15,6 +20,7 @@ from posttrain.kernels.memory import CPU
 from posttrain.kernels.reference import ReferenceBackend
 
 logger = logging.getLogger(__name__)
+
 
 _device = ContextVar("device", default="auto")
 _OLDEST_CARD = (8, 0)
@@ -108,3 +114,33 @@ def _triton(device: torch.device) -> Backend:
     except ImportError as error:
         raise UserError(f"The GPU kernels need Triton 3.6 or later ({error}).") from None
     return TritonBackend(device)
+
+
+_TOLERANCE = 0.02  # 8-bit weights are about 0.005 off
+
+
+def problems(backend: Backend) -> list[str]:
+    on_processor, threads = backend.device.type == "cpu", torch.get_num_threads()
+    checks = {
+        "The kernels gave a wrong product. Reinstall posttrain, and report it if that stays.": (
+            not _product_error(backend) < _TOLERANCE
+        ),
+        f"The {backend.name} kernels are many times slower than the vector ones, which need AVX2 or Arm's "
+        "dot products. If this processor has them, unset POSTTRAIN_KERNELS or reinstall posttrain.": (
+            backend.name in SLOW
+        ),
+        "There are more threads than processors, so they will wait on each other. Lower OMP_NUM_THREADS.": (
+            on_processor and threads > (psutil.cpu_count() or threads)
+        ),
+        "An NVIDIA driver is here, but this build of torch has no CUDA. Install one that has.": (
+            shutil.which("nvidia-smi") and not torch.version.cuda
+        ),
+    }
+    return [message for message, found in checks.items() if found]
+
+
+def _product_error(backend: Backend) -> float:
+    weights, input = torch.randn(2, 64, 128, generator=torch.Generator().manual_seed(0))
+    backend.pack([weights.to(backend.device)], packed := backend.allocate(1, 64, 128, 8), 0)
+    product, expected = backend.linear(input.to(backend.device), packed, 16).cpu(), input @ weights.T
+    return float((product - expected).norm() / expected.norm())

@@ -44,7 +44,7 @@ class Sizes(NamedTuple):
 
 
 class Attention(NamedTuple):
-    head_width: int
+    head_dim: int
     window: int
     """The most keys that a query sees, itself included; 0 for all."""
     scale: float
@@ -93,7 +93,7 @@ class AdamWStep(NamedTuple):
 class Backend(Protocol):
     """Forward results must not depend on the other rows or the thread count. Backward ones need only repeat.
 
-    `places` is int32 [tokens, 4]: the first slot and the length of the prompt that a token's sequence
+    `slot_mapping` is int32 [tokens, 4]: the first slot and the length of the prompt that a token's sequence
     continues, then the sequence's own first slot and the token's index in it.
     """
 
@@ -134,15 +134,15 @@ class Backend(Protocol):
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
-        places: Tensor,
+        slot_mapping: Tensor,
         shape: Attention,
         cache: Tensor,
         block_table: Tensor | None = None,
     ) -> Tensor:
         """Store the keys and values in `cache`, [2, key heads, slots, padded head width], then attend.
 
-        With `block_table`, int32 [blocks], the slots in `places` are virtual: their block `i` is the cache's
-        block `block_table[i]`. The result does not depend on where the blocks are.
+        With `block_table`, int32 [blocks], the slots in `slot_mapping` are virtual: their block `i` is the
+        cache's block `block_table[i]`. The result does not depend on where the blocks are.
         """
 
     def attend_backward(
@@ -150,14 +150,14 @@ class Backend(Protocol):
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
-        places: Tensor,
+        slot_mapping: Tensor,
         shape: Attention,
         gradient: Tensor,
-        rough: bool = False,
+        low_precision: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Every key must be in the batch, and each prompt's rows just before those that continue it.
 
-        If `rough`, it may use the arithmetic of `input_gradient`.
+        If `low_precision`, it may use the arithmetic of `input_gradient`.
         """
 
     def rotate(self, input: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor: ...

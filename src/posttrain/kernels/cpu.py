@@ -117,13 +117,13 @@ class CpuBackend:
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
-        places: Tensor,
+        slot_mapping: Tensor,
         shape: Attention,
         cache: Tensor,
         block_table: Tensor | None = None,
     ) -> Tensor:
         out = _empty(*queries.shape)
-        inputs = _view(queries), _view(keys), _view(values), places.numpy()
+        inputs = _view(queries), _view(keys), _view(values), slot_mapping.numpy()
         self._kernels.attend(*inputs, *shape, cache.numpy(), _view(block_table), out.numpy())
         return out
 
@@ -132,13 +132,13 @@ class CpuBackend:
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
-        places: Tensor,
+        slot_mapping: Tensor,
         shape: Attention,
         gradient: Tensor,
-        rough: bool = False,
+        low_precision: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor]:
         outs = _empty(*queries.shape), _empty(*keys.shape), _empty(*values.shape)
-        inputs = _view(queries), _view(keys), _view(values), places.numpy()
+        inputs = _view(queries), _view(keys), _view(values), slot_mapping.numpy()
         self._kernels.attend_backward(*inputs, *shape, _view(gradient), *(out.numpy() for out in outs))
         return outs
 
@@ -185,12 +185,12 @@ class CpuBackend:
             hidden: Tensor,
             cos: Tensor,
             sin: Tensor,
-            places: Tensor,
+            slot_mapping: Tensor,
             cache: Tensor,
             block_table: Tensor | None,
         ) -> tuple[Tensor, Tensor]:
             inner, out = _empty(hidden.shape[0], fused.inner_width), _empty(*hidden.shape)
-            fused.run(*map(_view, (hidden, cos, sin, places, cache, block_table, inner, out)))
+            fused.run(*map(_view, (hidden, cos, sin, slot_mapping, cache, block_table, inner, out)))
             return inner, out
 
         return run

@@ -15,7 +15,7 @@ import psutil
 import torch
 
 from posttrain.core.errors import UserError
-from posttrain.parallel import current_team
+from posttrain.distributed import current_group
 
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
@@ -60,7 +60,7 @@ def free_bytes(device: torch.device) -> int:
     """What the card, the machine or a container's limit leaves for this process, with what it holds now."""
     if device != CPU:
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    neighbours = current_team().on_this_machine
+    neighbours = current_group().on_this_machine
     free = psutil.virtual_memory().available // neighbours + resident_bytes()
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         if Path(limit).is_file() and (text := Path(limit).read_text().strip()).isdigit():

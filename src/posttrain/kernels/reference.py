@@ -84,23 +84,25 @@ def _gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor], gradie
         return [each.float() for each in torch.autograd.grad(function(*leaves), leaves, gradient.double())]
 
 
-def _attention(queries: Tensor, keys: Tensor, values: Tensor, places: Tensor, shape: Attention) -> Tensor:
+def _attention(
+    queries: Tensor, keys: Tensor, values: Tensor, slot_mapping: Tensor, shape: Attention
+) -> Tensor:
     """Keys and values are [key heads, slots, head width]."""
     rows = []
-    for query, (prompt_slot, prompt_length, own_slot, index) in zip(queries, places.tolist(), strict=True):
+    for query, (prompt_slot, prompt_length, own_slot, index) in zip(
+        queries, slot_mapping.tolist(), strict=True
+    ):
         slots = [*range(prompt_slot, prompt_slot + prompt_length), *range(own_slot, own_slot + index + 1)]
         slots = slots[-shape.window :]
-        scores = (
-            query.double().view(len(keys), -1, shape.head_width) @ keys[:, slots].double().mT * shape.scale
-        )
+        scores = query.double().view(len(keys), -1, shape.head_dim) @ keys[:, slots].double().mT * shape.scale
         if shape.soft_cap:
             scores = torch.tanh(scores / shape.soft_cap) * shape.soft_cap
         rows.append((scores.softmax(-1) @ values[:, slots].double()).flatten())
     return torch.stack(rows)
 
 
-def _by_head(rows: Tensor, head_width: int) -> Tensor:
-    return rows.unflatten(1, (-1, head_width)).transpose(0, 1)
+def _by_head(rows: Tensor, head_dim: int) -> Tensor:
+    return rows.unflatten(1, (-1, head_dim)).transpose(0, 1)
 
 
 def _normalize(input: Tensor, weight: Tensor, norm: Norm) -> Tensor:
@@ -166,36 +168,38 @@ class ReferenceBackend:
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
-        places: Tensor,
+        slot_mapping: Tensor,
         shape: Attention,
         cache: Tensor,
         block_table: Tensor | None = None,
     ) -> Tensor:
-        cache = cache[..., : shape.head_width]
+        cache = cache[..., : shape.head_dim]
         physical = torch.arange(cache.shape[2])
         if block_table is not None:
             physical = physical.view(-1, BLOCK)[block_table].flatten()
         for side, rows in zip(cache.unbind(), (keys, values), strict=True):
-            side[:, physical[places[:, 2] + places[:, 3]]] = _by_head(rows, shape.head_width).to(cache.dtype)
-        return _attention(queries, cache[0][:, physical], cache[1][:, physical], places, shape).float()
+            side[:, physical[slot_mapping[:, 2] + slot_mapping[:, 3]]] = _by_head(rows, shape.head_dim).to(
+                cache.dtype
+            )
+        return _attention(queries, cache[0][:, physical], cache[1][:, physical], slot_mapping, shape).float()
 
     def attend_backward(
         self,
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
-        places: Tensor,
+        slot_mapping: Tensor,
         shape: Attention,
         gradient: Tensor,
-        rough: bool = False,
+        low_precision: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        slots = places[:, 2] + places[:, 3]
+        slots = slot_mapping[:, 2] + slot_mapping[:, 3]
         row_of_slot = torch.zeros(round_up(int(slots.max()) + 1), dtype=torch.int64)
         row_of_slot[slots] = torch.arange(len(slots))
 
         def attend(queries: Tensor, *sides: Tensor) -> Tensor:
-            keys, values = (_by_head(side[row_of_slot], shape.head_width) for side in sides)
-            return _attention(queries, keys, values, places, shape)
+            keys, values = (_by_head(side[row_of_slot], shape.head_dim) for side in sides)
+            return _attention(queries, keys, values, slot_mapping, shape)
 
         for_queries, for_keys, for_values = _gradients(attend, (queries, keys, values), gradient)
         return for_queries, for_keys, for_values

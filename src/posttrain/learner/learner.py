@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from posttrain.distributed import RANK_ZERO
 from posttrain.learner.optimizer import Optimizer
 from posttrain.learner.shards import Shards
-from posttrain.models import Example, Network, PackedBatch, Tape, Transcript, split_by_budget
-from posttrain.models.template import packed
-from posttrain.parallel import LEADER
+from posttrain.model import ActivationCache, Example, Network, PackedBatch, Transcript, split_by_budget
+from posttrain.model.template import packed
 from posttrain.quant import Scheme, gradient_of
 
 
@@ -26,7 +26,7 @@ class Learner:
     micro_batch_tokens: int
     shards: Shards = field(default_factory=Shards)
     sampling_scheme: Scheme | None = None
-    _tape: Tape | None = field(default=None, init=False)
+    _activation_cache: ActivationCache | None = field(default=None, init=False)
 
     @torch.no_grad()
     def score(self, examples: Sequence[Example]) -> list[Tensor]:
@@ -37,7 +37,7 @@ class Learner:
         self,
         examples: Sequence[Example],
         loss: Callable[[slice, Tensor], Tensor],
-        kept: tuple[Tape, Sequence[Sequence[int]]] | None = None,
+        kept: tuple[ActivationCache, Sequence[Sequence[int]]] | None = None,
     ) -> None:
         """`loss` gets a run of the examples and their log-probabilities, and returns their part of the total.
 
@@ -46,8 +46,8 @@ class Learner:
         """
         for span in split_by_budget(examples, self.micro_batch_tokens):
             batch = PackedBatch(examples[span], kept[1][span] if kept else None)
-            tape = kept[0] if kept else self._own_tape(len(batch.tokens))
-            loss(span, self.network.logprobs(batch, self.scheme, tape)).backward()
+            activation_cache = kept[0] if kept else self._own_activation_cache(len(batch.tokens))
+            loss(span, self.network.logprobs(batch, self.scheme, activation_cache)).backward()
             self.shards.end_pass()
 
     def imitate(self, transcripts: Sequence[Transcript], tokens: int, *, recompute: bool = False) -> float:
@@ -57,23 +57,25 @@ class Learner:
         """
         total = 0.0
         for batch in packed(transcripts, self.micro_batch_tokens):
-            tape = None if recompute else self._own_tape(len(batch.tokens))
-            total -= float(self.network.backward(batch, self.scheme, -1 / tokens, tape).double().sum())
+            activation_cache = None if recompute else self._own_activation_cache(len(batch.tokens))
+            total -= float(
+                self.network.backward(batch, self.scheme, -1 / tokens, activation_cache).double().sum()
+            )
             self.shards.end_pass()
         return total / tokens
 
     def step(self, lr: float) -> float:
         """Update every process's weights by the sum of their gradients, and return its norm."""
-        team, optimizer = self.shards.team, self.optimizer
+        group, optimizer = self.shards.group, self.optimizer
         self.shards.wait_for_passes()
         gradients = [
             (gradient_of(parameter), optimizer.owners[name])
             for name, parameter in optimizer.parameters.items()
             if parameter not in self.shards.owners
         ]
-        team.reduce(gradients)
+        group.reduce(gradients)
         for gradient, owner in gradients:
-            if owner != team.rank:
+            if owner != group.rank:
                 gradient.zero_()
         norm = optimizer.step(lr)
         if math.isfinite(norm):
@@ -82,9 +84,9 @@ class Learner:
 
     def publish(self) -> None:
         """Give every process the owners' weights: the packed copy of a divided matrix, and the rest whole."""
-        team, parameters = self.shards.team, self.optimizer.parameters
-        team.meet()
-        team.broadcast(
+        group, parameters = self.shards.group, self.optimizer.parameters
+        group.barrier()
+        group.broadcast(
             [
                 (parameter.detach(), self.optimizer.owners[name])
                 for name, parameter in parameters.items()
@@ -104,14 +106,14 @@ class Learner:
     def collect(self) -> Iterator[Tensor]:
         """The values of `state`, each brought to the leader when it is asked for."""
         for name, tensor in self.state().items():
-            yield self.shards.team.send(tensor, self._owner(name), LEADER)
+            yield self.shards.group.send(tensor, self._owner(name), RANK_ZERO)
 
     def distribute(self, values: Iterable[Tensor]) -> None:
         """The inverse of `collect`."""
-        team = self.shards.team
+        group = self.shards.group
         for (name, tensor), value in zip(self.state().items(), values, strict=True):
-            arrived = team.send(value, LEADER, self._owner(name))
-            if self._owner(name) == team.rank:
+            arrived = group.send(value, RANK_ZERO, self._owner(name))
+            if self._owner(name) == group.rank:
                 tensor.copy_(arrived)
         self.publish()
 
@@ -121,7 +123,7 @@ class Learner:
         absent = {
             name: (parameter, parameter.data)
             for name, parameter in self.optimizer.parameters.items()
-            if parameter in self.shards.packed_only and self.optimizer.owners[name] != self.shards.team.rank
+            if parameter in self.shards.packed_only and self.optimizer.owners[name] != self.shards.group.rank
         }
         try:
             for name, (parameter, _) in absent.items():
@@ -134,7 +136,9 @@ class Learner:
     def _owner(self, name_in_state: str) -> int:
         return self.optimizer.owners[name_in_state.partition("/")[2]]
 
-    def _own_tape(self, rows: int) -> Tape:
-        if self._tape is None or self._tape.rows < rows:
-            self._tape = self.network.tape(max(rows, self.micro_batch_tokens), self.scheme)
-        return self._tape
+    def _own_activation_cache(self, rows: int) -> ActivationCache:
+        if self._activation_cache is None or self._activation_cache.rows < rows:
+            self._activation_cache = self.network.activation_cache(
+                max(rows, self.micro_batch_tokens), self.scheme
+            )
+        return self._activation_cache

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from posttrain.distributed import RANK_ZERO, current_group
 from posttrain.kernels import AdamWStep, Backend, memory
-from posttrain.parallel import LEADER, current_team
 from posttrain.quant import gradient_of
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
@@ -33,8 +33,8 @@ class Optimizer:
     """The process that keeps each parameter's state and steps it. Default: the leader."""
 
     def __post_init__(self) -> None:
-        self.owners = dict.fromkeys(self.parameters, LEADER) | dict(self.owners)
-        rank = current_team().rank
+        self.owners = dict.fromkeys(self.parameters, RANK_ZERO) | dict(self.owners)
+        rank = current_group().rank
         self._own = {name: each for name, each in self.parameters.items() if self.owners[name] == rank}
         # As int32, because a pair of bf16 values need not be a float that survives being copied.
         self.state = {
@@ -52,7 +52,7 @@ class Optimizer:
         """Apply and clear the gradients, and return their norm. If that is not finite, only clear them."""
         gradients = {name: gradient_of(parameter) for name, parameter in self._own.items()}
         own_squares = sum(map(self.backend.sum_of_squares, gradients.values()))
-        norm = math.sqrt(sum(current_team().gather(own_squares)))
+        norm = math.sqrt(sum(current_group().gather(own_squares)))
         if not math.isfinite(norm):
             for gradient in gradients.values():
                 gradient.zero_()

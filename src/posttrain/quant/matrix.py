@@ -1,15 +1,87 @@
-"""A linear map on packed weights, which follow their masters."""
+"""Where a matrix's values come from, and where its gradient goes.
+
+A linear map on packed weights, which follow their masters.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
-from posttrain.kernels import Backend, Packed
+from posttrain.kernels import Backend, Packed, memory
 from posttrain.quant.schemes import Scheme
-from posttrain.quant.weights import Weight
+
+AddProduct = Callable[[Tensor, Tensor, Tensor], None]
+"""Given (left, right, total), does `total += left.T @ right`."""
+
+
+def gradient_of(parameter: Tensor) -> Tensor:
+    if parameter.grad is None:
+        parameter.grad = memory.zeros(*parameter.shape, device=parameter.device)
+    return parameter.grad
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """LoRA's `scale * b @ a`, with a as [experts, rank, inputs] and b as [experts, outputs, rank]."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+@dataclass(eq=False)
+class Weight:
+    """A parameter of the model, seen as [experts, outputs, inputs], with its adapter if it has one."""
+
+    parameter: Tensor
+    bias: Tensor | None = None
+    transposed: bool = False
+    adapter: LowRank | None = None
+    observer: Callable[[int, Tensor, Tensor], None] | None = None
+    """Is shown the two factors of each gradient: (expert, gradient of the output, input)."""
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._by_expert(self.parameter).shape
+
+    @property
+    def version(self) -> int:
+        """Grows whenever the values are changed in place."""
+        own = self.parameter._version + (0 if self.bias is None else self.bias._version)
+        return own + (self.adapter.a._version + self.adapter.b._version if self.adapter else 0)
+
+    def values(self, expert: int) -> Tensor:
+        """In fp32. An adapter is merged afresh each time, so the base never drifts."""
+        base = self._by_expert(self.parameter.detach())[expert].float()
+        if self.adapter is None:
+            return base
+        a, b = self.adapter.a.detach()[expert], self.adapter.b.detach()[expert]
+        return torch.addmm(base, b, a, alpha=self.adapter.scale)
+
+    def add_gradient(self, expert: int, gradient: Tensor, input: Tensor, add_product: AddProduct) -> None:
+        if self.observer:
+            self.observer(expert, gradient, input)
+        if self.adapter:
+            a, b, scale = self.adapter.a, self.adapter.b, self.adapter.scale
+            gradient_of(a)[expert].addmm_((gradient @ b[expert]).T, input, alpha=scale)
+            gradient_of(b)[expert].addmm_(gradient.T, input @ a[expert].T, alpha=scale)
+        if self.parameter.requires_grad:
+            total = gradient_of(self.parameter).view(-1, *self.parameter.shape[-2:])[expert]
+            if self.transposed:
+                add_product(input, gradient, total)
+            else:
+                add_product(gradient, input, total)
+        if self.bias is not None and self.bias.requires_grad:
+            gradient_of(self.bias).add_(gradient.sum(0))
+
+    def _by_expert(self, tensor: Tensor) -> Tensor:
+        oriented = tensor.mT if self.transposed else tensor
+        return oriented if oriented.dim() == 3 else oriented[None]
+
 
 Role = Literal["body", "head", "router"]
 
@@ -66,14 +138,14 @@ class Matrix:
         if not scheme.on_masters and self._versions.get(self.bits(scheme)) != self._version():
             self.repack(scheme)
 
-    def repack(self, scheme: Scheme, disturb: Callable[[Tensor], Tensor] | None = None) -> None:
-        """With `disturb`, the copy holds disturbed values until the next repack. The masters do not."""
+    def repack(self, scheme: Scheme, perturb: Callable[[Tensor], Tensor] | None = None) -> None:
+        """With `perturb`, the copy holds disturbed values until the next repack. The masters do not."""
         bits = self.bits(scheme)
         if bits not in self._packed:
             self._packed[bits] = self.backend.allocate(self.experts, sum(self.widths), self.inputs, bits)
         for expert in range(self.experts if self.has_masters else 0):
             parts = [weight.values(expert) for weight in self.weights]
-            self.backend.pack([*map(disturb, parts)] if disturb else parts, self._packed[bits], expert)
+            self.backend.pack([*map(perturb, parts)] if perturb else parts, self._packed[bits], expert)
         if self.shard:
             self.shard.share(self._packed[bits])
         if self.bias is not None:

@@ -3,11 +3,12 @@
 import logging
 from dataclasses import dataclass, replace
 
+from posttrain.config import TaskSettings
+from posttrain.distributed import current_group
 from posttrain.kernels import backend, round_up
-from posttrain.models import ModelSize
-from posttrain.parallel import current_team
+from posttrain.model import ModelSize
 from posttrain.quant import FULL_PRECISION, SCHEMES, Scheme
-from posttrain.settings import RLSettings, TaskSettings
+from posttrain.train.settings import RLSettings
 from posttrain.training import memory
 from posttrain.training.memory import GB, free_bytes
 
@@ -55,7 +56,7 @@ def for_training(size: ModelSize, settings: RLSettings, longest_prompt: int) -> 
     kept_row = memory.kept_row(size, learner)
     prompt, response = round_up(longest_prompt), round_up(settings.max_new_tokens)
     group_rows = longest_prompt + settings.group_size * (settings.max_new_tokens - 1)
-    prompts = -(-settings.prompts_per_step // current_team().size)
+    prompts = -(-settings.prompts_per_step // current_group().size)
     step_rows = prompts * group_rows * (1 + (settings.redraws or 0))
     sequences = min(backend().sizes.sequences, prompts * settings.group_size)
     samples = settings.prompts_per_step * settings.group_size * (1 + (settings.redraws or 0))
@@ -71,14 +72,14 @@ def for_training(size: ModelSize, settings: RLSettings, longest_prompt: int) -> 
     def rows_at_once(micro_batch: int) -> int:
         return max(min(micro_batch, step_rows), longest_prompt + settings.max_new_tokens)
 
-    def own_tape(micro_batch: int) -> float:
-        return memory.learner_tape(size, learner, rows_at_once(micro_batch), micro_batch)
+    def own_activations(micro_batch: int) -> float:
+        return memory.learner_activations(size, learner, rows_at_once(micro_batch), micro_batch)
 
     def least(micro_batch: int) -> float:
         learning = memory.learning_pass(size, learner, rows_at_once(micro_batch))
         sampling = _sampling_pass(size, settings, longest_prompt, prompts)
         # The kernels keep the head's backward operand for the next step, so it is there while sampling.
-        return fixed + own_tape(micro_batch) + max(learning, sampling + 2 * size.head)
+        return fixed + own_activations(micro_batch) + max(learning, sampling + 2 * size.head)
 
     choices = memory.micro_batches(settings.micro_batch_tokens)
     budget = memory.require(max(least(choices[-1]), loading), settings.memory_gb, _advice(settings))
@@ -98,7 +99,7 @@ def for_training(size: ModelSize, settings: RLSettings, longest_prompt: int) -> 
         kept_rows = int(min(step_rows, spare / kept_row))
         spare -= kept_rows * kept_row
         if kept_rows == step_rows:  # the learner then never writes a tape of its own
-            spare += own_tape(micro_batch)
+            spare += own_activations(micro_batch)
     peak = max(budget - spare, loading) + memory.surplus()
     if peak > free_bytes():
         logger.warning("This run may take %.1f GB, and only %.1f GB is free.", peak / GB, free_bytes() / GB)
@@ -116,7 +117,7 @@ def _sampling_pass(size: ModelSize, settings: RLSettings, longest_prompt: int, p
 
 def _weights(size: ModelSize, settings: RLSettings) -> float:
     sampler, learner = SCHEMES[settings.quant], learner_scheme(settings)
-    total = memory.trained_weights(size, settings, learner, current_team().size)
+    total = memory.trained_weights(size, settings, learner, current_group().size)
     total += memory.packed(size, sampler)
     total += memory.packed(size, learner) if learner.weight_bits != sampler.weight_bits else 0
     if settings.kl:  # the reference model is packed in the first update, when all the rest is there

@@ -9,8 +9,8 @@ from typing import Any
 
 from posttrain.core import progress
 from posttrain.core.statistics import Interval, mean_interval, with_interval
-from posttrain.core.words import counted
-from posttrain.models import split_by_budget
+from posttrain.core.text import counted
+from posttrain.model import split_by_budget
 from posttrain.reinforce import health
 from posttrain.reinforce.job import Job
 from posttrain.reinforce.samples import Sample
@@ -65,8 +65,8 @@ class _Trial(Trainer):
         """Seconds a token, for one micro-batch of a step that had nothing to learn from."""
         rollouts = [sample.rollout for sample in samples]
         span = next(split_by_budget(rollouts, self.learner.micro_batch_tokens))
-        rows, start = [sample.tape_rows or [] for sample in samples[span]], perf_counter()
-        kept = (self._tape, rows) if self._tape and all(rows) else None
+        rows, start = [sample.activation_rows or [] for sample in samples[span]], perf_counter()
+        kept = (self._activation_cache, rows) if self._activation_cache and all(rows) else None
         self.learner.backward(rollouts[span], lambda _, logprobs: logprobs.sum(), kept)
         self.learner.step(lr=0)
         return (perf_counter() - start) / sum(len(rollout.token_ids) for rollout in rollouts[span])

@@ -16,7 +16,7 @@ from posttrain.core.statistics import (
     shown_reward,
     with_interval,
 )
-from posttrain.core.words import counted
+from posttrain.core.text import counted
 from posttrain.reinforce.benchmarks import Benchmark, mean_of
 
 if TYPE_CHECKING:

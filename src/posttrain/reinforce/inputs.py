@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Self
 
+from posttrain.config import TaskSettings
 from posttrain.data import Dataset, Problem, Problems, Reading
 from posttrain.rewards import Reward, load_reward
-from posttrain.settings import RLSettings, TaskSettings
 from posttrain.tables import Split
+from posttrain.train.settings import RLSettings
 
 
 @dataclass(frozen=True)

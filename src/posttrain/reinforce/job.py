@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from posttrain.core.settings import with_defaults
-from posttrain.models import ModelSize, ModelSource
+from posttrain.config.base import with_defaults
+from posttrain.model import ModelSize, ModelSource
 from posttrain.reinforce import budget
 from posttrain.reinforce.inputs import Inputs
 from posttrain.reinforce.task import Task
 from posttrain.rewards import Reward
-from posttrain.settings import RLSettings
+from posttrain.runs.prompting import stored_settings
+from posttrain.train.settings import RLSettings
 from posttrain.training.learning import shared_defaults
 from posttrain.training.overlap import warn_of_overlap
-from posttrain.training.prompting import stored_settings
 
 LEARNING_RATE = 3e-6
 LORA_LEARNING_RATE_FACTOR = 10
@@ -35,8 +35,8 @@ class Job:
         data, eval_data = inputs.data, inputs.eval_data
         settings = with_defaults(settings, _defaults(settings, data.reader.layout.defaults))
         source = ModelSource.of(settings)
-        train = Task.of(data, source.tokens, settings)
-        held_out = Task.of(eval_data, source.tokens, settings) if eval_data else None
+        train = Task.of(data, source.tokenizer, settings)
+        held_out = Task.of(eval_data, source.tokenizer, settings) if eval_data else None
         if held_out:
             warn_of_overlap(_prompts(train), _prompts(held_out), "problems")
         longest = max(each.longest_prompt for each in (train, held_out) if each)

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, Self
 
 from posttrain.core.statistics import CONFIDENCE, Interval, paired_interval, shown_reward
-from posttrain.core.words import counted
+from posttrain.core.text import counted
 from posttrain.reinforce.evaluation import RewardChange, grader_of
 from posttrain.reinforce.health import WINDOW
 from posttrain.reinforce.trainer import Trainer

@@ -7,17 +7,17 @@ from dataclasses import replace
 from functools import partial
 
 from posttrain.core import progress
-from posttrain.core.paths import expanded
+from posttrain.core.files import expanded
 from posttrain.core.statistics import shown_reward
-from posttrain.core.words import counted
-from posttrain.parallel import current_team
+from posttrain.core.text import counted
+from posttrain.distributed import current_group
 from posttrain.reinforce import health
 from posttrain.reinforce.evaluation import RewardChange
 from posttrain.reinforce.job import Job
 from posttrain.reinforce.result import RLResult
 from posttrain.reinforce.trainer import Trainer
 from posttrain.runs import RunFolder
-from posttrain.runs.logs import StepLog
+from posttrain.runs.output import StepLog
 from posttrain.training import loop, memory
 from posttrain.training.journal import Journal, Metrics
 from posttrain.training.upgrade import first_release_digests
@@ -45,7 +45,7 @@ def run_in(out: str, job: Job) -> RLResult:
     with ExitStack() as stack:
         if job.reward:
             stack.callback(job.reward.close)
-            if failed := current_team().on_leader(lambda: _failed_reward(out, job)):
+            if failed := current_group().on_rank_zero(lambda: _failed_reward(out, job)):
                 # Opened as the run that it was, so that all else is seen to be the same.
                 with open_run(job.fingerprints | {"--reward": failed}) as run:
                     run.folder.do(lambda folder: _accept_mended_reward(folder, job))
@@ -94,7 +94,7 @@ def _load(job: Job, run: Journal) -> Trainer:
         f"{policy.network.size / 1e6:,.1f}M parameters at {policy.quant} on {policy.backend}, "
         f"{counted(len(job.train.rows), 'problem')}, at most about {memory.described(job.plan.peak_bytes)}."
     )
-    if (processes := current_team().size) > job.settings.prompts_per_step:
+    if (processes := current_group().size) > job.settings.prompts_per_step:
         logger.warning("Some of the %d processes will be idle. Raise --prompts-per-step.", processes)
     return trainer
 

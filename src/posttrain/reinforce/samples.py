@@ -9,9 +9,10 @@ from typing import Any
 
 from posttrain.core import progress
 from posttrain.core.errors import UserError
+from posttrain.evaluation import error_tokens
 from posttrain.reinforce.task import Item, as_plain_text
 from posttrain.rewards import Attempt, Grade, Reward, Scores
-from posttrain.rollout import ActivationAllocator, Rollout, Sampler, SamplingParams, error_tokens
+from posttrain.sampler import ActivationAllocator, Rollout, Sampler, SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class Sample:
     decode: Callable[[Sequence[int]], str]
     reward: float | None = None
     advantage: float = 0.0
-    tape_rows: list[int] | None = None
+    activation_rows: list[int] | None = None
     rewards: dict[str, float | None] = field(default_factory=dict)
     """What each of the user's functions gave, before its weight."""
 
@@ -91,7 +92,13 @@ def draw(
         sequences = sampler.generate([item.prompt_ids for item in items], sampling, allocator, task.advance)
     owners = [item for item in items for _ in range(sampling.n)]
     return [
-        Sample(item, rollout, item.grade(rollout.text), sampler.tokens.decode, tape_rows=each.activation_rows)
+        Sample(
+            item,
+            rollout,
+            item.grade(rollout.text),
+            sampler.tokenizer.decode,
+            activation_rows=each.activation_rows,
+        )
         for item, each, rollout in zip(owners, sequences, map(sampler.rollout, sequences), strict=True)
     ]
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from posttrain.parallel import current_team
+from posttrain.distributed import current_group
 from posttrain.reinforce import samples
 from posttrain.reinforce.samples import Sample
 from posttrain.reinforce.task import Item
 from posttrain.rewards import Attempt, Reward, Scores
 from posttrain.rewards.worker import GaveUp
-from posttrain.rollout import ActivationAllocator, Sampler, SamplingParams
+from posttrain.sampler import ActivationAllocator, Sampler, SamplingParams
 
 _ROWS_SEARCHED_FOR_COLUMNS = 500
 
@@ -32,19 +32,19 @@ def draw(
     allocator: ActivationAllocator | None = None,
 ) -> list[Sample]:
     """The same samples, in the same order, whatever the number of processes."""
-    team = current_team()
+    group = current_group()
     # A prompt's copies stay together, as its random streams are told apart by counting them.
     copies = Counter(tuple(item.prompt_ids) for item in items)
-    rank_of = dict(zip(copies, team.deal(list(copies.values())), strict=True))
+    rank_of = dict(zip(copies, group.partition(list(copies.values())), strict=True))
     ranks = [rank_of[tuple(item.prompt_ids)] for item in items]
 
-    share = team.share(items, ranks)
+    share = group.share(items, ranks)
     drawn = samples.draw(sampler, share, sampling, allocator) if share else []
     slots = [(item, rank) for item, rank in zip(items, ranks, strict=True) for _ in range(sampling.n)]
-    everyones = team.merge([(each.rollout, each.grade) for each in drawn], [rank for _, rank in slots])
+    everyones = group.merge([(each.rollout, each.grade) for each in drawn], [rank for _, rank in slots])
     mine = iter(drawn)
     return [
-        next(mine) if rank == team.rank else _Foreign(item, *result, sampler.tokens.decode)
+        next(mine) if rank == group.rank else _Foreign(item, *result, sampler.tokenizer.decode)
         for (item, rank), result in zip(slots, everyones, strict=True)
     ]
 
@@ -71,15 +71,15 @@ class _SharedReward:
     released_digest: str | None
 
     def __call__(self, attempts: Sequence[Attempt], step: int, max_steps: int, **state: Any) -> Scores:
-        team = current_team()
-        ranks = [at // self.group_size % team.size for at in range(len(attempts))]
-        state |= {"is_world_process_zero": team.leads}
+        group = current_group()
+        ranks = [at // self.group_size % group.size for at in range(len(attempts))]
+        state |= {"is_world_process_zero": group.is_rank_zero}
         try:
-            mine = self.function(team.share(attempts, ranks), step, max_steps, **state)
+            mine = self.function(group.share(attempts, ranks), step, max_steps, **state)
         except GaveUp:
             mine = None
-        shares = [share for share in team.gather(mine) if share]
-        if len(shares) < team.size:
+        shares = [share for share in group.gather(mine) if share]
+        if len(shares) < group.size:
             raise GaveUp
 
         def in_order(by_rank: Sequence[Sequence[float | None]]) -> list[float | None]:

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Self
 
 from posttrain import rewards
+from posttrain.config import TaskSettings
 from posttrain.data import Dataset, Problem, Rejected, Tokenized, UnusableRow
-from posttrain.data.messages import as_messages, pictures_in, text_of
-from posttrain.models import Prompt, Template, Tokens
-from posttrain.rollout import SamplingParams
-from posttrain.settings import TaskSettings
+from posttrain.data.messages import as_messages, images_in, text_of
+from posttrain.model import Prompt, Template, Tokenizer
+from posttrain.sampler import SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +41,8 @@ class Task:
     template: Template
 
     @classmethod
-    def of(cls, data: Dataset[Problem], tokens: Tokens, settings: TaskSettings) -> Self:
-        template = Template.of(tokens, vars(settings))
+    def of(cls, data: Dataset[Problem], tokenizer: Tokenizer, settings: TaskSettings) -> Self:
+        template = Template.of(tokenizer, vars(settings))
         rows = Tokenized(data, partial(_item, template, settings), columns_are_used=bool(settings.reward))
         wrapped = any(
             isinstance(each.problem.prompt, str) != isinstance(each.prompt, str) for each in rows.first
@@ -83,7 +83,7 @@ def _item(template: Template, settings: TaskSettings, problem: Problem) -> tuple
     )
     if settings.max_prompt_tokens and encoded.length > settings.max_prompt_tokens:
         raise UnusableRow("a prompt over --max-prompt-tokens")
-    template.tokens.require_room(encoded.length, settings.max_new_tokens, _LEAVE_OUT)
+    template.tokenizer.require_room(encoded.length, settings.max_new_tokens, _LEAVE_OUT)
     as_text = settings.reward_input == "text" and isinstance(problem.prompt, str)
     item = Item(
         problem,
@@ -105,11 +105,11 @@ def _match(chosen: str, problem: Problem) -> str:
         return chosen
     if problem.choices:
         return "choice"
-    return "exact" if pictures_in(as_messages(problem.prompt)) else "math"
+    return "exact" if images_in(as_messages(problem.prompt)) else "math"
 
 
-def sampling(settings: TaskSettings, tokens: Tokens, n: int, *seed: int) -> SamplingParams:
-    ends = frozenset() if settings.ignore_eos else tokens.stop_ids
+def sampling(settings: TaskSettings, tokenizer: Tokenizer, n: int, *seed: int) -> SamplingParams:
+    ends = frozenset() if settings.ignore_eos else tokenizer.stop_ids
     shape = settings.temperature, settings.top_p, settings.top_k
     return SamplingParams(n, settings.max_new_tokens, *shape, settings.stop, ends, (settings.seed, *seed))
 

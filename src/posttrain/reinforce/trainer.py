@@ -10,8 +10,9 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from posttrain.core.statistics import known_mean
+from posttrain.evaluation import error_tokens
 from posttrain.learner import Shards
-from posttrain.models import Network
+from posttrain.model import Network
 from posttrain.objectives.advantages import length_penalty
 from posttrain.policy import Policy
 from posttrain.reinforce import budget, shared, task
@@ -20,8 +21,8 @@ from posttrain.reinforce.job import Job
 from posttrain.reinforce.order import Order
 from posttrain.reinforce.samples import Sample
 from posttrain.reinforce.update import Updater, objective_for
-from posttrain.rollout import ActivationAllocator, error_tokens
 from posttrain.runs import Checkpoint
+from posttrain.sampler import ActivationAllocator
 from posttrain.training.journal import Metrics
 from posttrain.training.learning import learner_for, lora_for
 
@@ -46,16 +47,20 @@ class Trainer:
         self.counters = Counters()
         network, scheme = self.policy.network, budget.learner_scheme(settings)
         self.learner = learner_for(self.policy, scheme, shards, settings, job.plan.micro_batch_tokens)
-        exact = all(shards.team.gather(self.policy.exact))
+        exact = all(shards.group.gather(self.policy.exact))
         aligned = exact and scheme.weight_bits == self.policy.scheme.weight_bits
         reference = (
-            Network(job.source.load(as_saved=True), frozen=True, gallery=self.policy.tokens.gallery)
+            Network(
+                job.source.load(as_saved=True), frozen=True, image_store=self.policy.tokenizer.image_store
+            )
             if settings.kl
             else None
         )
         self._updater = Updater(self.learner, settings, reference, aligned)
         self._sampler = replace(self.policy.sampler, cache_slots=job.plan.cache_slots)
-        self._tape = network.tape(job.plan.kept_rows, scheme) if job.plan.kept_rows else None
+        self._activation_cache = (
+            network.activation_cache(job.plan.kept_rows, scheme) if job.plan.kept_rows else None
+        )
         self._order = Order(job.train.rows, settings.seed, settings.shuffle)
         self.judge = shared.judge(job.reward, settings.group_size, settings.steps, job.train.items)
         self._held_out_judge = shared.judge(
@@ -68,7 +73,11 @@ class Trainer:
 
     def step(self) -> tuple[Metrics, list[Sample]]:
         step, start = self.counters.step + 1, perf_counter()
-        allocator = ActivationAllocator(self._tape) if self._tape and self._updater.aligned else None
+        allocator = (
+            ActivationAllocator(self._activation_cache)
+            if self._activation_cache and self._updater.aligned
+            else None
+        )
         groups, logged = self._draw_groups(step, allocator)
         sampled = perf_counter()
 
@@ -77,7 +86,7 @@ class Trainer:
             self._set_advantages(group)
         lr = (self.settings.lr or 0) * min(1, step / (self.settings.warmup_steps or 1))
         updated = self._updater.update(
-            _flat(chosen or groups), allocator.tape if allocator else None, step, lr
+            _flat(chosen or groups), allocator.activation_cache if allocator else None, step, lr
         )
         end = perf_counter()
 
@@ -101,7 +110,7 @@ class Trainer:
     def evaluate(self) -> Metrics:
         """Greedily, with the quantized policy that is being trained."""
         assert self.job.held_out
-        greedy = replace(task.sampling(self.settings, self.policy.tokens, n=1), temperature=0)
+        greedy = replace(task.sampling(self.settings, self.policy.tokenizer, n=1), temperature=0)
         answers = shared.draw(self._sampler, self.job.held_out.items, greedy)
         counters = self.counters
         self._held_out_judge.reward_held_out(answers, 1, counters.step, **self._progress())
@@ -150,7 +159,7 @@ class Trainer:
             missing = settings.prompts_per_step - sum(map(_has_signal, groups))
             if not missing:
                 break
-            sampling = task.sampling(settings, self.policy.tokens, size, step, attempt)
+            sampling = task.sampling(settings, self.policy.tokenizer, size, step, attempt)
             items = self._order.take(counters.prompts_seen + len(groups), missing)
             drawn = shared.draw(self._sampler, items, sampling, allocator)
             logged = self.judge.reward(drawn, counters.step, **self._progress()) | logged

@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from posttrain.distributed import current_group
 from posttrain.learner import Learner
-from posttrain.models import Network, Tape
+from posttrain.model import ActivationCache, Network
 from posttrain.objectives import OBJECTIVES, Objective, Responses, Totals, mismatch
 from posttrain.objectives.clips import Band, Ppo
 from posttrain.objectives.ratios import CORRECTIONS
-from posttrain.parallel import current_team
 from posttrain.reinforce.samples import Sample
 from posttrain.reinforce.shared import own
-from posttrain.rollout import Rollout
-from posttrain.settings import RLSettings
+from posttrain.sampler import Rollout
+from posttrain.train.settings import RLSettings
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def _sampled(samples: Sequence[Sample]) -> Tensor:
 
 
 def _everyones(values: list[float]) -> list[float]:
-    return [value for part in current_team().gather(values) for value in part]
+    return [value for part in current_group().gather(values) for value in part]
 
 
 @dataclass
@@ -67,7 +67,9 @@ class Updater:
     """What the learner itself computed at the sampling weights."""
     _figures: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
-    def update(self, samples: Sequence[Sample], tape: Tape | None, step: int, lr: float) -> dict[str, Any]:
+    def update(
+        self, samples: Sequence[Sample], activation_cache: ActivationCache | None, step: int, lr: float
+    ) -> dict[str, Any]:
         """Every process is given all the samples, for the totals, and learns from its own."""
         self._old, self._figures = {}, defaultdict(list)
         minibatches = self._minibatches(samples)
@@ -76,13 +78,13 @@ class Updater:
         first, mine = own(minibatches[0][0] if minibatches else []), own(samples)
         if not self.aligned:
             self._recompute(own(trained)[len(first) :])
-        if mine and all(sample.tape_rows for sample in first):  # the mismatch must stay a measurement
+        if mine and all(sample.activation_rows for sample in first):  # the mismatch must stay a measurement
             self._recompute([mine[step % len(mine)]])
 
         norms = []
         for number, (useful, totals) in enumerate(minibatches):
-            kept = [sample for sample in useful if sample.tape_rows and number == 0]
-            self._backward(kept, objective, totals, tape, at_sampling_weights=True)
+            kept = [sample for sample in useful if sample.activation_rows and number == 0]
+            self._backward(kept, objective, totals, activation_cache, at_sampling_weights=True)
             computed = [sample for sample in own(useful) if sample not in kept]
             self._backward(computed, objective, totals, None, at_sampling_weights=number == 0)
             norms.append(self.learner.step(lr))
@@ -113,10 +115,10 @@ class Updater:
 
     def _measure_noise(self, samples: Sequence[Sample], lr: float) -> float:
         """A random step teaches nothing, so what it does to the log-ratios is their noise floor."""
-        team, rollouts = current_team(), _rollouts(own(samples))
+        group, rollouts = current_group(), _rollouts(own(samples))
         before = self.learner.score(rollouts)
-        team.meet()
-        with self.learner.network.disturbed(self.learner.scheme, lr):
+        group.barrier()
+        with self.learner.network.perturbed(self.learner.scheme, lr):
             after = self.learner.score(rollouts)
         squares = [float((new - old).sum()) ** 2 / len(old) for old, new in zip(before, after, strict=True)]
         return math.sqrt(fmean(_everyones(squares)))
@@ -129,13 +131,13 @@ class Updater:
         samples: list[Sample],
         objective: Objective,
         totals: Totals,
-        tape: Tape | None,
+        activation_cache: ActivationCache | None,
         at_sampling_weights: bool,
     ) -> None:
         def loss(span: slice, logprobs: Tensor) -> Tensor:
             part = samples[span]
             lengths, sampled = [len(sample.rollout.token_ids) for sample in part], _sampled(part)
-            if tape:
+            if activation_cache:
                 logprobs = sampled + logprobs
             elif at_sampling_weights:
                 self._old.update(zip(part, logprobs.detach().split(lengths), strict=True))
@@ -155,7 +157,9 @@ class Updater:
             return result.value
 
         self.learner.backward(
-            _rollouts(samples), loss, (tape, [s.tape_rows or [] for s in samples]) if tape else None
+            _rollouts(samples),
+            loss,
+            (activation_cache, [s.activation_rows or [] for s in samples]) if activation_cache else None,
         )
 
     @torch.no_grad()
@@ -187,7 +191,7 @@ class Updater:
 
     def _summary(self, trained: Sequence[Sample], norms: Sequence[float]) -> dict[str, Any]:
         figures = defaultdict(list, grad_norm=[norm for norm in norms if math.isfinite(norm)])
-        for part in current_team().gather(self._figures):
+        for part in current_group().gather(self._figures):
             for name, values in part.items():
                 figures[name] += values
 

@@ -17,7 +17,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Tile:
+class Stat:
     label: str
     value: str
     detail: str

@@ -10,9 +10,8 @@ from posttrain.reporting.blocks import Block, Charts, Finding, Remarks, Section,
 from posttrain.reporting.charts import LARGE, chart
 from posttrain.scaling import plot
 from posttrain.scaling.forecasting import Forecaster
-from posttrain.scaling.quantities import shown
+from posttrain.scaling.quantities import shown, span
 from posttrain.scaling.result import Fit
-from posttrain.scaling.text import span
 
 
 def section(name: str, fit: Fit) -> Section:

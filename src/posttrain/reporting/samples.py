@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from posttrain.core.words import counted
-from posttrain.reporting.logs import SampleLine, lines_of
-from posttrain.reporting.runs import Run
+from posttrain.core.text import counted
+from posttrain.reporting.runs import Run, SampleLine, lines_of
 
 
 @dataclass(frozen=True)

@@ -8,21 +8,20 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from posttrain.core.statistics import Estimate
-from posttrain.core.words import counted
-from posttrain.quality import curves
-from posttrain.quality.comparison import Comparison, ScoredSet
-from posttrain.quality.fields import ATTENTION, FIELDS, SPECTRAL
-from posttrain.quality.store import Scores
+from posttrain.core.text import counted
 from posttrain.reporting.blocks import Block, Charts, Finding, Pen, Remarks, Section, Table, cell
 from posttrain.reporting.charts import SMALL, chart, pens_for
 from posttrain.reporting.outcomes import difference, is_clear
+from posttrain.selection import comparison
+from posttrain.selection.comparison import Comparison, ScoredSet
+from posttrain.selection.store import ATTENTION, FIELDS, SPECTRAL, StoredScores
 
 _LENGTH = "response_tokens"
 _HEADLINE_FIELDS = ("effective_rank", *FIELDS, _LENGTH)
 """The conclusion is about the first of these that every set has."""
 
 
-def section(scores: Mapping[str, Scores]) -> Section:
+def section(scores: Mapping[str, StoredScores]) -> Section:
     sets = dict(zip(scores, Comparison.of(list(scores.values())).sets, strict=True))
     fields = [
         field
@@ -94,7 +93,7 @@ def _layer_charts(sets: Mapping[str, ScoredSet]) -> Charts:
 def _draw_layers(
     sets: Sequence[ScoredSet], pens: Sequence[Pen], projection: str, measure: str, axes: Axes
 ) -> None:
-    lines = curves.draw_panel(axes, [each.layers for each in sets], projection, measure)
+    lines = comparison.draw_panel(axes, [each.layers for each in sets], projection, measure)
     for line, pen in zip(lines, pens, strict=True):
         line.set(color=pen.colour, linestyle=pen.dashes, linewidth=1.3)
     axes.set_xticks([0, 0.5, 1], ["first", "layer", "last"])

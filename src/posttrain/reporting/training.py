@@ -4,26 +4,26 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from posttrain.core.statistics import Estimate
-from posttrain.core.words import counted
+from posttrain.core.text import counted
 from posttrain.reinforce import health
-from posttrain.reporting.blocks import Bar, Bars, Block, Chart, Finding, Remarks, Section, Table, Tile, cell
-from posttrain.reporting.curves import Overlay
+from posttrain.reporting.blocks import Bar, Bars, Block, Chart, Finding, Remarks, Section, Stat, Table, cell
+from posttrain.reporting.charts import Overlay
 from posttrain.reporting.outcomes import ACCURACY, HELD_OUT_LOSS, HELD_OUT_REWARD, Measure, Outcome
 from posttrain.reporting.runs import Run
 
 _READ_BY_HEALTH = {"equal_groups", "cut_off", "error_token_rate", "entropy"}
 
 
-def tiles(run: Run, outcome: Outcome) -> list[Tile]:
+def tiles(run: Run, outcome: Outcome) -> list[Stat]:
     measure, seconds = outcome.measure, run.total("seconds")
     start = f"from {measure.shown(outcome.before.value)}" if outcome.before else f"at step {outcome.step:,}"
-    found = [Tile(measure.name.capitalize(), measure.shown(outcome.after.value), start)]
+    found = [Stat(measure.name.capitalize(), measure.shown(outcome.after.value), start)]
     if mismatch := run.series("mismatch_max"):
         tokens = counted(round(run.total("mismatch_tokens")), "recomputed token")
-        found.append(Tile("Largest mismatch", f"{max(mismatch.values()):.2g}", f"over {tokens}"))
+        found.append(Stat("Largest mismatch", f"{max(mismatch.values()):.2g}", f"over {tokens}"))
     if rate := _tokens_a_second(run):
-        found.append(Tile("Sampling" if run.is_rl else "Training", f"{rate:,.0f}", "tokens a second"))
-    return [*found, Tile("Time in steps", _clock(seconds), counted(run.step, "step"))]
+        found.append(Stat("Sampling" if run.is_rl else "Training", f"{rate:,.0f}", "tokens a second"))
+    return [*found, Stat("Time in steps", _clock(seconds), counted(run.step, "step"))]
 
 
 def learning(overlay: Overlay, outcomes: Mapping[str, Outcome]) -> Section:

@@ -1,10 +1,9 @@
 """Scoring responses: the built-in grader, and users' own TRL-style or verl-style functions."""
 
-from posttrain.rewards.gold import gold_answer
-from posttrain.rewards.grader import Grade, grade
-from posttrain.rewards.loading import load_reward
-from posttrain.rewards.reward import Attempt, Reward, Scores
-from posttrain.rewards.words import normalised
+from posttrain.rewards.grader import Grade, gold_answer, grade
+from posttrain.rewards.matching import normalised
+from posttrain.rewards.reward import Reward, Scores, load_reward
+from posttrain.rewards.styles import Attempt
 
 __all__ = [
     "Attempt",

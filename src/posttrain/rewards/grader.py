@@ -1,24 +1,71 @@
-"""Whether a response's final answer is the gold one: the grader behind `grade`, `eval` and `rl`."""
+"""The final answer of a gold answer, which may be a worked solution.
+
+Whether a response's final answer is the gold one: the grader behind `grade`, `eval` and `rl`.
+"""
 
 import logging
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
 from posttrain.core.errors import UserError
-from posttrain.rewards import compare, sentences
-from posttrain.rewards.extract import after_thinking, extract
-from posttrain.rewards.gold import final_answers, gold_answer
-from posttrain.rewards.literals import BRACKETED, literal_kind
-from posttrain.rewards.notation import tidy, trim
+from posttrain.rewards import matching
+from posttrain.rewards.extract import (
+    FORMULAS,
+    PHRASES,
+    SentenceReader,
+    after_thinking,
+    extract,
+    standing_boxes,
+)
+from posttrain.rewards.matching import BRACKETED, literal_kind, normalised
+from posttrain.rewards.notation import ANSWER_IS, composed, standardised, tidy, trim
+from posttrain.rewards.numbers import MAX_ANSWER_CHARACTERS
 from posttrain.rewards.options import Options, letter_in
-from posttrain.rewards.plain import MAX_ANSWER_CHARACTERS
-from posttrain.rewards.scripts import standardised
 from posttrain.rewards.structured import find_json, json_value, unfenced
-from posttrain.rewards.words import normalised
 
 logger = logging.getLogger(__name__)
+
+
+_STATED = re.compile(
+    rf"(?:\banswer is\b:?|^(?:final )?answer:|^A:|答案：|答え：|(?:{ANSWER_IS})[:：]?)", re.I | re.M
+)
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.S)
+
+
+def gold_answer(answer: str | int | float | None, match: str = "auto") -> str:
+    """The final answer to show and count; empty if there is none. For `choice`, it is a letter."""
+    final = ", ".join(final_answers(answer))
+    tidied = trim(tidy(standardised(final)))
+    if match == "choice":
+        return letter_in(tidied) or ""
+    return final if tidied or match == "exact" else ""
+
+
+def final_answers(gold: str | int | float | None) -> list[str]:
+    """The gold answer without the working around it. A solution that boxes several answers has them all."""
+    if gold is None or (isinstance(gold, float) and math.isnan(gold)):
+        return []
+    answer = str(gold).strip()
+    if json_value(answer) is not None:
+        return [answer]
+    answer = after_thinking(answer) or answer
+    answer = (_TAGGED.findall(answer) or [answer])[-1].strip()
+    if answer.endswith("```") and json_value(fenced := unfenced(composed(answer))) is not None:
+        return [fenced]
+    last_line = answer.rpartition("\n")[2]
+    if "####" in last_line:
+        answer = last_line.rpartition("####")[2]
+    if boxed := standing_boxes(answer):
+        return boxed
+    if "####" in answer:
+        answer = answer.rpartition("####")[2].strip().partition("\n")[0]
+    elif _STATED.search(last_line):
+        answer = _STATED.split(answer)[-1].rstrip(".。। ").removesuffix("です")
+    return [answer.strip()]
+
 
 _MATCHES = ("auto", "math", "exact", "choice")
 _LETTER = re.compile(r"\(?[A-Z]\)?|\([a-z]\)")
@@ -71,7 +118,7 @@ def _grader(answer: str | int | float, match: str, choices: tuple[str, ...]) -> 
     if match == "exact":
         return partial(_grade_exact, written)
     golds = tuple(map(_tidied, final_answers(answer)))
-    return partial(_grade_value, golds, compare.reader_for(gold))
+    return partial(_grade_value, golds, matching.reader_for(gold))
 
 
 def _tidied(text: str) -> str:
@@ -86,7 +133,7 @@ def _grade_choice(options: Options, gold: str, reply: str) -> Grade:
 def _grade_json(gold: str, match: str, reply: str) -> Grade:
     # [1, 2] is also an interval, which a worked solution may write as an inequality.
     if match != "exact" and _INTERVAL.fullmatch(gold) and not unfenced(reply).startswith("["):
-        return _grade_value((gold,), sentences.FORMULAS, reply)
+        return _grade_value((gold,), FORMULAS, reply)
     given = find_json(reply, gold[0])
     return Grade(given is not None and json_value(given) == json_value(gold), given)
 
@@ -98,7 +145,7 @@ def _grade_exact(gold: str, reply: str) -> Grade:
         return normalised(_tidied(text) or text)
 
     line = _OPENING.sub("", reply, count=1).partition("\n")[0]
-    given = extract(standardised(reply), sentences.PHRASES, marked_only=True) or line
+    given = extract(standardised(reply), PHRASES, marked_only=True) or line
     if words(line) == words(gold) and words(line).startswith(words(given)):
         given = line  # its first sentence ended early, as in "Answer: J. K. Rowling"
     correct = words(given) == words(gold)
@@ -107,7 +154,7 @@ def _grade_exact(gold: str, reply: str) -> Grade:
     return Grade(correct, words(given) or None)
 
 
-def _grade_value(golds: tuple[str, ...], reader: sentences.Reader, reply: str) -> Grade:
+def _grade_value(golds: tuple[str, ...], reader: SentenceReader, reply: str) -> Grade:
     reply, gold = standardised(reply), ", ".join(golds)
     given = gold if trim(tidy(reply)) == gold else extract(reply, reader)
     if given is None or given == gold:
@@ -120,7 +167,9 @@ def _grade_value(golds: tuple[str, ...], reader: sentences.Reader, reply: str) -
         )
         return Grade(False, given)
     try:
-        return Grade(compare.matches_all(given, golds) if golds[1:] else compare.matches(given, gold), given)
+        return Grade(
+            matching.matches_all(given, golds) if golds[1:] else matching.matches(given, gold), given
+        )
     except TimeoutError:
         logger.warning("Comparing %.60r with %.60r passed the time limit; it counts as wrong.", given, gold)
         return Grade(False, given, timed_out=True)

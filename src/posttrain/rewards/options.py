@@ -4,12 +4,10 @@ import re
 import string
 from collections.abc import Sequence
 
-from posttrain.rewards.extract import extract
-from posttrain.rewards.notation import tidy, trim
-from posttrain.rewards.plain import read_number
-from posttrain.rewards.scripts import standardised
-from posttrain.rewards.sentences import ALTERNATIVE, Reader, phrases, without_reasons
-from posttrain.rewards.words import normalised
+from posttrain.rewards.extract import ALTERNATIVE, SentenceReader, extract, phrases, without_reasons
+from posttrain.rewards.matching import normalised
+from posttrain.rewards.notation import standardised, tidy, trim
+from posttrain.rewards.numbers import read_number
 
 _BARE = re.compile(r"[(\[]?([A-Za-z])[)\]]?!?")
 # A full stop after the letter that opens a line is no end of a sentence.
@@ -69,7 +67,7 @@ class Options:
         """The letter of the one option that the reply settles on."""
         if whole := self.named(trim(tidy(reply))):
             return whole
-        reader = Reader(self._read, self._is_bare, _concludes)
+        reader = SentenceReader(self._read, self._is_bare, _concludes)
         given = extract(_LINE_LABEL.sub(r"\1(\2)\3 ", reply), reader)
         letters = set(self._read(given, True)) if given else set()
         return letters.pop() if len(letters) == 1 else None

@@ -5,9 +5,8 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from posttrain.rewards.notation import boxes
-from posttrain.rewards.scripts import composed
-from posttrain.rewards.sentences import ALTERNATIVE
+from posttrain.rewards.extract import ALTERNATIVE
+from posttrain.rewards.notation import boxes, composed
 
 _FENCE = re.compile(r"^[ \t]*+```[\w ]*+\n(.*?)(?:```[ \t]*+$|\Z)", re.M | re.S)
 _TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[\[\]{}]')

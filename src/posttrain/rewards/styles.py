@@ -10,7 +10,6 @@ from types import SimpleNamespace
 from typing import Any, Protocol
 
 from posttrain.core.errors import UserError
-from posttrain.rewards.reward import Attempt
 from posttrain.rewards.user_code import Failure, Recorder, Reply, UserFunction
 
 logger = logging.getLogger(__name__)
@@ -20,6 +19,17 @@ TRL_ARGUMENTS = ("prompts", "completions", "completion_ids")
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 VERL_BATCH_ARGUMENTS = tuple(f"{name}s" for name in VERL_ARGUMENTS)
 _GOLD_NAMES = ("answer", "solution", "ground_truth")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One sampled response, with the data row that it answers."""
+
+    prompt: str | Sequence[Mapping[str, Any]]  # text, or chat messages
+    response: str
+    token_ids: Sequence[int]
+    answer: str | None
+    columns: Mapping[str, Any]
 
 
 @dataclass(frozen=True)

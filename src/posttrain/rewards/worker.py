@@ -29,7 +29,7 @@ from typing import Any, TypeVar
 
 import psutil
 
-from posttrain.core.streams import STDERR
+from posttrain.core.interrupts import STDERR
 
 logger = logging.getLogger(__name__)
 

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from posttrain.core.errors import UserError, explaining_storage_errors
-from posttrain.core.paths import expanded
+from posttrain.core.files import expanded
 from posttrain.runs.checkpoints import Checkpoint, CheckpointStore
-from posttrain.runs.logs import StepLog
 from posttrain.runs.manifest import Manifest, is_finished
-from posttrain.runs.output import OutputFolder
+from posttrain.runs.output import OutputFolder, StepLog
 from posttrain.runs.saved_model import SavedModel
 
 if TYPE_CHECKING:

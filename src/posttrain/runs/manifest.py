@@ -9,11 +9,9 @@ from typing import Any, Self
 import tomli_w
 from pydantic import TypeAdapter
 
+from posttrain.config.base import flag
 from posttrain.core import durable, strict_json
-from posttrain.core.errors import UserError
-from posttrain.core.formats import CONFIG, FORMATS, MANIFEST, refuse_newer
-from posttrain.core.settings import Settings, flag
-from posttrain.settings import RLSettings, ScoreSettings, SFTSettings
+from posttrain.core.errors import CONFIG, FORMATS, MANIFEST, UserError, refuse_newer
 
 FORMAT = FORMATS["run"]
 FINGERPRINT_VERSION = 2
@@ -22,7 +20,6 @@ Released = Callable[[Mapping[str, str]], Mapping[str, str]]
 """Given a folder's fingerprints of version 1, returns those of today's inputs as that version took them."""
 
 _MODELS = ("model", "vision_tower")
-_SETTINGS: dict[str, type[Settings]] = {"rl": RLSettings, "sft": SFTSettings, "score": ScoreSettings}
 
 
 @dataclass(frozen=True)
@@ -59,15 +56,20 @@ class Manifest:
         for name, text in files if (folder / MANIFEST).exists() else reversed(files):
             durable.write_text(folder / name, text)
 
-    def changes_from(self, old: Self, may_change: Collection[str], released: Released | None) -> list[str]:
-        """A line for each setting or fingerprint that makes this another run than `old`."""
+    def changes_from(
+        self, old: Self, may_change: Collection[str], released: Released | None, defaults: Mapping[str, Any]
+    ) -> list[str]:
+        """Returns a line for each setting or fingerprint that makes this another run than `old`.
+
+        A run that is older than a setting ran as it does with that setting's value in `defaults`.
+        """
         if self.command != old.command:
             return [f"it was made by `posttrain {old.command}`"]
         # Without a fingerprint, only its name tells that a model is the same one.
         may_change = {*may_change} - {name for name in _MODELS if flag(name) not in old.fingerprints}
         pairs = [
             (flag(name), was, self.settings.get(name))
-            for name, was in (self._defaults() | old.settings).items()
+            for name, was in {**defaults, **old.settings}.items()
             if name not in may_change
         ]
         fingerprints = self._fingerprints_for(old, released)
@@ -80,15 +82,6 @@ class Manifest:
             for label, was, now in pairs
             if _plain(was) != _plain(now)
         ]
-
-    def _defaults(self) -> dict[str, Any]:
-        """A run that is older than a setting ran as with that setting's default."""
-        fields = _SETTINGS.get(self.command, Settings).model_fields
-        return {
-            name: json.loads(strict_json.dumps(field.get_default(call_default_factory=True)))
-            for name, field in fields.items()
-            if name in self.settings and not field.is_required()
-        }
 
     def _fingerprints_for(self, old: Self, released: Released | None) -> dict[str, str]:
         """Today's inputs, in the terms in which `old` recorded its own."""

@@ -1,19 +1,99 @@
-"""The folder that a command writes to. It is locked, and is only ever joined by the same job."""
+"""Append-only JSON Lines files whose rows are numbered, by step or otherwise.
 
+The folder that a command writes to. It is locked, and is only ever joined by the same job.
+"""
+
+import itertools
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
 from posttrain.core import durable, strict_json
-from posttrain.core.errors import UserError, explaining_storage_errors
-from posttrain.core.formats import CONFIG, MANIFEST
-from posttrain.core.paths import expanded
+from posttrain.core.errors import CONFIG, MANIFEST, UserError, explaining_storage_errors
+from posttrain.core.files import expanded
 from posttrain.runs.manifest import Manifest, Released
+
+
+@dataclass(frozen=True)
+class StepLog:
+    path: Path
+    key: str = "step"
+
+    def is_empty(self) -> bool:
+        return not self.path.exists() or self.path.stat().st_size == 0
+
+    def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        lines = "".join(strict_json.dumps(row) + "\n" for row in rows)
+        with self.path.open("ab") as file:
+            file.write(lines.encode())
+
+    def sync(self) -> None:
+        if self.path.exists():
+            durable.sync(self.path)
+
+    def read(self) -> list[dict[str, Any]]:
+        return list(self)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Every row, short of a last line that a kill tore."""
+        return self._rows(None)
+
+    def read_through(self, step: int) -> list[dict[str, Any]]:
+        """The rows that `cut_after` would leave."""
+        return list(self._rows(sum(1 for _ in self._lines_through(step))))
+
+    def last(self) -> dict[str, Any]:
+        """The last whole row; empty if there is none."""
+        last: dict[str, Any] = {}
+        for line in self._lines():
+            last = self._parse(line) or last
+        return last
+
+    def cut_after(self, step: int) -> None:
+        """Drop whatever follows the last whole row of `step` or an earlier one."""
+        if self.is_empty():
+            return
+        end, last_line = 0, b"\n"
+        for last_line in self._lines_through(step):
+            end += len(last_line)
+        with self.path.open("r+b") as file:
+            file.seek(end)
+            file.truncate()
+            if not last_line.endswith(b"\n"):  # an editor removed it
+                file.write(b"\n")
+
+    def _lines(self) -> Iterator[bytes]:
+        if not self.is_empty():
+            with self.path.open("rb") as file:
+                yield from file
+
+    def _lines_through(self, step: int) -> Iterator[bytes]:
+        kept = 0
+        for number, line in enumerate(self._lines(), start=1):
+            if (row := self._parse(line)) and row[self.key] <= step:
+                kept = number
+        return itertools.islice(self._lines(), kept)
+
+    def _rows(self, lines: int | None) -> Iterator[dict[str, Any]]:
+        for number, line in enumerate(itertools.islice(self._lines(), lines), start=1):
+            if row := self._parse(line):
+                yield row
+            elif line.strip() and line.endswith(b"\n"):
+                raise UserError(f"{self.path}, line {number}, is damaged. Repair or delete that line.")
+
+    def _parse(self, line: bytes) -> dict[str, Any] | None:
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError):
+            return None
+        return row if isinstance(row, dict) and isinstance(row.get(self.key), int) else None
+
 
 _LOCK = ".lock"
 # A folder with only these is empty: a killed start, a file browser or the file system put them there.
@@ -36,22 +116,29 @@ class OutputFolder:
         may_change: Collection[str] = (),
         command: str = "rl",
         released: Released | None = None,
+        defaults: Mapping[str, Any] | None = None,
     ) -> Iterator[Self]:
         """Lock `out`, and start a run there or join the same one. `out` itself may always change.
 
         `released` is called, once, only if the folder holds fingerprints of version 1. Without it, those
-        are compared with the `fingerprints` of the same names.
+        are compared with the `fingerprints` of the same names. `defaults` stand in for the settings that
+        the stored run is too old to have.
         """
         run = cls(out, Manifest(json.loads(strict_json.dumps(settings)), dict(fingerprints), command=command))
-        may_change = {"out", *may_change}
+        changes_from = partial(
+            run._manifest.changes_from,
+            may_change={"out", *may_change},
+            released=released,
+            defaults=defaults or {},
+        )
         with ExitStack() as stack:
             with explaining_storage_errors(f"use --out {run.path}"):
                 # Compared before the lock is taken, which would leave a file in a refused folder.
                 seen = run._stored_run()
-                run._require_same(seen, may_change, released)
+                run._require_same(seen, changes_from)
                 stack.enter_context(_locked(run.path))
                 if (stored := run._stored_run()) != seen:
-                    run._require_same(stored, may_change, released)
+                    run._require_same(stored, changes_from)
                 if stored:
                     run._manifest = replace(run._manifest, saved_model=stored.saved_model)
                 else:
@@ -115,10 +202,8 @@ class OutputFolder:
         is_other = stored.command != self._manifest.command
         return stored if (self._has_files() if is_other else self._has_work()) else None
 
-    def _require_same(
-        self, stored: Manifest | None, may_change: Collection[str], released: Released | None
-    ) -> None:
-        if stored and (changes := self._manifest.changes_from(stored, may_change, released)):
+    def _require_same(self, stored: Manifest | None, changes_from: Callable[[Manifest], list[str]]) -> None:
+        if stored and (changes := changes_from(stored)):
             listed = "".join(f"  {change}\n" for change in changes)
             raise UserError(
                 f"{self.path} holds a different run:\n{listed}Use another --out for a new run. "

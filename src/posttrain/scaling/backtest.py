@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from posttrain.scaling.curves import Curves
-from posttrain.scaling.law import Law
+from posttrain.scaling.laws import Law
 from posttrain.scaling.points import Array, Points, members
-from posttrain.scaling.solver import Solver
+from posttrain.scaling.solver import Curves, Solver
 
 SIZES_TO_EXTRAPOLATE = 3
 

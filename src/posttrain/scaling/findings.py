@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from posttrain.core.statistics import Interval
-from posttrain.scaling.curves import Curves, interval
 from posttrain.scaling.laws import efficiency
-from posttrain.scaling.parameters import Parameter
 from posttrain.scaling.points import Points, members
 from posttrain.scaling.quantities import short
+from posttrain.scaling.solver import Curves, Parameter, interval
 
 
 @dataclass(frozen=True)

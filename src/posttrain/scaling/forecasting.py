@@ -1,4 +1,7 @@
-"""Forecasts with honest intervals, and the cases in which there should be none."""
+"""Turns training, as a law counts it, into steps, prompts and seconds at the pace of the measured runs.
+
+Forecasts with honest intervals, and the cases in which there should be none.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,16 +15,44 @@ from posttrain.core.errors import UserError, located
 from posttrain.core.statistics import CONFIDENCE, Interval
 from posttrain.scaling import quantities
 from posttrain.scaling.backtest import SIZES_TO_EXTRAPOLATE, Backtest, Trial
-from posttrain.scaling.curves import Curves, interval
+from posttrain.scaling.columns import NAMES
 from posttrain.scaling.fitting import entangled
-from posttrain.scaling.laws import BASE_SCORE
+from posttrain.scaling.laws import BASE_SCORE, Law
 from posttrain.scaling.points import SAME_SIZE, Array, Points, distinct, is_among, members, nearest
-from posttrain.scaling.quantities import short, shown
-from posttrain.scaling.rates import rate
-from posttrain.scaling.reading.roles import NAMES
+from posttrain.scaling.quantities import short, shown, span
 from posttrain.scaling.result import Fit
-from posttrain.scaling.text import span
+from posttrain.scaling.solver import Curves, interval
 from posttrain.tables import fold
+
+_GROWS_WITH_SIZE = ("flops", "seconds")
+
+
+def rate(law: Law, points: Points, role: str, params: float | None) -> float | None:
+    """How much of `role` goes with one unit of the law's progress; None if no run says.
+
+    A size that has not been run takes its nearest neighbour's, with costs in proportion to size.
+    """
+    points = points.having(role)
+    if not len(points):
+        return None
+    scale = 1.0
+    if params is not None and points.has("params"):
+        points = points.where(points.size_index == nearest(points.sizes, params))
+        power = (role in _GROWS_WITH_SIZE) - (law.progress in _GROWS_WITH_SIZE)
+        scale = (params / points["params"][0]) ** power
+    return float(points[role].sum() / points[law.progress].sum() * scale)
+
+
+def problems_available(points: Points) -> float | None:
+    """The size of the training set, which shows once every run has been through it."""
+    known = points.having("prompts").having("unique_prompts")
+    if not len(known):
+        return None
+    repeated = known["unique_prompts"][known["unique_prompts"] < 0.95 * known["prompts"]]
+    return (
+        float(repeated.max()) if len(repeated) and repeated.max() == known["unique_prompts"].max() else None
+    )
+
 
 FAR = 10
 _PLAIN_TREND = 5

@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from posttrain.core import figures
 from posttrain.scaling.backtest import largest_size, late_steps
 from posttrain.scaling.forecasting import Forecaster, Inputs
-from posttrain.scaling.law import Law
+from posttrain.scaling.laws import Law
 from posttrain.scaling.points import Array, Points, members
 from posttrain.scaling.quantities import shown
 from posttrain.scaling.result import Fit

@@ -1,4 +1,7 @@
-"""Numbers as people write them: 7B, 7e9, 1,024, 0,978 and 45%."""
+"""Ranges, in words.
+
+Numbers as people write them: 7B, 7e9, 1,024, 0,978 and 45%.
+"""
 
 import math
 import re
@@ -7,6 +10,13 @@ from decimal import Decimal
 from typing import Any
 
 from posttrain.core.errors import UserError
+
+
+def span(low: float | None, high: float | None) -> str:
+    if low is None or math.isinf(low):
+        return "out of reach"
+    return f"{shown(low)} or more" if high is None or math.isinf(high) else f"{shown(low)} to {shown(high)}"
+
 
 _LEAST, _MOST = 1e-12, 1e40
 _POWERS = {"": 0, "%": -2, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}

@@ -5,8 +5,8 @@ from typing import Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from posttrain.core.settings import Settings
-from posttrain.settings import EncodingSettings
+from posttrain.config import EncodingSettings
+from posttrain.config.base import Settings
 
 LawName = Literal[
     "rl-data",
@@ -21,7 +21,7 @@ LawName = Literal[
 ]
 
 
-class ReadingSettings(EncodingSettings):
+class SourceSettings(EncodingSettings):
     column: tuple[str, ...] = ()
     """Where a role is under another name, as in `loss=test_loss`."""
     set: tuple[str, ...] = ()
@@ -29,7 +29,7 @@ class ReadingSettings(EncodingSettings):
     applies to the runs with `small.log` in their name."""
 
 
-class FitSettings(ReadingSettings):
+class FitSettings(SourceSettings):
     source: tuple[str, ...] = Field(min_length=1)
     """A table, a run folder, a folder of runs, or a log of TRL, verl, Weights & Biases or TensorBoard."""
     law: LawName
@@ -61,12 +61,12 @@ class SavedFitSettings(Settings):
     """A short run of a new size, which pins that size's intercept in an RL law."""
 
 
-class ForecastSettings(ReadingSettings, SavedFitSettings):
+class ForecastSettings(SourceSettings, SavedFitSettings):
     at: tuple[str, ...] = ()
     """An input of the law, as in `params=72B` or `samples=1e5`. `step=500` may stand for the last."""
 
 
-class PlanSettings(ReadingSettings, SavedFitSettings):
+class PlanSettings(SourceSettings, SavedFitSettings):
     budget: str | None = None
     """The FLOPs to spend, as in 1e21."""
     target: str | None = None

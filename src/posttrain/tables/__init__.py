@@ -1,7 +1,6 @@
 """Any table, as people really save it, streamed to rows that know where they came from."""
 
-from posttrain.tables.columns import MISSING, column_names, fold, lookup, parse_roles
-from posttrain.tables.row import Row
+from posttrain.tables.row import MISSING, Row, column_names, fold, lookup, parse_roles
 from posttrain.tables.source import read_rows
 from posttrain.tables.splits import Split
 from posttrain.tables.writing import own_suffix, write_rows

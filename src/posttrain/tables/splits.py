@@ -1,4 +1,4 @@
-"""Telling a data set's training part from its test part by name."""
+"""Chooses the training or test part of a source whose files, sheets or splits are named."""
 
 import re
 from collections.abc import Collection

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from itertools import chain, pairwise
 from pathlib import Path
 
-from posttrain.core.decoding import WESTERN, codec_named, detect_encoding
 from posttrain.core.errors import UserError
+from posttrain.core.files import WESTERN, codec_named, detect_encoding
 from posttrain.core.limits import MAX_ROW_CHARACTERS
 from posttrain.tables.row import too_large
 

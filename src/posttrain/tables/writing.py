@@ -12,9 +12,9 @@ from typing import Any
 from posttrain.core import durable
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.tables.arrow import parquet_bytes
-from posttrain.tables.delimited import PADDING
-from posttrain.tables.files import WRITTEN_SUFFIXES, table_suffix
 from posttrain.tables.row import Row
+from posttrain.tables.source import WRITTEN_SUFFIXES, table_suffix
+from posttrain.tables.spreadsheets import PADDING
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _FORMULA = re.compile(r"[=@\t\r]|[-+](?![\d.]+([eE][-+]?\d+)?$)")

@@ -3,8 +3,8 @@
 from datetime import timedelta
 
 from posttrain import kernels
+from posttrain.distributed import current_group
 from posttrain.kernels import memory
-from posttrain.parallel import current_team
 from posttrain.training.memory import GB
 
 TRIAL_ROWS = 8
@@ -15,7 +15,7 @@ _YEAR = 365.25 * 24 * 3600
 
 def measured_gb() -> float:
     """The peak so far of the process that has taken most. Every process must call it."""
-    return max(current_team().gather(memory.peak_bytes(kernels.backend().device))) / GB
+    return max(current_group().gather(memory.peak_bytes(kernels.backend().device))) / GB
 
 
 def duration(seconds: float) -> str:

@@ -8,14 +8,14 @@ from typing import Any, Protocol, Self
 
 import torch
 
+from posttrain.config import TrainingSettings
+from posttrain.config.base import defaults_of, flag
 from posttrain.core.errors import UserError
-from posttrain.core.settings import flag
+from posttrain.distributed import RankZeroResource, current_group
 from posttrain.learner import Learner
-from posttrain.models.saving import adopt_sampling
-from posttrain.parallel import Delegate, current_team
+from posttrain.model.saving import adopt_sampling
 from posttrain.policy import Policy
 from posttrain.runs import Checkpoint, Released, RunFolder
-from posttrain.settings import TrainingSettings
 from posttrain.training import trackers
 
 Metrics = dict[str, Any]
@@ -35,7 +35,7 @@ Record = Callable[[Metrics, Sequence[Logged]], None]
 class Journal:
     """Every process makes every call."""
 
-    folder: Delegate[RunFolder]
+    folder: RankZeroResource[RunFolder]
     settings: TrainingSettings
     path: Path
     model_path: Path
@@ -53,11 +53,13 @@ class Journal:
     ) -> Iterator[Self]:
         """Only the leader calls `released`, so it must not wait for the other processes."""
         may_change = {*may_change, *_FINGERPRINTED}
-        team, resolved = current_team(), settings.model_dump()
-        team.require_same({flag(name): value for name, value in resolved.items()} | dict(fingerprints))
-        team.on_leader(lambda: trackers.require_installed(settings))
-        with team.delegate(
-            lambda: RunFolder.open(out, resolved, fingerprints, may_change, command, released)
+        group, resolved = current_group(), settings.model_dump()
+        group.require_same({flag(name): value for name, value in resolved.items()} | dict(fingerprints))
+        group.on_rank_zero(lambda: trackers.require_installed(settings))
+        with group.delegate(
+            lambda: RunFolder.open(
+                out, resolved, fingerprints, may_change, command, released, defaults_of(settings)
+            )
         ) as folder:
             yield cls(folder, settings, *folder.do(lambda run: (run.path, run.model_path)))
 
@@ -76,8 +78,8 @@ class Journal:
     @contextmanager
     def tracking(self, first_step: int) -> Iterator[Record]:
         """Yield what records a step, in the folder and with any trackers."""
-        team = self.folder.team
-        with team.delegate(lambda: trackers.Trackers.open(self.settings, self.path, first_step)) as tracked:
+        group = self.folder.group
+        with group.delegate(lambda: trackers.Trackers.open(self.settings, self.path, first_step)) as tracked:
 
             def record(metrics: Metrics, samples: Sequence[Logged]) -> None:
                 self.folder.do(lambda run: run.record(metrics, [sample.logged() for sample in samples]))
@@ -87,7 +89,7 @@ class Journal:
 
     def save_checkpoint(self, step: int, learner: Learner, state: Mapping[str, Any]) -> Checkpoint:
         """The tensors go from their owners to the file one at a time, so it is the same for any team."""
-        self.folder.team.meet()
+        self.folder.group.barrier()
         values = learner.collect()
         try:
             if run := self.folder.held:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from posttrain.config import TrainingSettings
+from posttrain.distributed import current_group
 from posttrain.learner import Learner, Optimizer, Shards
-from posttrain.models import Lora
-from posttrain.parallel import current_team
+from posttrain.model import Lora
 from posttrain.policy import Policy
 from posttrain.quant import Scheme, spread_masters
 from posttrain.runs import trained_settings
-from posttrain.settings import TrainingSettings
 from posttrain.training import memory
 
 
@@ -18,7 +18,7 @@ def shared_defaults(settings: TrainingSettings, model: str, stored: Mapping[str,
         "lora_alpha": 2.0 * settings.lora_rank if settings.lora_rank else None,
         "split_images": trained_settings(model).get("split_images", False),
         # The budget decides the order in which gradients are added, so a resumed run keeps its own.
-        "memory_gb": stored.get("memory_gb") or min(current_team().gather(memory.default_gb())),
+        "memory_gb": stored.get("memory_gb") or min(current_group().gather(memory.default_gb())),
     }
 
 

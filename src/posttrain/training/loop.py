@@ -9,8 +9,8 @@ from typing import Any, Protocol, TypeVar
 from posttrain.core import progress
 from posttrain.core.errors import UserError
 from posttrain.core.interrupts import Interrupt, deferred_interrupt
+from posttrain.distributed import current_group, was_launched
 from posttrain.learner import Learner
-from posttrain.parallel import current_team, was_launched
 from posttrain.policy import Policy
 from posttrain.rewards.worker import GaveUp, giving_up_when
 from posttrain.runs import Checkpoint
@@ -119,7 +119,7 @@ def _take_steps(
     """Returns the last checkpoint, and the fault that ended the steps, if one did."""
     history, warned = [line for line in journal.metrics() if line["step"]], set[str]()
     earlier = len(history)
-    team, saved_at, every = current_team(), monotonic(), course.checkpoint_every
+    group, saved_at, every = current_group(), monotonic(), course.checkpoint_every
     with progress.task("Training", total=course.steps, done=trainer.steps_done) as task:
         while True:
             try:
@@ -140,9 +140,11 @@ def _take_steps(
                     logger.warning(warning)
             fault = course.fault(trainer, history[earlier:])
             # Signals and clocks differ between processes, so they must agree.
-            ending = step == course.steps or fault is not None or team.any(interrupt.requested)
+            ending = step == course.steps or fault is not None or group.any(interrupt.requested)
             due = (
-                step % every == 0 if every else team.any(monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS)
+                step % every == 0
+                if every
+                else group.any(monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS)
             )
             if ending or due:
                 saved = journal.save_checkpoint(step, trainer.learner, trainer.state())

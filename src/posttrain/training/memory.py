@@ -1,13 +1,13 @@
 """What a job will take of the memory, from the model's config alone, and what there is."""
 
 from posttrain import kernels
+from posttrain.config import TrainingSettings
 from posttrain.core.errors import UserError
+from posttrain.distributed import current_group
 from posttrain.kernels import memory
-from posttrain.models import ModelSize
-from posttrain.models.size import logit_rows
-from posttrain.parallel import current_team
+from posttrain.model import ModelSize
+from posttrain.model.size import logit_rows
 from posttrain.quant import Scheme
-from posttrain.settings import TrainingSettings
 
 GB = 1e9
 PROGRAM = 0.7 * GB  # Python, torch, transformers and a little data
@@ -101,7 +101,7 @@ def trained_weights(size: ModelSize, settings: TrainingSettings, scheme: Scheme,
 
 
 def would_gain_by_sharding(settings: TrainingSettings) -> bool:
-    return current_team().size > 1 and not settings.shard
+    return current_group().size > 1 and not settings.shard
 
 
 def kept_row(size: ModelSize, scheme: Scheme) -> float:
@@ -109,7 +109,7 @@ def kept_row(size: ModelSize, scheme: Scheme) -> float:
     return size.kept_per_token * (2.0625 if scheme.integer_backward else 4)
 
 
-def learner_tape(size: ModelSize, scheme: Scheme, rows: int, micro_batch: int) -> float:
+def learner_activations(size: ModelSize, scheme: Scheme, rows: int, micro_batch: int) -> float:
     """It has room for a whole micro-batch, but on the CPU only the `rows` that are written take memory."""
     return (rows if on_cpu() else max(rows, micro_batch)) * kept_row(size, scheme)
 
@@ -153,5 +153,5 @@ def require(needed: float, memory_gb: float | None, advice: str) -> float:
 
 
 def described(peak_bytes: float) -> str:
-    processes = current_team().size
+    processes = current_group().size
     return f"{peak_bytes / GB:.1f} GB" + (f" in each of {processes} processes" if processes > 1 else "")

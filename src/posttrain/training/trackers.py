@@ -9,9 +9,9 @@ from os import environ
 from pathlib import Path
 from typing import Any, Self
 
+from posttrain.config import TrainingSettings
 from posttrain.core import durable
 from posttrain.core.errors import UserError
-from posttrain.settings import TrainingSettings
 
 
 def require_installed(settings: TrainingSettings) -> None:
@@ -42,7 +42,7 @@ class Trackers:
 
 
 def _start(name: str, settings: TrainingSettings, out: Path, first_step: int) -> Any:
-    from posttrain.parallel import accelerated  # slow to import
+    from posttrain.distributed import accelerated  # slow to import
 
     if name == "tensorboard":
         return accelerated.tensorboard(out / name, purge_step=first_step)  # hides steps that are taken again

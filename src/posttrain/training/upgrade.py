@@ -6,15 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from posttrain.core.errors import UserError
-from posttrain.core.formats import MANIFEST
-from posttrain.core.paths import expanded
-from posttrain.core.words import counted
+from posttrain.core.errors import MANIFEST, UserError
+from posttrain.core.files import expanded
+from posttrain.core.text import counted
 from posttrain.data import Conversation, Conversations, Dataset, Problem, Problems, Reading, UnusableRow
 from posttrain.data.layout import RATED_BAD
 from posttrain.data.messages import as_messages, text_of
 from posttrain.data.problems import digest_of
-from posttrain.models import Template
+from posttrain.model import Template
 from posttrain.runs import RunFolder
 from posttrain.tables import Split
 
@@ -71,7 +70,7 @@ def _changed_rows(dataset: Dataset[Any], before: Conversations | Problems, templ
 
 def _renders_differently(example: Problem | Conversation, template: Template) -> bool:
     """That version gave the whole row to the template, and the template's text to the tokenizer."""
-    tokens = template.tokens
+    tokens = template.tokenizer
     if isinstance(example, Problem):
         ids, messages = template.prompt(example.prompt, example.tools).ids, as_messages(example.prompt)
         text = tokens.render(messages, add_generation_prompt=True) if tokens.has_chat_template else ""

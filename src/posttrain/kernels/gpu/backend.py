@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from posttrain.kernels.contract import Activation, AdamWStep, Attention, DenseLayer, Norm, Packed, Sizes
-from posttrain.kernels.gpu import attention, attention_backward, linear, quantize, rowwise, softmax, state
+from posttrain.kernels.gpu import attention, linear, rowwise, state
 from posttrain.kernels.gpu.common import HALF, INTERPRETED
 
 
@@ -19,7 +19,7 @@ class TritonBackend:
         self.has_fp8 = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
 
     def allocate(self, experts: int, outputs: int, inputs: int, bits: int) -> Packed:
-        return quantize.allocate(experts, outputs, inputs, bits, self.device)
+        return linear.allocate(experts, outputs, inputs, bits, self.device)
 
     def buffers(self, packed: Packed) -> Sequence[Tensor]:
         return [each.view(torch.uint8) for each in packed.storage if each is not None]
@@ -27,11 +27,11 @@ class TritonBackend:
     def pack(self, parts: Sequence[Tensor], packed: Packed, expert: int) -> None:
         first = 0
         for part in parts:
-            quantize.pack(part, packed, expert, first)
+            linear.pack(part, packed, expert, first)
             first += len(part)
 
     def unpack(self, packed: Packed, expert: int) -> Tensor:
-        return quantize.unpack(packed, expert, torch.float32)
+        return linear.unpack(packed, expert, torch.float32)
 
     def linear(
         self,
@@ -46,7 +46,7 @@ class TritonBackend:
 
     def input_gradient(self, gradient: Tensor, packed: Packed, expert: int) -> Tensor:
         out = gradient.new_empty(len(gradient), packed.inputs)
-        return _add_product(out, gradient.to(HALF), quantize.unpack(packed, expert, HALF), beta=0)
+        return _add_product(out, gradient.to(HALF), linear.unpack(packed, expert, HALF), beta=0)
 
     def add_weight_gradient(self, gradient: Tensor, input: Tensor, total: Tensor) -> None:
         _add_product(total, gradient.to(HALF).T, input.to(HALF), beta=1)
@@ -56,25 +56,25 @@ class TritonBackend:
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
-        places: Tensor,
+        slot_mapping: Tensor,
         shape: Attention,
         cache: Tensor,
         block_table: Tensor | None = None,
     ) -> Tensor:
-        return attention.attend(queries, keys, values, places, shape, cache, block_table)
+        return attention.attend(queries, keys, values, slot_mapping, shape, cache, block_table)
 
     def attend_backward(
         self,
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
-        places: Tensor,
+        slot_mapping: Tensor,
         shape: Attention,
         gradient: Tensor,
-        rough: bool = False,
+        low_precision: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        dtype = HALF if rough else torch.float32
-        return attention_backward.attend_backward((queries, keys, values), places, shape, gradient, dtype)
+        dtype = HALF if low_precision else torch.float32
+        return attention.attend_backward((queries, keys, values), slot_mapping, shape, gradient, dtype)
 
     def rotate(self, input: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor:
         return rowwise.rotate(input, cos, sin, backward)
@@ -97,19 +97,19 @@ class TritonBackend:
         return None  # CUDA graphs take the overhead away
 
     def softmax(self, logits: Tensor) -> Tensor:
-        return softmax.softmax(logits)
+        return rowwise.softmax(logits)
 
     def draw(self, logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         tokens = logits.new_empty(len(logits), dtype=torch.int64)
-        return tokens, *softmax.pick(logits, temperatures, uniforms, tokens)
+        return tokens, *rowwise.pick(logits, temperatures, uniforms, tokens)
 
     def score(self, logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
-        return softmax.pick(logits, temperatures, None, tokens)[0]
+        return rowwise.pick(logits, temperatures, None, tokens)[0]
 
     def score_backward(
         self, logits: Tensor, temperatures: Tensor, tokens: Tensor, gradient: Tensor
     ) -> Tensor:
-        return softmax.score_backward(logits, temperatures, tokens, gradient)
+        return rowwise.score_backward(logits, temperatures, tokens, gradient)
 
     def kept_words(self, width: int) -> int:
         return -(-width // 32) * 16

@@ -1,0 +1,65 @@
+"""`posttrain doctor`: what this installation would run on."""
+
+import platform
+from dataclasses import dataclass
+from importlib import metadata
+
+from posttrain.config import DeviceSettings
+from posttrain.config.base import command
+
+_PACKAGES = ("posttrain", "torch", "transformers", "triton", "accelerate", "peft")
+_GB = 1e9
+
+
+@dataclass(frozen=True)
+class DoctorResult:
+    backend: str
+    device: str
+    instruction_set: str | None
+    """Of the processor's kernels; None if they did not load."""
+    threads: int
+    cores: int | None
+    free_gb: float
+    """Of the device's memory, within any container's limit."""
+    versions: dict[str, str]
+    problems: list[str]
+
+    def __str__(self) -> str:
+        facts = {
+            "Back end": self.backend,
+            "Device": self.device,
+            "Instruction set": self.instruction_set or "none",
+            "Threads": f"{self.threads}, on {self.cores or 'an unknown number of'} cores",
+            "Free memory": f"{self.free_gb:.1f} GB",
+            "Versions": ", ".join(f"{name} {version}" for name, version in self.versions.items()),
+        }
+        lines = [f"{name + ':':<17}{value}" for name, value in facts.items()]
+        return "\n".join([*lines, "", *(self.problems or ["The kernels work, and nothing slows them."])])
+
+
+@command(DeviceSettings)
+def doctor(settings: DeviceSettings) -> DoctorResult:
+    """Show the back end, instruction set, threads and memory, and try the kernels."""
+    import psutil
+    import torch
+
+    from posttrain import kernels
+    from posttrain.kernels import choice, memory
+
+    with kernels.on(settings.device):
+        backend = kernels.backend()
+    on_card, for_processor = backend.device.type == "cuda", next(iter(kernels.backends()))
+    installed = {each.name.lower(): each.version for each in metadata.distributions()}
+    return DoctorResult(
+        backend.name,
+        torch.cuda.get_device_name(backend.device)
+        if on_card
+        else f"{platform.system()} {platform.machine()}",
+        for_processor.removeprefix("cpu-") if for_processor.startswith("cpu-") else None,
+        torch.get_num_threads(),
+        psutil.cpu_count(logical=False),
+        round(memory.free_bytes(backend.device) / _GB, 1),
+        {"Python": platform.python_version()}
+        | {name: installed[name] for name in _PACKAGES if name in installed},
+        choice.problems(backend),
+    )

@@ -1,0 +1,128 @@
+"""`posttrain eval`: reward, pass@1 and pass@k, with intervals."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from posttrain.config import EvalSettings, SamplingSettings
+from posttrain.config.base import command, with_defaults
+from posttrain.core import durable, progress, strict_json
+from posttrain.core.errors import UserError, explaining_storage_errors
+from posttrain.core.files import expanded
+from posttrain.data import Dataset, Problem
+from posttrain.distributed import current_group, in_process_group
+from posttrain.reinforce.benchmarks import Benchmark
+from posttrain.reinforce.evaluation import Evaluation
+from posttrain.reinforce.inputs import read_problems, read_reward
+from posttrain.rewards import Reward
+from posttrain.runs import trained_settings
+from posttrain.runs.prompting import as_trained
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EvalResult(Evaluation):
+    """With several benchmarks, the scores are means in which each benchmark counts the same."""
+
+    quant: str
+    temperature: float
+    benchmarks: tuple[Benchmark, ...] = ()
+    responses_error: str | None = None
+    """Why `--responses` could not be written, if it could not."""
+
+    def __str__(self) -> str:
+        how = f"at temperature {self.temperature:g}" if self.temperature else "greedily"
+        if len(self.benchmarks) == 1:
+            lines = [*self.reward_lines, *self.accuracy_lines(self.benchmarks[0])]
+        else:
+            lines = [*self.reward_lines, *self.accuracy_lines()]
+            lines += ["Each benchmark counts the same:", *map(str, self.benchmarks)]
+        return "\n".join([*lines, self.counts, f"Sampled {how}, with --quant {self.quant}."])
+
+
+@command(EvalSettings)
+@in_process_group()
+def eval(settings: EvalSettings) -> EvalResult:
+    """Measure a model's accuracy on problems with known answers, or its reward."""
+    group = current_group()
+    responses = expanded(settings.responses) if settings.responses else None
+    if responses and group.is_rank_zero and (responses.exists() or not responses.parent.is_dir()):
+        raise UserError(f"--responses {responses} must be a new file in a folder that exists.")
+    settings = as_trained(settings, settings.model, settings.data[0], "test")
+    sets = {data: read_problems(settings, data, "test", settings.limit) for data in settings.data}
+    reward = read_reward(settings)
+    group.require_same({f"--data {data}": read.digest for data, read in sets.items()})
+
+    from posttrain import kernels  # takes seconds, for torch
+
+    try:
+        with kernels.on(settings.device):
+            return _evaluate(settings, sets, reward, responses)
+    finally:
+        if reward:
+            reward.close()
+
+
+def _evaluate(
+    settings: EvalSettings, sets: dict[str, Dataset[Problem]], reward: Reward | None, responses: Path | None
+) -> EvalResult:
+    from posttrain.model import ModelSize, ModelSource
+    from posttrain.policy import Policy
+    from posttrain.reinforce import budget, shared, task
+
+    settings = with_defaults(settings, _defaults(settings))
+    source = ModelSource.of(settings)
+    size = ModelSize.of(source.skeleton())
+    planned = []
+    for data, read in sets.items():
+        own = with_defaults(settings, read.reader.layout.defaults)
+        problems = task.Task.of(read, source.tokenizer, own)
+        planned.append((data, own, problems.items, budget.for_sampling(size, own, problems.longest_prompt)))
+
+    with progress.task(f"Loading {settings.model}"):
+        policy = Policy(source, settings.quant)
+    evaluations, benchmarks, records = [], [], list[object]()
+    for data, own, items, plan in planned:
+        sampler = replace(policy.sampler, cache_slots=plan.cache_slots)
+        answers = shared.draw(sampler, items, task.sampling(own, policy.tokenizer, settings.samples))
+        shared.judge(reward, settings.samples, items=items).reward_held_out(answers, settings.samples, 0)
+        evaluations.append(evaluation := Evaluation.of(answers, settings.samples))
+        benchmark = Benchmark.measured(data, items, evaluation.rates)
+        if reward:
+            benchmark = replace(
+                benchmark, reward=evaluation.reward, reward_interval=evaluation.reward_interval
+            )
+        benchmarks.append(benchmark)
+        records += [each.record() | {"data": data} for each in answers] if responses else []
+    return EvalResult(
+        **vars(Evaluation.mean_of(evaluations)),
+        quant=settings.quant,
+        temperature=settings.temperature,
+        benchmarks=tuple(benchmarks),
+        responses_error=current_group().on_rank_zero(lambda: _write(responses, records))
+        if responses
+        else None,
+    )
+
+
+def _write(path: Path, records: Sequence[object]) -> str | None:
+    """Write the whole file or none. A fault is returned, as raising it would lose the result too."""
+    try:
+        with explaining_storage_errors(f"write --responses {path}"):
+            durable.write_text(path, "".join(f"{strict_json.dumps(each)}\n" for each in records))
+    except UserError as error:
+        logger.warning("%s", error)
+        return str(error)
+    return None
+
+
+def _defaults(settings: EvalSettings) -> dict[str, object]:
+    trained = trained_settings(settings.model)  # a run is judged as the policy that it trained
+    defaults: dict[str, object] = {
+        name: trained[name] for name in ("quant", "split_images", "stop") if name in trained
+    }
+    if settings.samples > 1:
+        defaults["temperature"] = SamplingSettings.model_fields["temperature"].default
+    return defaults

@@ -1,0 +1,158 @@
+"""`posttrain fit`: a scaling law from runs, with intervals and a back-test.
+
+`posttrain forecast`: what a longer run or a larger model would reach.
+
+`posttrain plan`: how to spend a budget, or what a target would cost.
+"""
+
+import logging
+import math
+from dataclasses import replace
+
+from posttrain.config.base import command
+from posttrain.core import progress
+from posttrain.core.errors import UserError, located
+from posttrain.core.files import destination
+from posttrain.scaling import quantities
+from posttrain.scaling.fitting import fit_law, misfits
+from posttrain.scaling.forecasting import Forecast, Forecaster, parse_inputs
+from posttrain.scaling.measurements import Measurements, Query, read_measurements
+from posttrain.scaling.planning import Constraints, Plan, Planner
+from posttrain.scaling.points import Points
+from posttrain.scaling.result import FORMAT, Fit, GroupedFit, is_fit, read_fit, write_fit
+from posttrain.scaling.settings import FitSettings, ForecastSettings, PlanSettings
+
+logger = logging.getLogger(__name__)
+
+
+@command(FitSettings, positional="source")
+def fit(settings: FitSettings) -> Fit | GroupedFit:
+    """Fit a law. With `group`, the result holds a fit for each value of that column."""
+    out = None
+    if settings.out:
+        out = destination("--out", settings.out, "a fit", is_fit, [*settings.source, settings.plot])
+    if settings.plot:
+        from posttrain.scaling import plot  # matplotlib takes longer to load than most fits to run
+
+        picture = destination("--plot", settings.plot, "a plot of a fit", plot.is_plot, settings.source)
+    data = read_measurements(
+        Query(
+            settings.source,
+            settings.law,
+            settings.column,
+            settings.set,
+            settings.where,
+            settings.group,
+            encoding=settings.encoding,
+        )
+    )
+    result = _fit_groups(data, settings.group) if settings.group else _fit(data, data.points)
+    if out:
+        write_fit(result, out)
+    if settings.plot:
+        plot.save_plot(result.groups if isinstance(result, GroupedFit) else {result.law: result}, picture)
+    return result
+
+
+def _fit(data: Measurements, points: Points, prefix: str = "") -> Fit:
+    result = replace(fit_law(data.law, points), columns=data.origins, rejected=data.rejected)
+    for warning in result.warnings:
+        logger.warning("%s%s", prefix, warning)
+    return result
+
+
+def _fit_groups(data: Measurements, column: str) -> GroupedFit:
+    fits, unfitted = {}, {}
+    labels = dict.fromkeys(data.groups.tolist())
+    with progress.task("Fitting", total=len(labels)) as task:
+        for label in labels:
+            name = label or "(blank)"
+            try:
+                fits[name] = _fit(data, data.points.where(data.groups == label), f"{name}: ")
+            except UserError as error:
+                unfitted[name] = str(error)
+            task.advance()
+    if not fits:
+        raise UserError(f"No value of {column} has a fit. {name}: {unfitted[name]}")
+    for name, reason in unfitted.items():
+        logger.warning("%s: %s", name, reason)
+    return GroupedFit(FORMAT, data.law.name, column, fits, unfitted)
+
+
+@command(ForecastSettings, positional="fit")
+def forecast(settings: ForecastSettings) -> Forecast:
+    """Forecast from a saved fit. Where its data cannot answer, a `UserError` says which run would."""
+    forecaster = load_forecaster(settings)
+    law = forecaster.curves.law
+    roles = [*law.inputs, "step", *["unique_tokens"] * law.counts_tokens]
+    at = forecaster.inputs(parse_inputs(settings.at, roles))
+    forecaster.check(at)
+    result = forecaster.forecast(at)
+    if result.is_far:
+        logger.warning("This is far from the data, and no back-test reaches as far. Treat it as a guess.")
+    return result
+
+
+def load_forecaster(settings: ForecastSettings | PlanSettings) -> Forecaster:
+    fit = read_fit(settings.fit, settings.group)
+    forecaster = Forecaster.of(fit)
+    law, points = forecaster.curves.law, forecaster.curves.points
+    for doubt in (*misfits(law, points, fit.r2), *fit.backtest.defeats()):
+        logger.warning("%s", doubt)
+    if points.counts(law.progress, "step"):
+        logger.warning("In this fit, steps stand in for %s.", law.progress)
+    if not settings.pilot:
+        return forecaster
+    pilot = Query(settings.pilot, fit.law, settings.column, settings.set, encoding=settings.encoding)
+    return forecaster.with_pilot(read_measurements(pilot).points)
+
+
+@command(PlanSettings, positional="fit")
+def plan(settings: PlanSettings) -> Plan:
+    """Plan from a saved fit, for either a `budget` in FLOPs or a `target`."""
+    forecaster = load_forecaster(settings)
+    law, models = forecaster.curves.law, None
+    at = parse_inputs(settings.at, [*law.setup, *["unique_tokens"] * law.counts_tokens])
+    unique_tokens = at.pop("unique_tokens", None)
+    if settings.models is not None:
+        if not law.setup or at:
+            raise UserError("--models needs a law that tells models apart, and no model given with --at.")
+        request = Query(
+            [settings.models],
+            law.name,
+            settings.column,
+            settings.set,
+            models_of=law,
+            encoding=settings.encoding,
+        )
+        models = read_measurements(request).points
+    constraints = Constraints(
+        at, models, settings.pretrained, settings.tokens_per_sample, settings.problems, unique_tokens
+    )
+    planner = Planner(forecaster, constraints)
+    if settings.budget is not None:
+        with located(f"--budget {settings.budget!r}"):
+            budget = quantities.positive(settings.budget)
+        result = planner.for_budget(budget)
+    else:
+        result = planner.for_target(_target(settings.target or "", forecaster))
+    for warning in result.warnings:
+        logger.warning("%s", warning)
+    return result
+
+
+def _target(text: str, forecaster: Forecaster) -> float:
+    """In the units of the fit, whether it was typed as a fraction or as a percentage."""
+    low, high = forecaster.curves.points.limits
+    with located(f"--target {text!r}"):
+        target = quantities.parse(text, count=False)
+        if math.isfinite(high):
+            target = (target / 100 if target > 1.5 else target) * high
+        if not low < target < high:
+            raise UserError(f"give a number between {low:g} and {high:g}.")
+    if forecaster.is_error_rate and ("%" in text or quantities.parse(text, count=False) > 1):
+        logger.warning(
+            f"--target {text} is taken as the loss, which is an accuracy of {1 - target:.1%}. "
+            f"For an accuracy of {target:.1%}, give --target {1 - target:.4g}."
+        )
+    return target

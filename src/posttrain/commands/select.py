@@ -1,0 +1,234 @@
+"""Choosing rows by a score, within a budget.
+
+`posttrain select`: the best rows by a score, written as they were read.
+"""
+
+import difflib
+import hashlib
+import itertools
+import logging
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from posttrain.config.base import Settings, command
+from posttrain.core import durable
+from posttrain.core.errors import UserError, explaining_storage_errors
+from posttrain.core.files import destination, expanded
+from posttrain.core.text import counted
+from posttrain.data import Conversation
+from posttrain.data.messages import images_in
+from posttrain.selection.rows import RowCheck, read
+from posttrain.selection.store import FIELDS, SCORES, StoredScores
+from posttrain.tables import Row, own_suffix, read_rows, write_rows
+from posttrain.tables.source import table_suffix
+
+logger = logging.getLogger(__name__)
+
+
+BASELINES = ("random", "length")
+_SOUND = ("ifd", "effective_rank_residual")
+
+Line = dict[str, Any]
+
+
+def available(scores: StoredScores) -> list[str]:
+    return [*BASELINES, *filter(scores.has, FIELDS)]
+
+
+def default_field(scores: StoredScores) -> str:
+    """One of the two that were as good as random in our study, if the folder has either."""
+    field = next(filter(scores.has, (*_SOUND, "effective_rank", *FIELDS)), "random")
+    if field not in (*_SOUND, "random"):
+        logger.warning(
+            "Choosing by %s, as the folder has neither %s. No other score did as well in our study.",
+            field,
+            " nor ".join(_SOUND),
+        )
+    return field
+
+
+def tokens_of(line: Line) -> int:
+    return int(line["prompt_tokens"] + line["response_tokens"])
+
+
+def ranked(scores: StoredScores, by: str, seed: int = 0, *, reverse: bool = False) -> list[Line]:
+    """Best first, with ties in a random order. A row without a value is left out."""
+    if by not in (choices := available(scores)):
+        nearest = (
+            ""
+            if by in FIELDS
+            else "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(by, choices, 1))
+        )
+        raise UserError(
+            f"{scores.folder} has no {by} values to choose by.{nearest} It has {', '.join(choices)}."
+        )
+    values = (
+        np.zeros(len(scores.rows))
+        if by == "random"
+        else scores.column("response_tokens" if by == "length" else by)
+    )
+    if missing := int(np.isnan(values).sum()):
+        logger.warning("Left out %s with no %s value.", counted(missing, "row"), by)
+    if by == "ifd" and not reverse and (over := int((values > 1).sum())):
+        logger.warning(
+            "Left out %s with an IFD over 1, where the instruction does not help.", counted(over, "row")
+        )
+        values[values > 1] = np.nan
+    if by == "ifd":
+        values[values > 1] = -values[values > 1]  # the worst of all
+    keys = values if (FIELDS.get(by) == "low") != reverse else -values
+    order = np.lexsort((np.random.default_rng(seed).permutation(len(values)), keys))
+    return [scores.rows[at] for at in order if not np.isnan(values[at])]
+
+
+def within_budget(lines: Sequence[Line], row_budget: int | None, token_budget: int | None) -> list[Line]:
+    """Up to the first row that does not fit. Filling what is left would favour short rows."""
+    totals = list(itertools.accumulate(map(tokens_of, lines)))
+    chosen = list(lines[: row_budget or sum(total <= (token_budget or 0) for total in totals)])
+    if not chosen:
+        raise UserError(
+            f"The best row alone has {totals[0]:,} tokens. Raise --tokens."
+            if lines
+            else "No row can be chosen."
+        )
+    if len(lines) < (row_budget or 0) or totals[-1] < (token_budget or 0):
+        logger.warning(
+            "The budget is more than there is: every row that could be chosen is taken, %d in all.",
+            len(lines),
+        )
+    return chosen
+
+
+def originals(scores: StoredScores, chosen: Sequence[Line], data: str | None = None) -> list[Conversation]:
+    """The chosen rows as they stand in the source, which `data` names if it has moved."""
+    settings = scores.settings | ({"data": data} if data else {})
+    wanted = {line["row"] for line in chosen}
+    found = {row.row: row for row in read(settings, max(wanted) + 1) if row.row in wanted}
+    check = RowCheck(settings, "Name the scored file with --data, or score it again.")
+    for line in chosen:
+        check.require_same(found.get(line["row"]), line)
+    return [row for line in chosen if isinstance(row := found[line["row"]], Conversation)]
+
+
+def write(chosen: Sequence[Row], path: Path) -> None:
+    """The rows are the user's and can bear no mark of ours, so a hidden file beside them has their digest."""
+    write_rows(chosen, path)
+    with explaining_storage_errors(f"write {_receipt(path)}"):
+        durable.write_bytes(_receipt(path), _digest(path))
+
+
+def is_selection(path: Path, scores: StoredScores, order: Sequence[Line], data: str | None) -> bool:
+    """Whether the file is as `write` left it, or else holds just the best rows of `order`.
+
+    The second finds a selection that was copied without its digest, or written before there were any.
+    """
+    if _receipt(path).is_file() and _receipt(path).read_bytes() == _digest(path):
+        return True
+    try:
+        found = [repr(row.values) for row in itertools.islice(read_rows(path), len(order) + 1)]
+        best = [each.source for each in originals(scores, order[: len(found)], data) if each.source]
+        with tempfile.TemporaryDirectory() as folder:  # another format may change the values' types
+            write_rows(best, copy := Path(folder, path.name))
+            return found == [repr(row.values) for row in read_rows(copy)]
+    except UserError:
+        return False
+
+
+def _receipt(path: Path) -> Path:
+    return path.with_name(f".{path.name}.posttrain")
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest().encode()
+
+
+class SelectSettings(Settings):
+    folder: str = Field(min_length=1)
+    """The --out folder of `posttrain score`."""
+    out: str = Field(min_length=1)
+    """The file to write. Its ending gives the format; in the source's own, rows are copied unchanged."""
+    by: str | None = None
+    """A field of scores.jsonl, or `random` or `length`. Default: ifd, or else effective_rank_residual."""
+    rows: int | None = Field(default=None, ge=1, le=sys.maxsize)
+    """The budget, in rows."""
+    tokens: int | None = Field(default=None, ge=1, le=sys.maxsize)
+    """The budget, in tokens of prompts and responses as they were scored."""
+    reverse: bool = False
+    """Take the worst, to see what a score dislikes."""
+    seed: int = Field(default=0, ge=0, le=2**64 - 1)
+    """For `random`, and for ties."""
+    data: str | None = Field(default=None, min_length=1)
+    """The source that was scored, if it has moved."""
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if (self.rows is None) == (self.tokens is None):
+            raise ValueError("Give one budget: --rows or --tokens.")
+        return self
+
+
+@dataclass(frozen=True)
+class SelectResult:
+    out: str
+    by: str
+    rows: int
+    tokens: int
+    scored: int
+    selected: list[int]
+    """The rows' numbers in the source, best first."""
+
+    def __str__(self) -> str:
+        return (
+            f"Chose {self.rows:,} of {self.scored:,} rows by {self.by}, with {self.tokens:,} tokens. They "
+            f"are in {self.out}, in that order."
+        )
+
+
+@command(SelectSettings, positional="folder")
+def select(settings: SelectSettings) -> SelectResult:
+    """Write the rows that a score ranks best, within a budget."""
+    scores, out = StoredScores.read(settings.folder), expanded(settings.out)
+    by = settings.by or default_field(scores)
+    order = ranked(scores, by, settings.seed, reverse=settings.reverse)
+    chosen = within_budget(order, settings.rows, settings.tokens)
+    conversations = originals(scores, chosen, settings.data)
+    rows = [each.source for each in conversations if each.source]
+    source = expanded(settings.data or scores.settings["data"]).resolve()
+    if out.resolve().is_relative_to(source):
+        raise UserError(f"--out {out} is part of the data. Name another file.")
+    if out.suffix and not table_suffix(out):
+        raise UserError(
+            f"--out {out} names no format that rows are written in. End it in {own_suffix(rows[0])}."
+        )
+    is_ours = partial(is_selection, scores=scores, order=order, data=settings.data)
+    inputs = [scores.settings["data"], scores.folder / SCORES]
+    replaces = destination("--out", settings.out, "a selection", is_ours, inputs).exists()
+    write(rows, out)
+    if replaces:
+        logger.warning("Replaced the file that was at %s.", out)
+
+    has_paths = any(
+        isinstance(picture.source, Path) for each in conversations for picture in images_in(each.messages)
+    )
+    if has_paths and rows[0].file and rows[0].file.parent.resolve() != out.parent.resolve():
+        folder = scores.settings.get("image_folder") or rows[0].file.parent
+        logger.warning(
+            "Image paths are copied as they are. If they are relative, read %s with --image-folder %s.",
+            out,
+            folder,
+        )
+    if cut := sum(bool(line.get("cut_tokens")) for line in chosen):
+        logger.warning(
+            "%d of the rows were scored and counted only up to --max-tokens. They are written whole.", cut
+        )
+    tokens = sum(map(tokens_of, chosen))
+    return SelectResult(str(out), by, len(chosen), tokens, len(scores.rows), [line["row"] for line in chosen])

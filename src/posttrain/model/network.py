@@ -1,0 +1,262 @@
+"""The one model that both samples and learns."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from posttrain import kernels
+from posttrain.model import ops, patch, support
+from posttrain.model.activation_cache import ActivationCache, ColumnLayout, LayoutProbe, Recording, Replaying
+from posttrain.model.batch import Example, PackedBatch, longest_sequence_of, split_by_budget
+from posttrain.model.graphs import Graphs
+from posttrain.model.image_store import ImageStore
+from posttrain.model.kv_cache import KVCache
+from posttrain.model.lora import Adapters, Lora
+from posttrain.model.ops import Pass
+from posttrain.model.patch import swap_ops
+from posttrain.model.size import logit_rows
+from posttrain.model.vision import Vision
+from posttrain.quant import Matrix, Scheme, gradient_of
+
+_LEAST_GRAPH_LENGTH = 2048  # a graph serves the positions that the rotary table held when it was captured
+
+
+class Network:
+    def __init__(
+        self,
+        model: Any,
+        lora: Lora | None = None,
+        *,
+        frozen: bool = False,
+        image_store: ImageStore | None = None,
+        as_saved: bool = False,
+    ) -> None:
+        """Takes over `model`, which from here on runs only through this class.
+
+        With `as_saved`, its matrices are left for the caller to convert and place.
+        """
+        self.backend = kernels.backend()
+        self.model = model.eval()  # no dropout
+        self._decoder, output = patch.decoder_of(model), model.get_output_embeddings()
+        prefix, head = patch.name_of(model, self._decoder), patch.name_of(model, output)
+        self.vision = Vision(model, image_store) if image_store else None
+        self.weights = {
+            f"{module_name}.{name}": weight
+            for module_name, module in (*self._decoder.named_modules(prefix=prefix), (head, output))
+            for name, weight in patch.weights_of(module).items()
+        }
+        if frozen:
+            model.requires_grad_(False)
+        self._place(as_saved, frozen=frozen or lora is not None)
+        self.adapters = None if lora is None else Adapters(model, self.weights, head, lora)
+        self.head = Matrix(self.backend, [self.weights[f"{head}.weight"]], role="head")
+        self.matrices = [*swap_ops(self._decoder, self.weights, self.backend, prefix), self.head]
+        self._layout: dict[Hashable, ColumnLayout] = {}
+
+    @property
+    def size(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters())
+
+    def parameters(self) -> dict[str, Tensor]:
+        """The tensors that training changes."""
+        if self.adapters:
+            return self.adapters.parameters
+        return {name: each for name, each in self.model.named_parameters() if each.requires_grad}
+
+    def hidden_matrices(self) -> set[str]:
+        """The names of the trained matrices that lie between the embedding and the head."""
+        if self.adapters:
+            return set(self.adapters.parameters)
+        inner = {id(weight.parameter) for m in self.matrices if m.role == "body" for weight in m.weights}
+        return {name for name, parameter in self.parameters().items() if id(parameter) in inner}
+
+    def unquantized(self) -> list[str]:
+        """The decoder's matrices that no scheme quantizes, but for tables that are only looked up."""
+        covered = {id(weight.parameter) for m in self.matrices if m.role != "router" for weight in m.weights}
+        covered |= {id(each.weight) for each in self.model.modules() if isinstance(each, torch.nn.Embedding)}
+        named = self._decoder.named_parameters(patch.name_of(self.model, self._decoder))
+        return [name for name, each in named if each.dim() > 1 and id(each) not in covered]
+
+    def probe_layout(self, scheme: Scheme) -> LayoutProbe:
+        """Run one token, and note each costly operation. This comes before any tape is made."""
+        activations, place = LayoutProbe(), torch.zeros(1, 4, dtype=torch.int32, device=self.backend.device)
+        with torch.no_grad():
+            self._hidden(place[:, 0].long(), Pass(self.backend, scheme, activations, None, place, KVCache(1)))
+        self._layout = activations.layout
+        return activations
+
+    def activation_cache(self, rows: int, scheme: Scheme) -> ActivationCache:
+        return ActivationCache(self.backend, self._layout, rows, exact=not scheme.integer_backward)
+
+    @torch.no_grad()
+    def next_logits(
+        self,
+        tokens: Tensor,
+        slot_mapping: Tensor,
+        logit_indices: Tensor,
+        scheme: Scheme,
+        cache: KVCache,
+        activation_cache: ActivationCache | None = None,
+        activation_rows: Tensor | None = None,
+    ) -> Tensor:
+        """Adds `tokens` to the cache, and returns the logits that follow those at `logit_indices`.
+
+        `tokens` and `activation_rows` are [tokens], `slot_mapping` is [tokens, 4], and the result is
+        [logit indices, vocabulary]. `logit_indices` must ascend.
+        """
+        device, longest_sequence = self.backend.device, longest_sequence_of(slot_mapping)
+        only_decodes = len(logit_indices) == len(tokens) and bool(slot_mapping[:, 1].all())
+        if as_graph := device.type != "cpu" and not scheme.on_masters and only_decodes:
+            longest_sequence = max(_LEAST_GRAPH_LENGTH, 1 << (longest_sequence - 1).bit_length())
+
+        def run(tokens: Tensor, slot_mapping: Tensor, activation_rows: Tensor | None = None) -> Tensor:
+            activations = (
+                None
+                if activation_cache is None or activation_rows is None
+                else Recording(activation_cache, activation_rows)
+            )
+            hidden = self._hidden(
+                tokens,
+                Pass(self.backend, scheme, activations, None, slot_mapping, cache, longest_sequence),
+                as_graph,
+            )
+            with Pass(self.backend, scheme).running():
+                return self._logits(hidden if as_graph else hidden.index_select(0, logit_indices.to(device)))
+
+        inputs = [each for each in (tokens, slot_mapping, activation_rows) if each is not None]
+        if not as_graph:
+            return run(*(each.to(device) for each in inputs))
+        cache.graphs = cache.graphs or Graphs(device)
+        return cache.graphs.run((scheme, activation_cache, longest_sequence), run, inputs)
+
+    def logprobs(
+        self, batch: PackedBatch, scheme: Scheme, activation_cache: ActivationCache | None = None
+    ) -> Tensor:
+        """Of the batch's scored tokens, on the CPU. Their gradient goes straight to the parameters' `.grad`.
+
+        A batch that has `activation_rows` is replayed from `activation_cache`. Its values are known already,
+        so zeros stand in for them. Any other is computed, and written over `activation_cache`.
+        """
+        if torch.is_grad_enabled():
+            activation_cache = activation_cache or self.activation_cache(len(batch.tokens), scheme)
+        batch, chunks = batch.to(self.backend.device), []
+        with Pass(self.backend, scheme).running():
+            # Logits are too large to keep, so each chunk's are computed again on the way back.
+            for span, states in self._chunks(self._states(batch, scheme, activation_cache)):
+                known = None if batch.activation_rows is None else states.new_zeros(len(states))
+                chunks.append(ops.replayed(partial(self._score, batch, span), states, known))
+        return torch.cat(chunks).cpu() if chunks else torch.empty(0)
+
+    @torch.enable_grad()
+    def backward(
+        self, batch: PackedBatch, scheme: Scheme, weight: float, activation_cache: ActivationCache | None
+    ) -> Tensor:
+        """Add the gradient of `weight` times the sum of the log-probabilities, and return them.
+
+        The weight being known, logits are computed only once. With no tape, each layer is computed twice.
+        """
+        batch = batch.to(self.backend.device)
+        hidden, chunks, gradients = self._states(batch, scheme, activation_cache), [], list[Tensor]()
+        with Pass(self.backend, scheme).running():
+            for span, states in self._chunks(hidden.detach()):
+                values = self._score(batch, span, states.requires_grad_())
+                gradients += torch.autograd.grad(values, states, torch.full_like(values, weight))
+                chunks.append(values.detach())
+        hidden.backward(torch.cat(gradients))
+        return torch.cat(chunks).cpu()
+
+    def score(self, examples: Sequence[Example], scheme: Scheme, budget: int) -> list[Tensor]:
+        """The log-probabilities of each example, computed at most `budget` tokens at a time."""
+        batches = (PackedBatch(examples[span]) for span in split_by_budget(examples, budget))
+        return [part for batch in batches for part in self.logprobs(batch, scheme).split(batch.lengths)]
+
+    @contextmanager
+    def perturbed(self, scheme: Scheme, size: float) -> Iterator[None]:
+        """Run as if every matrix had taken a random step of `size`, as a useless optimiser step would."""
+        generator = torch.Generator(self.backend.device).manual_seed(0)
+
+        def perturb(values: Tensor) -> Tensor:
+            return values + values.new_empty(values.shape).uniform_(-2 * size, 2 * size, generator=generator)
+
+        try:
+            for matrix in self.matrices:
+                matrix.repack(scheme, perturb)
+            yield
+        finally:
+            for matrix in self.matrices:
+                matrix.repack(scheme)
+
+    def _states(self, batch: PackedBatch, scheme: Scheme, activation_cache: ActivationCache | None) -> Tensor:
+        """What the head reads, for each scored token."""
+        if torch.is_grad_enabled():
+            for module in self._decoder.modules():
+                if isinstance(module, torch.nn.Embedding) and module.weight.requires_grad:
+                    gradient_of(module.weight)  # or it would start out sparse
+        rows = batch.activation_rows
+        if rows is None:
+            rows = torch.arange(len(batch.tokens), device=self.backend.device)
+        replay = None if activation_cache is None else Replaying(activation_cache, rows)
+        activations = (
+            Recording(activation_cache, rows)
+            if activation_cache and batch.activation_rows is None
+            else replay
+        )
+        now = Pass(
+            self.backend,
+            scheme,
+            activations,
+            replay,
+            batch.slot_mapping,
+            KVCache(batch.slots, lasting=False),
+            batch.longest_sequence,
+        )
+        return ops.take(self._hidden(batch.tokens, now), batch.logit_indices)
+
+    def _chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        step = logit_rows(self.head.widths[0], self.backend)
+        spans = (slice(start, start + step) for start in range(0, len(hidden), step))
+        return zip(spans, hidden.split(step), strict=False)
+
+    def _hidden(self, tokens: Tensor, now: Pass, only_text: bool = False) -> Tensor:
+        assert now.slot_mapping is not None
+        for matrix in self.matrices:
+            matrix.refresh(now.scheme)
+        positions = (now.slot_mapping[:, 1] + now.slot_mapping[:, 3]).long()
+        inputs = (
+            {"inputs_embeds": self.vision.embed(tokens, only_text)[None]}
+            if self.vision
+            else {"input_ids": tokens[None]}
+        )
+        with now.running():
+            output = self._decoder(**inputs, position_ids=positions[None], use_cache=False)
+        hidden: Tensor = output.last_hidden_state.squeeze(0)
+        return hidden
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits, config = ops.linear(self.head, hidden), self.model.config
+        if divisor := getattr(config, "logits_scaling", None):
+            logits = logits / divisor
+        if factor := getattr(config.get_text_config(), "logit_scale", None):
+            logits = logits * factor
+        if cap := getattr(config, "final_logit_softcapping", None):
+            logits = ops.activate("tanh", logits / cap) * cap
+        return logits
+
+    def _score(self, batch: PackedBatch, span: slice, hidden: Tensor) -> Tensor:
+        logits = support.restrict(self._logits(hidden), batch.supports[span])
+        return ops.score(logits, batch.temperatures[span], batch.targets[span])
+
+    def _place(self, as_saved: bool, frozen: bool) -> None:
+        """On the device, in fp32. A frozen matrix is only read to be quantized, so it keeps its type."""
+        matrices = {id(weight.parameter) for weight in self.weights.values()}
+        matrices.discard(id(self.model.get_input_embeddings().weight))
+        for tensor in (*self.model.parameters(), *self.model.buffers()):
+            is_matrix = id(tensor) in matrices
+            if not (is_matrix and as_saved):
+                upcast = tensor.is_floating_point() and not (is_matrix and frozen)
+                moved = tensor.data.to(self.backend.device, torch.float32 if upcast else None)
+                tensor.data = moved.contiguous() if upcast else moved

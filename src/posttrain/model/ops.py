@@ -1,0 +1,263 @@
+"""What the ops inside a model need to know about the pass that is running.
+
+The kernels as differentiable operations on [tokens, width] tensors, within the running pass.
+
+Mixtures of experts. The router stays in fp32, and its choices and the final sum have a fixed order.
+
+Rotary angles, computed once for each position and then looked up.
+"""
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from posttrain.kernels import Activation, Attention, Backend, Norm
+from posttrain.model.activation_cache import ActivationAccess
+from posttrain.model.kv_cache import KVCache
+from posttrain.quant import Matrix, Scheme
+
+_running: ContextVar["Pass"] = ContextVar("pass")
+current = _running.get
+
+
+@dataclass(frozen=True)
+class Pass:
+    backend: Backend
+    scheme: Scheme
+    activations: ActivationAccess | None = None
+    backward_activations: ActivationAccess | None = None
+    """Replays this pass when its gradients are wanted."""
+    slot_mapping: Tensor | None = None
+    cache: KVCache | None = None
+    longest_sequence: int = 1
+    """Above every position, and known without asking the device."""
+
+    def kept_result(self, key: Hashable, compute: Callable[[], Tensor], exact: bool = False) -> Tensor:
+        return compute() if self.activations is None else self.activations.through(key, compute, exact)
+
+    def cache_of(self, layer: Hashable, kv_dim: int, head_dim: int) -> tuple[Tensor, Tensor | None]:
+        """Returns the layer's keys and values, and the block table, as `Backend.attend` takes them."""
+        assert self.cache is not None
+        stored = self.cache.of(
+            layer, kv_dim // head_dim, head_dim, self.scheme.cache_dtype, self.backend.device
+        )
+        return stored, self.cache.block_table
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        token = _running.set(self)
+        try:
+            yield
+        finally:
+            _running.reset(token)
+
+
+Gradients = tuple[Tensor | None, ...]
+
+
+class _Op(torch.autograd.Function):
+    """Joins a result that is already known to the graph. `backward` maps its gradient to the inputs'."""
+
+    @staticmethod
+    def forward(ctx: Any, result: list[Tensor], backward: Callable[[Tensor], Gradients], *_: Any) -> Tensor:
+        ctx.pull_back = backward
+        return result.pop()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        pull_back, ctx.pull_back = ctx.pull_back, None  # frees the inputs that it holds
+        return None, None, *pull_back(gradient)
+
+
+def _op(compute: Callable[[], Tensor], backward: Callable[[Tensor], Gradients], *inputs: Any) -> Tensor:
+    if not torch.is_grad_enabled():
+        return compute()
+    with torch.no_grad():
+        result = compute()
+    joined: Tensor = _Op.apply([result], backward, *inputs)
+    return joined
+
+
+def replayed(function: Callable[[Tensor], Tensor], input: Tensor, stand_in: Tensor | None = None) -> Tensor:
+    """`function(input)`, or `stand_in` for it. Only `input` is held, and the backward pass runs it again."""
+    now = current()
+
+    def backward(gradient: Tensor) -> Gradients:
+        leaf = input.detach().requires_grad_()
+        with torch.enable_grad(), replace(now, activations=now.backward_activations).running():
+            output = function(leaf)
+        output.backward(gradient)
+        return (leaf.grad,)
+
+    if torch.is_grad_enabled() and not input.requires_grad:  # frozen embeddings, with adapters after them
+        input = input.detach().requires_grad_()
+    return _op(lambda: function(input) if stand_in is None else stand_in, backward, input)
+
+
+def take(rows: Tensor, indices: Tensor) -> Tensor:
+    """`rows[indices]`. Only an embedding adds a repeated row's gradients in one order on every device."""
+    return torch.nn.functional.embedding(indices, rows)
+
+
+def linear(matrix: Matrix, input: Tensor, residual: Tensor | None = None) -> Tensor:
+    now = current()
+
+    def compute() -> Tensor:
+        return now.kept_result(
+            matrix, lambda: matrix.forward(input, now.scheme, None, residual), matrix.role == "router"
+        )
+
+    def backward(gradient: Tensor) -> Gradients:
+        return matrix.backward(gradient, input, now.scheme, None), None if residual is None else gradient
+
+    return _op(compute, backward, input, residual)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Each token's choices of expert, sorted by expert."""
+
+    tokens: int
+    order: Tensor
+    inverse: Tensor
+    expert_ends: Tensor
+
+    @classmethod
+    def of(cls, choices: Tensor, experts: int) -> "Routing":
+        ranked, order = choices.flatten().sort(stable=True)
+        ends = torch.searchsorted(ranked, torch.arange(experts, device=choices.device), right=True)
+        return cls(len(choices), order, order.argsort(), ends)
+
+
+def expert_linear(matrix: Matrix, input: Tensor, routing: Routing) -> Tensor:
+    """Input and result have a row for each choice, in the routing's order."""
+    now = current()
+
+    def product() -> Tensor:
+        return matrix.forward(input, now.scheme, routing.expert_ends, None)
+
+    def compute() -> Tensor:
+        if now.activations is None:
+            return product()
+        by_token = now.kept_result(
+            matrix, lambda: product().index_select(0, routing.inverse).view(routing.tokens, -1)
+        )
+        return by_token.view(len(input), -1).index_select(0, routing.order)
+
+    return _op(
+        compute, lambda gradient: (matrix.backward(gradient, input, now.scheme, routing.expert_ends),), input
+    )
+
+
+def attend(layer: Hashable, queries: Tensor, keys: Tensor, values: Tensor, shape: Attention) -> Tensor:
+    now = current()
+    assert now.slot_mapping is not None
+    inputs = queries, keys, values, now.slot_mapping, shape
+
+    def attention() -> Tensor:
+        return now.backend.attend(*inputs, *now.cache_of(layer, keys.shape[1], shape.head_dim))
+
+    def backward(gradient: Tensor) -> Gradients:
+        return now.backend.attend_backward(*inputs, gradient, now.scheme.integer_backward)
+
+    return _op(lambda: now.kept_result(layer, attention), backward, queries, keys, values)
+
+
+def rotate(input: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    backend = current().backend
+    return _op(
+        lambda: backend.rotate(input, cos, sin),
+        lambda gradient: (backend.rotate(gradient, cos, sin, backward=True),),
+        input,
+    )
+
+
+def normalize(input: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
+    backend = current().backend
+
+    def backward(gradient: Tensor) -> Gradients:
+        for_bias = None if bias is None else gradient.sum(0)
+        return *backend.normalize_backward(input, weight, norm, gradient), for_bias
+
+    return _op(lambda: backend.normalize(input, weight, bias, norm), backward, input, weight, bias)
+
+
+def activate(kind: Activation, input: Tensor, gated: bool = False) -> Tensor:
+    backend = current().backend
+    return _op(
+        lambda: backend.activate(kind, input, gated),
+        lambda gradient: (backend.activate_backward(kind, input, gated, gradient),),
+        input,
+    )
+
+
+def softmax(logits: Tensor) -> Tensor:
+    backend = current().backend
+
+    def backward(gradient: Tensor) -> Gradients:
+        weights = backend.softmax(logits)
+        return (weights * (gradient - (weights * gradient).sum(1, keepdim=True)),)
+
+    return _op(lambda: backend.softmax(logits), backward, logits)
+
+
+def score(logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
+    backend = current().backend
+    return _op(
+        lambda: backend.score(logits, temperatures, tokens),
+        lambda gradient: (backend.score_backward(logits, temperatures, tokens, gradient),),
+        logits,
+    )
+
+
+def route(router: Matrix, count: int, normalized: bool, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Logits, then each token's weights and experts. Of equal logits, the first expert wins."""
+    logits = linear(router, hidden.reshape(-1, router.inputs))
+    choices = logits.detach().argsort(dim=1, descending=True, stable=True)[:, :count]
+    weights = softmax(logits.gather(1, choices)) if normalized else softmax(logits).gather(1, choices)
+    return logits, weights, choices
+
+
+def mix(
+    gate_up: Matrix, activation: Activation, down: Matrix, hidden: Tensor, choices: Tensor, weights: Tensor
+) -> Tensor:
+    """Tokens are grouped by expert, so each expert's weights are read once."""
+    tokens, count = choices.shape
+    routing = Routing.of(choices, gate_up.experts)
+    inner = expert_linear(gate_up, take(hidden, routing.order // count), routing)
+    results = expert_linear(down, activate(activation, inner, gated=True), routing)
+    weighted = results.index_select(0, routing.inverse).view(tokens, count, -1) * weights[:, :, None]
+    return functools.reduce(operator.add, weighted.unbind(1))  # `sum` would pick its order by the shape
+
+
+_BLOCK = 64  # always the same positions together, so a value never depends on how far the table has grown
+
+
+class RotaryTable:
+    def __init__(self, compute: Callable[..., tuple[Tensor, Tensor]]) -> None:
+        self._compute = compute
+        self._tables: dict[Hashable, list[Tensor]] = defaultdict(list)
+        """Each is at least twice as long as the last, which a CUDA graph may still read."""
+
+    def __call__(
+        self, hidden: Tensor, position_ids: Tensor, layer_type: str | None = None
+    ) -> tuple[Tensor, Tensor]:
+        tables, needed = self._tables[layer_type], current().longest_sequence
+        if (known := tables[-1].shape[1] if tables else 0) < needed:
+            kind = () if layer_type is None else (layer_type,)
+            block = torch.arange(_BLOCK, device=hidden.device)[None]
+            added = [
+                torch.cat(self._compute(hidden, block + start, *kind))
+                for start in range(known, max(needed, 2 * known), _BLOCK)
+            ]
+            tables.append(torch.cat([*tables[-1:], *added], dim=1))
+        cos, sin = tables[-1][:, position_ids]
+        return cos, sin

@@ -1,0 +1,177 @@
+"""Tells what a module computes, by its shape and by trying it, so that new families need no table.
+
+Puts our ops into a `transformers` model. Its modules keep their weights, so it saves as it loaded.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AttentionInterface
+from transformers.activations import ACT2CLS
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from posttrain.kernels import Activation, Attention, Backend, Norm
+from posttrain.model import fused, ops
+from posttrain.model.ops import RotaryTable
+from posttrain.quant import Matrix, Weight
+
+_ACTIVATION_CLASSES: Any = tuple(each[0] if isinstance(each, tuple) else each for each in ACT2CLS.values())
+
+
+class NormKind(NamedTuple):
+    norm: Norm
+    offset: float
+    """Added to the weight. Gemma stores its own as a difference from 1."""
+
+
+def decoder_of(model: Any) -> Any:
+    """The language model's layers: without the head, and without a vision tower or projector."""
+    return model.get_decoder() if hasattr(model.config, "vision_config") else model.base_model
+
+
+def name_of(model: Any, part: Any) -> str:
+    return next(name for name, module in model.named_modules() if module is part)
+
+
+def weights_of(module: Any) -> dict[str, Weight]:
+    """The matrices that a module multiplies by, by parameter name."""
+    if type(module) in (nn.Linear, Conv1D):
+        return {"weight": Weight(module.weight, module.bias, transposed=isinstance(module, Conv1D))}
+    if is_experts(module):
+        return {"gate_up_proj": Weight(module.gate_up_proj), "down_proj": Weight(module.down_proj)}
+    return {"weight": Weight(module.weight)} if is_router(module) else {}
+
+
+def is_experts(module: Any) -> bool:
+    shapes = {name: parameter.dim() for name, parameter in module.named_parameters(recurse=False)}
+    return (
+        shapes == {"gate_up_proj": 3, "down_proj": 3}
+        and activation_of(getattr(module, "act_fn", None)) is not None
+    )
+
+
+def is_router(module: nn.Module) -> bool:
+    names = [name for name, _ in module.named_parameters()]
+    return type(module).__name__.endswith("TopKRouter") and names == ["weight"] and hasattr(module, "top_k")
+
+
+def activation_of(module: object) -> Activation | None:
+    if not isinstance(module, _ACTIVATION_CLASSES) or list(module.parameters()):
+        return None
+    probe = torch.linspace(-6, 6, 49)
+    known: dict[Activation, torch.Tensor] = {
+        "silu": functional.silu(probe),
+        "gelu_tanh": functional.gelu(probe, approximate="tanh"),
+    }
+    result = type(module).forward(module, probe.clone())  # the instance's own may be swapped already
+    return next((kind for kind, values in known.items() if torch.allclose(result, values, atol=1e-5)), None)
+
+
+def norm_of(module: Any) -> NormKind | None:
+    weight = getattr(module, "weight", None)
+    epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+    if not type(module).__name__.endswith("Norm") or weight is None or weight.dim() != 1 or epsilon is None:
+        return None
+    probe = torch.linspace(-1, 3, len(weight), device=weight.device)[None]
+    with torch.no_grad():
+        result = module(probe)
+        for centred, function in ((False, functional.rms_norm), (True, functional.layer_norm)):
+            for offset in (0.0, 1.0):
+                expected = function(probe, weight.shape, weight + offset, eps=epsilon)
+                if getattr(module, "bias", None) is not None:
+                    expected += module.bias
+                if torch.allclose(result, expected, rtol=1e-4, atol=1e-4):
+                    return NormKind(Norm(epsilon, centred), offset)
+    return None
+
+
+_ATTENTION = "posttrain"
+
+
+def swap_ops(decoder: Any, weights: Mapping[str, Weight], backend: Backend, prefix: str) -> list[Matrix]:
+    """Swap every module that has a kernel. `weights` is keyed by parameter name, starting with `prefix`."""
+    matrices: list[Matrix] = []
+
+    def matrix_in(module_name: str) -> Callable[..., Matrix]:
+        def matrix(*names: str, **options: Any) -> Matrix:
+            matrices.append(Matrix(backend, [weights[f"{module_name}.{name}"] for name in names], **options))
+            return matrices[-1]
+
+        return matrix
+
+    def swap(name: str, module: Any) -> None:
+        forward: Callable[..., Any] | None = None
+        if type(module).__name__ in fused.LAYERS and (activation := activation_of(module.mlp.act_fn)):
+            forward = fused.Layer(module, activation, matrix_in(name))
+        if forward is None:
+            forward = _own_op(module, matrix_in(name))
+            for child_name, child in module.named_children():
+                swap(f"{name}.{child_name}", child)
+        if isinstance(module, GradientCheckpointingLayer):
+            forward = partial(_replayed_layer, forward or module.forward)
+        if forward:
+            module.forward = forward
+
+    swap(prefix, decoder)
+    decoder.config._attn_implementation = _ATTENTION  # an unknown name also stops masks from being built
+    return matrices
+
+
+def _own_op(module: Any, matrix: Callable[..., Matrix]) -> Callable[..., Any] | None:
+    if is_experts(module) and (kind := activation_of(module.act_fn)):
+        return partial(ops.mix, matrix("gate_up_proj"), kind, matrix("down_proj"))
+    if is_router(module):
+        normalized = getattr(module, "norm_topk_prob", True)
+        return partial(ops.route, matrix("weight", role="router"), module.top_k, normalized)
+    if weights_of(module):
+        return partial(_by_rows, partial(ops.linear, matrix("weight")))
+    if norm := norm_of(module):
+        return partial(_by_rows, partial(_normalize, module, norm))
+    if activation := activation_of(module):
+        return partial(_by_rows, partial(ops.activate, activation))
+    if type(module).__name__.endswith("RotaryEmbedding"):
+        return RotaryTable(module.forward)
+    if isinstance(module, torch.nn.Embedding):
+        # A dense gradient is the size of the table, but a GPU adds a sparse one in no fixed order.
+        module.sparse = module.weight.is_cpu
+    return None
+
+
+def _by_rows(op: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    return op(input.reshape(-1, input.shape[-1])).view(*input.shape[:-1], -1)
+
+
+def _normalize(module: Any, kind: NormKind, rows: Tensor) -> Tensor:
+    weight = module.weight + kind.offset if kind.offset else module.weight
+    return ops.normalize(rows, weight, getattr(module, "bias", None), kind.norm)
+
+
+def _replayed_layer(forward: Callable[..., Tensor], hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return ops.replayed(lambda input: forward(input, *args, **kwargs), hidden)
+
+
+def _attend(
+    module: Any, queries: Tensor, keys: Tensor, values: Tensor, mask: object, **options: Any
+) -> tuple[Tensor, None]:
+    _, heads, tokens, width = queries.shape
+    window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
+    shape = Attention(
+        width, window or 0, options.get("scaling") or width**-0.5, options.get("softcap") or 0.0
+    )
+    rows = [each[0].transpose(0, 1).reshape(tokens, -1) for each in (queries, keys, values)]
+    return ops.attend(module, rows[0], rows[1], rows[2], shape).view(1, tokens, heads, width), None
+
+
+def _configured_window(module: Any) -> int | None:
+    """Some families say so only through their mask."""
+    kinds = getattr(module.config, "layer_types", None)
+    slides = kinds is None or kinds[module.layer_idx] == "sliding_attention"
+    return getattr(module.config, "sliding_window", None) if slides else None
+
+
+AttentionInterface.register(_ATTENTION, _attend)

@@ -1,0 +1,73 @@
+"""How large a model is, worked out from its config before any weight is read."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
+
+from posttrain.kernels import Backend, round_up
+from posttrain.model import patch
+
+
+def logit_rows(vocabulary: int, backend: Backend) -> int:
+    """The tokens whose logits the learner holds at once."""
+    return max(128, backend.sizes.logits // vocabulary // 128 * 128)
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """Counts of values, not bytes."""
+
+    parameters: int
+    active_parameters: int
+    """Those that one token is multiplied by."""
+    body: int
+    head: int
+    head_is_tied: bool
+    """Whether the head is also the embedding."""
+    largest_matrix: int
+    """In the body. A stack of experts counts as one."""
+    rearranged: int
+    """Those that may be copied as they load and save, as their files hold them in another shape."""
+    adapters_per_rank: int
+    saved_bytes: int
+    """Of one weight, in the model's files."""
+    layers: int
+    width: int
+    vocabulary: int
+    cached_per_token: int
+    kept_per_token: int
+
+    @classmethod
+    def of(cls, skeleton: Any) -> Self:
+        config, head = skeleton.config.get_text_config(), skeleton.get_output_embeddings()
+        shapes = [
+            weight.shape
+            for module in patch.decoder_of(skeleton).modules()
+            for weight in patch.weights_of(module).values()
+        ]
+        chosen = getattr(config, "num_experts_per_tok", None) or 1
+        heads, layers = getattr(config, "num_attention_heads", 1), config.num_hidden_layers
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        outputs = sum(min(chosen, experts) * rows for experts, rows, _ in shapes)
+        body = sum(shape.numel() for shape in shapes)
+        converted = any(isinstance(each, WeightConverter) for each in get_model_conversion_mapping(skeleton))
+        return cls(
+            parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
+            active_parameters=head.weight.numel()
+            + sum(min(chosen, e) * rows * width for e, rows, width in shapes),
+            body=body,
+            head=head.weight.numel(),
+            head_is_tied=head.weight is skeleton.get_input_embeddings().weight,
+            largest_matrix=max((shape.numel() for shape in shapes), default=0),
+            rearranged=body if converted else 0,
+            adapters_per_rank=sum(experts * (rows + width) for experts, rows, width in shapes),
+            saved_bytes=head.weight.element_size(),
+            layers=layers,
+            width=config.hidden_size,
+            vocabulary=len(head.weight),
+            cached_per_token=2 * layers * kv_heads * round_up(head_dim),
+            kept_per_token=outputs + layers * heads * head_dim,
+        )

@@ -1,0 +1,325 @@
+"""Finds a model. Its config and tokenizer are read at once, and its weights only when asked for.
+
+Turns the ways in which `transformers` fails to load something into one clear message.
+"""
+
+import difflib
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    RepositoryNotFoundError,
+    StrictDataclassError,
+)
+from safetensors import SafetensorError
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+)
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+
+from posttrain.config import ModelSettings
+from posttrain.core.errors import UserError, explaining_storage_errors
+from posttrain.core.files import expanded
+from posttrain.model import fingerprints
+from posttrain.model.fingerprints import ADAPTER_CONFIG, find_base
+from posttrain.model.image_store import ImageStore
+from posttrain.model.tokenizer import Tokenizer
+from posttrain.runs import Steps, resolve_model, run_of, trained_settings
+
+logger = logging.getLogger(__name__)
+
+
+_BLOCK = 4096
+_GENERATION = "generation_config.json"
+
+
+class ModelSource:
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        split_images: bool | None = None,
+        trust_remote_code: bool = False,
+        flag: str = "--model",
+    ) -> None:
+        """`model` is a Hub id, or a folder with a model, a run or a LoRA adapter.
+
+        Unless `split_images` is given, a run's images are split as they were in its training.
+        """
+        if split_images is None:
+            split_images = bool(trained_settings(model).get("split_images"))
+        self.name, self._split_images, self._flag = str(model), split_images, flag
+        self.trusted = trust_remote_code
+        location = resolve_model(model)
+        folder = expanded(location)
+        self.adapter = folder if (folder / ADAPTER_CONFIG).is_file() else None
+        self.location = str(folder) if folder.is_dir() else location
+        with self._explaining():
+            self.adapter_config = json.loads((folder / ADAPTER_CONFIG).read_bytes()) if self.adapter else {}
+            self.base = self.location
+            if self.adapter:
+                self.base = find_base(self.adapter, self.adapter_config["base_model_name_or_path"])
+            require_model_folder(self.base)
+            self.config: Any = AutoConfig.from_pretrained(self.base, trust_remote_code=self.trusted)
+        self.is_multimodal = hasattr(self.config, "vision_config")
+        self._class: Any = AutoModelForImageTextToText if self.is_multimodal else AutoModelForCausalLM
+        known = (
+            MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+            if self.is_multimodal
+            else MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        )
+        self.has_own_code = self.trusted and self._class.__name__ in getattr(self.config, "auto_map", {})
+        if not (self.config.model_type in known or self.has_own_code) or self.config.is_encoder_decoder:
+            raise UserError(
+                f"{flag} {self.name} is a {self.config.model_type} model, not a causal language model."
+            )
+        if getattr(self.config, "quantization_config", None):
+            raise UserError(f"{flag} {self.name} is already quantized. Name the model that it was made from.")
+        if (run := run_of(model)) and (stale := Steps.of(*run).warning()):
+            logger.warning("%s: %s Run its command again to bring model/ up to date.", run[0], stale)
+
+    @classmethod
+    def of(cls, settings: ModelSettings) -> Self:
+        split_images, trusted = settings.split_images, settings.trust_remote_code
+        return cls(settings.model, split_images=split_images, trust_remote_code=trusted)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        with self._explaining():
+            where = self._tokens_location
+            image_store = (
+                ImageStore.load(where, self.config.image_token_id, self._split_images, self.trusted)
+                if self.is_multimodal
+                else None
+            )
+            tokenizer = (
+                image_store.processor.tokenizer
+                if image_store
+                else AutoTokenizer.from_pretrained(where, trust_remote_code=self.trusted)
+            )
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what it builds when the files are absent
+            raise UserError(
+                f"{self._flag} {self.name} has no tokenizer. Save one there with `save_pretrained`."
+            )
+        stop_ids: set[int] = set()
+        for holder in (self._generation(), self.config, tokenizer):
+            ids = getattr(holder, "eos_token_id", None)
+            stop_ids.update([] if ids is None else [ids] if isinstance(ids, int) else ids)
+        vocabulary = self.config.get_text_config().vocab_size
+        return Tokenizer(tokenizer, frozenset(stop_ids), vocabulary, self._context(), image_store)
+
+    def fingerprints(self, vision_tower: str | None = None) -> dict[str, str]:
+        """Of all in the model's files that decides a result, by names such as "--model's config".
+
+        With a `vision_tower` that is to be joined to it, of that too. The joined files would not do, as
+        they depend on the version of `transformers`.
+        """
+        stop_ids = self.tokenizer.stop_ids  # this also fetches a Hub model's tokenizer
+        with self._explaining():
+            parts = fingerprints.of_network(self.base) | fingerprints.of_tokens(
+                self._tokens_location, stop_ids
+            )
+            if self.adapter:
+                parts["adapters"] = fingerprints.of_adapter(self.adapter)
+            if self.has_own_code:
+                classes = [each for each in self.config.auto_map.values() if isinstance(each, str)]
+                parts["code"] = fingerprints.of_code(self.base, sorted(classes))
+        named = _named(self._flag, parts)
+        if vision_tower:
+            with explaining_load("--vision-tower", vision_tower):
+                images = {"image processor": fingerprints.of_image_processor(vision_tower)}
+                named |= _named("--vision-tower", fingerprints.of_network(vision_tower) | images)
+        return named
+
+    def fingerprint(self) -> str | None:
+        """Version 1's, which `score` stored: blocks spread through a folder's weights. None for a Hub id."""
+        if not Path(self.location).is_dir():
+            return None
+        digest = hashlib.sha256()
+        for path in sorted(Path(self.location).glob("*.safetensors")):
+            with path.open("rb") as file:
+                size = path.stat().st_size
+                for start in range(0, size, max(_BLOCK, size // 1024)):
+                    file.seek(start)
+                    digest.update(file.read(_BLOCK))
+        return digest.hexdigest()[:16]
+
+    def skeleton(self) -> Any:
+        """The model with no memory behind its weights."""
+        with self._explaining(), torch.device("meta"):
+            return self._class.from_config(self.config, trust_remote_code=self.trusted)
+
+    def load(self, *, as_saved: bool = False, merge_adapter: bool = True) -> Any:
+        """The plain `transformers` model, in fp32 unless `as_saved`."""
+        merge = self.adapter is not None and merge_adapter
+        with self._explaining():
+            loaded: Any = self._class.from_pretrained(
+                self.base,
+                dtype="auto" if as_saved and not merge else torch.float32,
+                attn_implementation=None
+                if self.is_multimodal
+                else "eager",  # a tower keeps torch's fast attention
+                use_safetensors=True,
+                trust_remote_code=self.trusted,
+                output_loading_info=True,
+            )
+            model, report = loaded
+            if missing := sorted(report["missing_keys"]):
+                raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}")
+            if merge:
+                from peft import PeftModel  # slow to import
+
+                if not (Path(self.location) / "adapter_model.safetensors").is_file():
+                    raise ValueError("it has no adapter_model.safetensors")
+                adapted = PeftModel.from_pretrained(model, self.location, torch_device="cpu")
+                model = adapted.merge_and_unload().requires_grad_()
+        if self.adapter and (generation := self._generation()):
+            model.generation_config = generation
+        return model
+
+    @property
+    def _tokens_location(self) -> str:
+        has_own = self.adapter and (self.adapter / "tokenizer_config.json").is_file()
+        return self.location if has_own else self.base
+
+    def _generation(self) -> GenerationConfig | None:
+        own = Path(self.location)
+        try:
+            return GenerationConfig.from_pretrained(own if (own / _GENERATION).is_file() else self.base)
+        except (OSError, ValueError):
+            return None
+
+    def _context(self) -> int | None:
+        config = self.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # beyond this, every angle changes with the sequence's length
+            return int(rope["original_max_position_embeddings"])
+        return getattr(config, "max_position_embeddings", None)
+
+    def _explaining(self) -> AbstractContextManager[None]:
+        return explaining_load(self._flag, self.name, self.location)
+
+
+def _named(flag: str, parts: dict[str, str]) -> dict[str, str]:
+    return {flag if part == "weights" else f"{flag}'s {part}": digest for part, digest in parts.items()}
+
+
+_FAILURES = (
+    OSError,
+    MemoryError,
+    ValueError,
+    KeyError,
+    TypeError,
+    RuntimeError,
+    ImportError,
+    SafetensorError,
+    StrictDataclassError,
+)
+# torch and safetensors have no class for this on the CPU, and say it only in their messages.
+_NO_MEMORY = re.compile(
+    r"(can't|cannot) allocate memory|not enough memory|out of memory|bad_alloc", re.IGNORECASE
+)
+
+
+@contextmanager
+def explaining_load(flag: str, name: str, location: str | None = None) -> Iterator[None]:
+    """`location` is where `name` was looked for, if that is elsewhere."""
+    location = location or name
+    try:
+        with quiet_transformers(), explaining_storage_errors(f"load {flag} {name}"):
+            yield
+    except _FAILURES as error:
+        if reason := _lack_of_memory(error) or _lack_of_access(error, location):
+            raise UserError(f"Cannot load {flag} {name}: {reason}") from error
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{flag} {name} needs Python code of its own. That runs only with --trust-remote-code, and "
+                "never for a --vision-tower."
+            ) from error
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        if not Path(location).exists():
+            cause = (
+                f"there is no folder {location}{_nearest_folder(location)}, and no such model "
+                f"could be fetched from the Hub ({cause.rstrip('.')})"
+            )
+        advice = "Check its spelling. Name a Hub id, a run folder, or a folder with safetensors weights."
+        raise UserError(f"Cannot load {flag} {name}: {cause.rstrip('.')}.\n{advice}") from error
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """`transformers` raises an OSError of its own from whatever really went wrong."""
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _lack_of_memory(error: BaseException) -> str | None:
+    if any(isinstance(each, MemoryError) or _NO_MEMORY.search(str(each)) for each in _causes(error)):
+        return "the memory ran out.\nClose other programs, or use a smaller model."
+    return None
+
+
+def _lack_of_access(error: BaseException, location: str) -> str | None:
+    for each in _causes(error):
+        if isinstance(each, GatedRepoError):
+            return (
+                f"{each.repo_id or 'it'} is a gated model.\nAsk for access on its Hub page, then run "
+                "`hf auth login` or set HF_TOKEN."
+            )
+        if isinstance(each, RepositoryNotFoundError):  # the Hub gives one answer for both
+            return (
+                f"the Hub has no model {each.repo_id or location}{_nearest_folder(location)}, or it is "
+                "private.\nIf the name is right, run `hf auth login` or set HF_TOKEN."
+            )
+        if isinstance(each, HfHubHTTPError) and each.response.status_code in (401, 403):
+            return "the Hub refused access.\nRun `hf auth login` with a token that may read this model."
+    return None
+
+
+def _nearest_folder(location: str) -> str:
+    path = Path(location)
+    siblings = [str(each) for each in path.parent.glob("*/")] if path.parent.is_dir() else []
+    return "".join(
+        f" (did you mean {name}?)" for name in difflib.get_close_matches(str(path), siblings, n=1, cutoff=0.8)
+    )
+
+
+def require_model_folder(location: str) -> None:
+    path = Path(location)
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise ValueError(f"{location} has no config.json")
+    if path.is_file():
+        raise ValueError(f"{location} is a file")
+    if not path.exists() and (location.startswith((".", "/", "~")) or location.count("/") > 1):
+        raise ValueError("that is no Hub id")
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Its progress bars would tear ours."""
+    logging = transformers.utils.logging
+    previous = logging.set_tqdm_hook(
+        lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True})
+    )
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(previous)

@@ -1,0 +1,136 @@
+"""Start-up checks on the loaded model: that our ops compute it, and that sampler and learner agree."""
+
+import gc
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from posttrain.core.errors import UserError
+from posttrain.kernels import memory
+from posttrain.model import Lora, ModelSource, Network, PackedBatch, patch
+from posttrain.model.template import Transcript
+from posttrain.quant import UNPACKED, Scheme
+
+logger = logging.getLogger(__name__)
+
+TESTED_FAMILIES = frozenset(
+    [
+        "gemma",
+        "gemma2",
+        "gemma3_text",
+        "gpt2",
+        "granite",
+        "granitemoe",
+        "llama",
+        "mistral",
+        "mixtral",
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+    ]
+)
+"""The test suite holds these to plain `transformers`. Any other family is compared with it when it loads."""
+
+TESTED_VISION_FAMILIES = frozenset(["aya_vision", "idefics3"])
+
+_TOLERANCE = 2e-3
+
+Divide = Callable[[Network, Scheme], None]
+"""Shares out a network's matrices among processes. It gets them as they were saved, before any is packed."""
+
+
+@memory.explaining_shortage()
+@memory.without_holes()
+def faithful_network(
+    source: ModelSource,
+    scheme: Scheme,
+    lora: Lora | None = None,
+    *,
+    frozen: bool = False,
+    divide: Divide | None = None,
+) -> Network:
+    load = partial(source.load, as_saved=bool(lora or divide), merge_adapter=lora is None)
+    text_is_tested = source.config.get_text_config().model_type in TESTED_FAMILIES and not source.has_own_code
+    if not text_is_tested or (
+        source.is_multimodal and source.config.model_type not in TESTED_VISION_FAMILIES
+    ):
+        _compare_with_transformers(source, load())
+        gc.collect()  # a network refers to itself, so nothing else would free that copy before the next loads
+    network = Network(
+        load(), lora, frozen=frozen, image_store=source.tokenizer.image_store, as_saved=bool(divide)
+    )
+    if network.adapters and source.adapter:
+        network.adapters.load(source.adapter, source.adapter_config)
+    if divide:
+        divide(network, scheme)
+    network.probe_layout(scheme)
+    return network
+
+
+@torch.no_grad()
+def _compare_with_transformers(source: ModelSource, model: Any) -> None:
+    """Both sides compute in fp32, but neither holds a second copy of the weights. It uses up `model`."""
+    ids, image_store = arbitrary_ids(source.tokenizer.vocabulary, 12), source.tokenizer.image_store
+    try:
+        prompt, inputs = (
+            image_store.dummy_input() if image_store else (ids[:4], {"input_ids": torch.tensor([ids[:4]])})
+        )
+        # Two responses to one prompt: a layer that mixes tokens outside attention would leak between them.
+        examples = [Transcript(prompt, part, b"\1" * len(part)) for part in (ids[4:8], ids[8:])]
+        with _in_fp32_by_turns(model):
+            expected = torch.cat([_plain_logprobs(model, inputs, each.token_ids) for each in examples])
+        network = Network(model, frozen=True, image_store=image_store)
+        if network.probe_layout(UNPACKED).repeated:
+            raise ValueError("it runs a layer more than once")
+        gap = float((network.logprobs(PackedBatch(examples), UNPACKED) - expected).abs().max())
+        if not gap < _TOLERANCE:
+            raise ValueError(f"its log-probabilities differ from those of transformers by {gap:.1e}")
+    except Exception as error:  # an architecture that we have never seen can fail in any way
+        if memory.shortage(error):
+            raise
+        raise UserError(
+            f"posttrain cannot run --model {source.name}, a {source.config.model_type} model ({error}). "
+            "These families are known to work: "
+            f"{', '.join(sorted(TESTED_FAMILIES | TESTED_VISION_FAMILIES))}."
+        ) from error
+
+
+@contextmanager
+def _in_fp32_by_turns(model: Any) -> Iterator[None]:
+    """Each matrix is in fp32 only while its module runs. The other weights stay in fp32 from here on."""
+    saved = {
+        module: [(each.parameter, each.parameter.data) for each in patch.weights_of(module).values()]
+        for module in patch.decoder_of(model).modules()
+    }
+
+    def widen(module: Any, *_: object) -> None:
+        for parameter, values in saved[module]:
+            parameter.data = values.float()
+
+    def restore(module: Any, *_: object) -> None:
+        for parameter, values in saved[module]:
+            parameter.data = values
+
+    matrices = {parameter for pairs in saved.values() for parameter, _ in pairs}
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_floating_point() and tensor not in matrices:
+            tensor.data = tensor.data.float()
+    with ExitStack() as hooks:
+        for module in saved:
+            hooks.enter_context(module.register_forward_pre_hook(widen))
+            hooks.enter_context(module.register_forward_hook(restore))
+        yield
+
+
+def _plain_logprobs(model: Any, prompt: Mapping[str, Any], response: list[int]) -> torch.Tensor:
+    targets = torch.tensor([response])
+    logits = model(**{**prompt, "input_ids": torch.cat([prompt["input_ids"], targets], dim=1)}).logits
+    return logits[0, -len(response) - 1 : -1].log_softmax(1).gather(1, targets.T)[:, 0]
+
+
+def arbitrary_ids(vocabulary: int, count: int) -> list[int]:
+    return torch.randint(vocabulary, (count,), generator=torch.Generator().manual_seed(count)).tolist()

@@ -1,0 +1,7 @@
+"""The sampler, and what it returns."""
+
+from posttrain.sampler.engine import Request, Sampler
+from posttrain.sampler.sampling import Rollout, SamplingParams
+from posttrain.sampler.scheduler import ActivationAllocator, Sequence
+
+__all__ = ["ActivationAllocator", "Request", "Rollout", "Sampler", "SamplingParams", "Sequence"]

@@ -1,0 +1,1 @@
+"""Training. Start at `rl.py`, whose step shows the whole of RL."""

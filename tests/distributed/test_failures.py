@@ -1,0 +1,112 @@
+"""What befalls one process ends them all, with one message, and loses only the steps since a checkpoint."""
+
+import atexit
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+import posttrain
+from posttrain import UserError
+from posttrain.distributed import current_group
+from posttrain.reinforce.trainer import Trainer
+from tests.forks import arguments
+from tests.jobs import full_disk, outcome
+
+pytestmark = pytest.mark.slow
+
+
+def with_signal(monkeypatch, forks, command_line, step, rank, name):
+    with monkeypatch.context() as patch:
+        patch.setenv("SIGNAL_AT", f"{step} {rank} {name}")
+        return forks.launch(command_line)
+
+
+def test_a_killed_or_interrupted_process_ends_the_rest_and_the_same_command_resumes(jobs, forks, monkeypatch):
+    settings = {"reward": "signals", "steps": 5, "checkpoint_every": 2, "shard": True}
+    forks.finish(arguments("rl", **jobs.rl("unbroken", **settings)))
+    command_line, out = arguments("rl", **jobs.rl("run", **settings)), jobs.folder / "run"
+
+    leader, other = with_signal(monkeypatch, forks, command_line, 1, 1, "SIGTERM")
+    assert (leader.wait(), other.wait()) == (130, 130)
+    assert "will save and stop" in leader.err and "Saved step 1" in leader.err and not other.err
+
+    leader, other = with_signal(monkeypatch, forks, command_line, 4, 1, "SIGKILL")
+    assert (leader.wait(), other.wait()) == (1, -signal.SIGKILL)
+    assert "Another process was killed" in leader.err and "Traceback" not in leader.err
+
+    leader, other = with_signal(monkeypatch, forks, command_line, 5, 0, "SIGKILL")
+    assert (leader.wait(), other.wait()) == (-signal.SIGKILL, 1)
+    assert "Resuming after step 2" in leader.err and "Another process was killed" in other.err
+
+    leader, _ = forks.finish(command_line)
+    assert "Resuming after step 4" in leader.err
+    assert outcome(out) == outcome(jobs.folder / "unbroken")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_gloo_thread_lives_on_to_abort_pythons_shutdown(jobs, forks):
+    def count_threads():
+        print(sum("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm")))
+
+    def work():
+        atexit.register(count_threads)  # the first to register is the last to run
+        posttrain.sft(**jobs.sft("run"))
+        count_threads()
+
+    for process in forks.finish(work):
+        *_, at_work, at_exit = process.out.split()
+        assert int(at_work) > 0 and int(at_exit) == 0
+
+
+def test_a_fault_on_one_process_is_reported_once(jobs, forks):
+    settings = jobs.rl("run")
+
+    def work():
+        data = settings["data"] if os.environ["RANK"] == "0" else "absent.jsonl"
+        return posttrain.cli.main(arguments("rl", **settings | {"data": data}))
+
+    leader, other = forks.launch(work)
+    assert (leader.wait(), other.wait()) == (2, 2)
+    assert leader.err.startswith("error: Process 1: ") and "absent.jsonl" in leader.err and not other.err
+
+
+def test_every_process_raises_the_fault_and_can_go_on(jobs, forks, tiny_model):
+    posttrain.sft(**jobs.sft("taken"))
+    shorter = jobs.folder / "shorter.jsonl"
+    shorter.write_text(jobs.pairs.read_text().partition("\n")[2])
+
+    def work():
+        with pytest.raises(UserError, match="holds a different run"):
+            posttrain.sft(**jobs.sft("taken", lr=0.5))
+        is_rank_zero = current_group().is_rank_zero
+        with pytest.raises(UserError, match="Processes 0 and 1 differ in --data"):
+            posttrain.sft(**jobs.sft("run", data=jobs.pairs if is_rank_zero else shorter))
+        assert posttrain.cli.main(["grade", "absent.jsonl"]) == 2
+
+        with pytest.raises(UserError, match=r"checkpoint of step 4.*Free some space"), full_disk(100_000):
+            posttrain.sft(**jobs.sft("taken", steps=4, shard=True))
+        assert posttrain.sft(**jobs.sft("taken", steps=4, shard=True)).steps == 4
+
+    leader, _ = forks.finish(work)
+    assert "`grade` runs in one process" in leader.err
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "message"),
+    [(ZeroDivisionError, 1, "failed"), (KeyboardInterrupt, 130, "was interrupted")],
+)
+def test_a_process_that_leaves_unannounced_hangs_nobody(jobs, forks, monkeypatch, error, status, message):
+    step = Trainer.step
+
+    def only_the_leader_steps(self):
+        if not current_group().is_rank_zero:
+            raise error
+        return step(self)
+
+    monkeypatch.setattr(Trainer, "step", only_the_leader_steps)
+    leader, other = forks.launch(arguments("rl", **jobs.rl("run")))
+    assert (leader.wait(), other.wait()) == (status, status)
+    assert f"Another process {message}" in leader.err and ("Traceback" in other.err) == (status == 1)
