@@ -6,8 +6,8 @@ from pathlib import Path
 from posttrain.core import durable
 from posttrain.core.errors import UserError
 from posttrain.exporting import gguf
+from posttrain.exporting.formats import Unsupported
 from posttrain.exporting.gguf import write_gguf
-from posttrain.exporting.matrices import Unsupported
 from posttrain.model import ModelSource
 from posttrain.quant import SCHEMES
 

@@ -49,7 +49,7 @@ COMMANDS = (
     Command(
         "export",
         "Write a trained policy for transformers, llama.cpp or vLLM.",
-        settings="posttrain.exporting.settings:ExportSettings",
+        settings="posttrain.commands.export:ExportSettings",
         function="posttrain.commands.export:export",
         positional="folder",
     ),

@@ -1,48 +1,76 @@
-"""The settings of `export`.
-
-What `posttrain export` reports.
-
-`posttrain export`: the policy that was trained, for transformers, llama.cpp or vLLM.
-"""
+"""`posttrain export` writes the policy that was trained, for transformers, llama.cpp or vLLM."""
 
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal, Self
 
-from posttrain.config.base import command
+from pydantic import Field, model_validator
+
+from posttrain.config.base import command, flag
+from posttrain.config.common import CodeSettings, Quant
 from posttrain.core import progress
 from posttrain.core.errors import UserError
 from posttrain.core.files import expanded
 from posttrain.exporting.card import ExportResult, History, model_card
 from posttrain.exporting.destination import Destination
-from posttrain.exporting.settings import ExportPlan, ExportSettings
+from posttrain.exporting.formats import FORMATS, FormatName
+
+_ENGINES = ", ".join(f"`{each.name}` is for {each.engine}" for each in FORMATS.values())
+_FILES = " or ".join(f"`{each.name}`" for each in FORMATS.values() if each.is_file)
+_UNROUNDED = ("master", "merged")
+
+
+class ExportSettings(CodeSettings):
+    folder: str = Field(min_length=1)
+    """A run folder. A model's folder or a Hub id also works."""
+    format: FormatName = Field(description=f"{_ENGINES}.")
+    out: str = Field(min_length=1, description=f"A new file for {_FILES}; otherwise a new or empty folder.")
+    quant: Quant | None = None
+    """The scheme to round the weights by. Default: the one that the run was trained through."""
+    weights: Literal["dequantized", "master", "merged"] | None = None
+    """For `hf`. `dequantized` is the low-bit policy in fp32, and the default if there is one. `master` and
+    `merged` both give the unrounded weights, with LoRA adapters merged in."""
+    round_embedding: bool = False
+    """For `gguf`: store the embedding as Q8_0. The file is smaller, but training did not round it."""
+
+    @model_validator(mode="after")
+    def _fits_the_format(self) -> Self:
+        for other in FORMATS.values():
+            for name in other.flags:
+                if getattr(self, name) and name not in FORMATS[self.format].flags:
+                    raise ValueError(f"{flag(name)} is for --format {other.name}.")
+        if self.weights in _UNROUNDED and self.quant not in (None, "none"):
+            raise ValueError(f"--weights {self.weights} are unrounded. Leave out --quant, or --weights.")
+        return self
 
 
 @command(ExportSettings, positional="folder")
 def export(settings: ExportSettings) -> ExportResult:
     """Write a trained policy for transformers, llama.cpp or vLLM."""
-    out = Destination(Path(os.path.realpath(expanded(settings.out))), settings.format == "gguf")
+    format = FORMATS[settings.format]
+    out = Destination(Path(os.path.realpath(expanded(settings.out))), format.is_file)
     out.require_free()
     history = History.read(settings.folder)
-    # A run is judged at once. Anything else may be a misspelling, which loading explains better.
-    plan = ExportPlan.of(settings, history) if history else None
+    trained = history.quant if history else None
+    if history:  # A run is judged at once. Anything else may be a misspelling, which loading explains better.
+        _choose_scheme(settings, trained)
 
-    from posttrain.exporting.formats import writer_for
     from posttrain.model import ModelSource
     from posttrain.model.saving import adopt_sampling
     from posttrain.quant import SCHEMES
 
     source = ModelSource(settings.folder, trust_remote_code=settings.trust_remote_code, flag="the model")
-    plan = plan or ExportPlan.of(settings, None)
-    writer = writer_for(settings, source, SCHEMES[plan.quant])
-    notes = [*(history.notes() if history else []), *plan.notes, *writer.notes]
+    quant = _choose_scheme(settings, trained)
+    writer = format.writer(source, SCHEMES[quant], settings)
+    notes = [*(history.notes() if history else []), *format.notes(quant, trained), *writer.notes]
     result = ExportResult(
-        settings.folder, str(out.path), str(out.card), settings.format, plan.quant, writer.weights, notes
+        settings.folder, str(out.path), str(out.card), format.name, quant, writer.weights, notes
     )
     with out.writing() as unfinished:
         with progress.task(f"Loading {settings.folder}"):
             model = source.load()
-        if history:  # a run from release 0.1.0 saved its base's settings
+        if history:  # A run from release 0.1.0 saved its base's settings.
             adopt_sampling(model, history.settings)
         for name, parameter in model.named_parameters():
             if not parameter.isfinite().all():
@@ -51,3 +79,20 @@ def export(settings: ExportSettings) -> ExportResult:
             writer.write(model, unfinished.path)
         unfinished.card.write_text(model_card(result, history, is_multimodal=source.is_multimodal), "utf-8")
     return replace(result, bytes=out.size())
+
+
+def _choose_scheme(settings: ExportSettings, trained: str | None) -> str:
+    format = FORMATS[settings.format]
+    quant = "none" if settings.weights in _UNROUNDED else settings.quant or trained or "none"
+    if quant == "none" and (quant not in format.schemes or settings.weights == "dequantized"):
+        asked = "--weights dequantized" if settings.weights else f"--format {format.name}"
+        if settings.quant:
+            cause = "--quant none has none"
+        else:
+            cause = f"{settings.folder} {'was trained with --quant none' if trained else 'is not a run'}"
+        raise UserError(
+            f"{asked} holds 8-bit or 4-bit weights, and {cause}. Use --quant w8a16 or --quant w4a16 to round "
+            "them now, or --format hf --weights master to keep them in fp32."
+        )
+    format.require_holds(quant)
+    return quant

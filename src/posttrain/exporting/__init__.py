@@ -1,1 +1,1 @@
-"""`export`: a trained policy in the formats of other engines."""
+"""This package writes a trained policy in the formats of other engines."""

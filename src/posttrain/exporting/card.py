@@ -1,14 +1,11 @@
-"""What a run folder says of how its model was trained.
-
-The model card: what an export holds, how to run it, and the run's results and settings.
-"""
+"""Writes the model card, which says what an export holds, how to run it, and how it was trained."""
 
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal, Self, get_args
+from typing import Any, Self, get_args
 
 import tomli_w
 from huggingface_hub import ModelCardData
@@ -17,6 +14,7 @@ from posttrain.config.common import Quant
 from posttrain.core.errors import MANIFEST, UserError, explaining_storage_errors
 from posttrain.core.statistics import with_interval
 from posttrain.core.text import counted
+from posttrain.exporting.formats import FORMATS, FormatName
 from posttrain.runs import Steps, run_of
 from posttrain.runs.manifest import is_finished
 from posttrain.runs.output import StepLog
@@ -31,7 +29,7 @@ class History:
 
     @classmethod
     def read(cls, model: str) -> Self | None:
-        """Of a run folder, or of the `model/` in one. None for any other model."""
+        """Reads a run folder, or the run around a `model/`. Any other model has no history."""
         if not (run := run_of(model)):
             return None
         folder, manifest = run
@@ -49,7 +47,7 @@ class History:
 
     @property
     def results(self) -> list[dict[str, Any]]:
-        """The lines of the log that lead up to the saved weights."""
+        """These are the lines of the log that lead up to the saved weights."""
         saved = self.steps.saved
         return [] if saved is None else [line for line in self.metrics if line["step"] <= saved]
 
@@ -63,12 +61,6 @@ class History:
 
 
 _STEPS_AVERAGED = 5
-_LOAD = 'AutoModelForCausalLM.from_pretrained({name!r}, dtype="float32")'
-_USE = {
-    "hf": f"```python\nfrom transformers import AutoModelForCausalLM\n\nmodel = {_LOAD}\n```",
-    "gguf": "```sh\nllama-server --model {quoted}\n```",
-    "compressed-tensors": "```sh\nvllm serve {quoted} --dtype float16\n```",
-}
 _PATHS = ("model", "data", "eval_data", "benchmark", "reward", "image_folder", "vision_tower")
 
 
@@ -77,20 +69,19 @@ class ExportResult:
     source: str
     out: str
     card: str
-    format: Literal["hf", "gguf", "compressed-tensors"]
+    format: FormatName
     quant: str
     weights: str
-    """`master`, `merged` or `dequantized`; `Q8_0` or `Q4_0`; `W8A16` or `W4A16`."""
+    """It is `master`, `merged`, `dequantized`, `Q8_0`, `Q4_0`, `W8A16` or `W4A16`."""
     notes: list[str]
-    """Where the export may behave otherwise than the policy that was trained."""
+    """Each says where the export may behave otherwise than the policy that was trained."""
     bytes: int = 0
 
     def contents(self) -> str:
         if self.quant == "none":
-            return "unrounded fp32 weights" + (
-                ", with the LoRA adapters merged in" * (self.weights == "merged")
-            )
-        form = "dequantized to fp32" if self.format == "hf" else f"as {self.format} {self.weights}"
+            adapters = ", with the LoRA adapters merged in" if self.weights == "merged" else ""
+            return f"unrounded fp32 weights{adapters}"
+        form = "dequantized to fp32" if self.weights == "dequantized" else f"as {self.format} {self.weights}"
         return f"the {self.quant} weights, {form}"
 
     def __str__(self) -> str:
@@ -104,11 +95,11 @@ class ExportResult:
 
 
 def model_card(result: ExportResult, history: History | None, *, is_multimodal: bool) -> str:
-    name = Path(result.out).name
+    name, format = Path(result.out).name, FORMATS[result.format]
     base = history.settings.get("model", "") if history else result.source
     header = ModelCardData(
         base_model=base if _is_hub_id(base) else None,
-        library_name="gguf" if result.format == "gguf" else "transformers",
+        library_name=format.library,
         pipeline_tag="image-text-to-text" if is_multimodal else "text-generation",
         tags=["posttrain"],
     )
@@ -118,12 +109,12 @@ def model_card(result: ExportResult, history: History | None, *, is_multimodal: 
             "an unknown number of steps" if (saved := history.steps.saved) is None else counted(saved, "step")
         )
         origin += f", trained by `posttrain {history.command}` for {steps}"
-    use = _USE[result.format].replace("CausalLM", "ImageTextToText" if is_multimodal else "CausalLM")
+    auto_class = "AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM"
     parts = [
         f"---\n{header.to_yaml()}\n---",
         f"# {name}",
         f"This is {origin}. It holds {result.contents()}.",
-        use.format(name=name, quoted=shlex.quote(name)),
+        format.usage.format(auto_class=auto_class, name=name, quoted=shlex.quote(name)),
         "\n".join(f"- {note}" for note in result.notes),
         *([*_results(history), *_settings(history)] if history else []),
     ]

@@ -1,4 +1,4 @@
-"""Where an export goes. It appears whole or not at all, and never in the place of something else."""
+"""Puts an export in its place, whole or not at all, and never over something else."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -32,7 +32,7 @@ class Destination:
 
     @contextmanager
     def writing(self) -> Iterator["Destination"]:
-        """Yield where to write the model and its card. They take their names if the block succeeds."""
+        """Yields where to write the model and its card. They take their names if the block succeeds."""
         with self._explaining(), self._locked(), ExitStack() as stack:
             self.require_free()
             if self.is_file:

@@ -1,30 +1,37 @@
-"""A folder for plain `transformers`.
+"""Writes Hugging Face folders: plain ones, and the `pack-quantized` ones of compressed-tensors for vLLM."""
 
-A folder in the `pack-quantized` layout of compressed-tensors, which vLLM runs as W8A16 or W4A16.
-"""
-
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from posttrain.exporting.formats import Writer
 from posttrain.exporting.matrices import body_of, head_of, require_family, require_whole_groups, with_progress
 from posttrain.kernels import GROUP
-from posttrain.model import Tokenizer, saving
-from posttrain.model.saving import save_folder
+from posttrain.model import ModelSource, Tokenizer
+from posttrain.model.saving import save_folder, widen_config
 from posttrain.quant import Scheme
 
-
-def write_hf(model: Any, tokenizer: Tokenizer, scheme: Scheme, folder: Path) -> None:
-    """Takes over `model`. A low-bit scheme's weights are written as the fp32 values that they stand for."""
-    if scheme.weight_bits != 32:
-        round_head(model, scheme)
-        for matrix in with_progress(body_of(model, scheme)):
-            matrix.round_in_place()
-    save_folder(model, tokenizer, folder)
+_COMPRESSED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
-def round_head(model: Any, scheme: Scheme) -> None:
+def prepare_hf(source: ModelSource, scheme: Scheme, weights: str | None) -> Writer:
+    """The `weights` that were asked for have already chosen the scheme."""
+    tokenizer, is_low_bit = source.tokenizer, scheme.weight_bits != 32
+
+    def write(model: Any, folder: Path) -> None:
+        if is_low_bit:
+            _round_head(model, scheme)
+            for matrix in with_progress(body_of(model, scheme)):
+                matrix.round_in_place()
+        save_folder(model, tokenizer, folder)
+
+    unrounded = "merged" if source.adapter else "master"
+    return Writer("dequantized" if is_low_bit else unrounded, [], write)
+
+
+def _round_head(model: Any, scheme: Scheme) -> None:
     """The policy rounds its head but looks tokens up unrounded, so a tied pair has to be parted."""
     head = model.get_output_embeddings()
     if head.weight is model.get_input_embeddings().weight:
@@ -33,30 +40,26 @@ def round_head(model: Any, scheme: Scheme) -> None:
     head_of(model, scheme).round_in_place()
 
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-
-
-def check(skeleton: Any, scheme: Scheme) -> list[str]:
-    """Raise `Unsupported`, or return what a user must know."""
-    require_family(skeleton.config, FAMILIES)
+def prepare_compressed(source: ModelSource, scheme: Scheme) -> Writer:
+    skeleton = source.skeleton()
+    require_family(skeleton.config, _COMPRESSED_FAMILIES)
     require_whole_groups(skeleton, scheme)
     notes = ["Serve it in float16, as its config asks. In bfloat16 every scale would be rounded again."]
     if scheme.weight_bits == 4:
         notes.append("Leave VLLM_MARLIN_INPUT_DTYPE unset: its int8 path misreads negative scales like ours.")
-    return notes
+    return Writer(f"W{scheme.weight_bits}A16", notes, partial(_write_compressed, source.tokenizer, scheme))
 
 
-def write_compressed(model: Any, tokenizer: Tokenizer, scheme: Scheme, folder: Path) -> None:
-    """Takes over `model`."""
+def _write_compressed(tokenizer: Tokenizer, scheme: Scheme, model: Any, folder: Path) -> None:
     from compressed_tensors.compressors import pack_to_int32  # slow to import
 
     # The head has its own number of bits, and transformers dequantizes every dense layer by one scheme.
-    round_head(model, scheme)
+    _round_head(model, scheme)
     for matrix in with_progress(body_of(model, scheme)):
         levels, scales = matrix.levels()
         module = model.get_submodule(matrix.name.removesuffix(".weight"))
         module.register_buffer("weight_packed", pack_to_int32(levels.flatten(1), matrix.bits))
-        # The same fp16 values, widened: transformers may multiply in the type that they are stored in.
+        # The fp16 scales are widened, as transformers may multiply in the type that they are stored in.
         module.register_buffer("weight_scale", scales.flatten(1).float())
         module.register_buffer("weight_shape", torch.tensor(module.weight.shape))
         del module.weight
@@ -64,11 +67,11 @@ def write_compressed(model: Any, tokenizer: Tokenizer, scheme: Scheme, folder: P
     # vLLM casts scales to the model's type, and would serve a float32 model in bfloat16.
     model.config.dtype, model.config.quantization_config = torch.float16, _description(scheme.weight_bits)
     model.config.save_pretrained(folder)
-    saving.widen_config(folder, model.config)
+    widen_config(folder, model.config)
 
 
 def _description(bits: int) -> dict[str, Any]:
-    """Only the keys that are needed: each vLLM pins its own compressed-tensors, which refuses newer ones."""
+    """Each vLLM pins its own compressed-tensors, which refuses newer keys, so none is optional here."""
     weights = {"type": "int", "num_bits": bits, "symmetric": True, "strategy": "group", "group_size": GROUP}
     return {
         "quant_method": "compressed-tensors",

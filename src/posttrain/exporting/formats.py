@@ -1,63 +1,124 @@
-"""The table of formats. Each checks a model before its weights are read, and then gives its writer.
-
-Which scheme an export holds, and whether its format can.
-"""
+"""The export formats. A new one is a record in `FORMATS` and the function that the record names."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
+from posttrain.config.common import Quant
 from posttrain.core.errors import UserError
-from posttrain.exporting import folders, gguf
-from posttrain.exporting.folders import write_hf
-from posttrain.exporting.gguf import write_gguf
-from posttrain.exporting.gguf_vocabulary import Vocabulary
-from posttrain.exporting.matrices import Unsupported
-from posttrain.exporting.settings import ExportSettings
-from posttrain.model import ModelSource
-from posttrain.quant import Scheme
+
+if TYPE_CHECKING:
+    from posttrain.model import ModelSource
+    from posttrain.quant import Scheme
+
+_WEIGHTS_ALONE = {"w8a8": "w8a16", "w4a8": "w4a16"}
+
+
+class Unsupported(Exception):
+    """The format cannot hold this model. The message is a clause that says why."""
 
 
 class Writer(NamedTuple):
     weights: str
     notes: list[str]
     write: Callable[[Any, Path], None]
-    """Takes the fp32 model, and where to put it."""
+    """It is called with the fp32 model, which it may change, and the path to write."""
 
 
-def writer_for(settings: ExportSettings, source: ModelSource, scheme: Scheme) -> Writer:
-    prepare = {"hf": _hf, "gguf": _gguf, "compressed-tensors": _compressed}[settings.format]
-    try:
-        return prepare(settings, source, scheme)
-    except Unsupported as reason:
+@dataclass(frozen=True)
+class Format:
+    name: str
+    engine: str
+    """This is the program that runs the export, as `--help` names it."""
+    prepare: str
+    """This `module:function` is imported only when it is needed, as it needs torch. It is given the model's
+    source, the scheme and the values of `flags`, and returns a `Writer` or raises `Unsupported`."""
+    schemes: tuple[str, ...]
+    usage: str
+    """The model card shows this Markdown, which says how to run the export."""
+    library: str = "transformers"
+    flags: tuple[str, ...] = ()
+    is_file: bool = False
+    rounds_activations: bool = False
+
+    def writer(self, source: "ModelSource", scheme: "Scheme", settings: object) -> Writer:
+        """Checks the model before its weights are read."""
+        flags = {name: getattr(settings, name) for name in self.flags}
+        try:
+            return resolve_name(self.prepare)(source, scheme, **flags)
+        except Unsupported as reason:
+            raise UserError(
+                f"--format {self.name} cannot hold {source.name}: {reason}. Use --format hf."
+            ) from None
+
+    def require_holds(self, quant: str) -> None:
+        """Refuses a low-bit scheme that is not among `schemes`."""
+        if quant in self.schemes:
+            return
+        if quant in _WEIGHTS_ALONE:
+            raise UserError(
+                f"--format {self.name} cannot hold {quant}: {self.engine} does not round activations to "
+                "integers in groups of 32. Use --format gguf, which does, or --quant "
+                f"{_WEIGHTS_ALONE[quant]} for the same weights with 16-bit activations."
+            )
         raise UserError(
-            f"--format {settings.format} cannot hold {source.name}: {reason}. Use --format hf."
-        ) from None
+            f"--format {self.name} cannot hold {quant} with a scale to every 32 weights. Use --format "
+            "hf, or --quant w8a16 to round the master weights to integers."
+        )
+
+    def notes(self, quant: str, trained: str | None) -> list[str]:
+        """Says how an export at `quant` differs from a policy that was trained at `trained`."""
+        notes, policy = [], trained or quant
+        if _WEIGHTS_ALONE.get(quant, quant) != _WEIGHTS_ALONE.get(policy, policy):
+            where = ", on a GPU" if quant == "fp8" else ""
+            notes.append(
+                f"The run was trained and evaluated with --quant {trained}, so these are not the weights "
+                f"that its results describe. Measure them with `posttrain eval --quant {quant}`{where}."
+            )
+        policy_rounds = policy in (*_WEIGHTS_ALONE, "fp8")
+        if self.rounds_activations and not policy_rounds:
+            notes.append(
+                f"On a CPU, {self.engine} rounds activations to 8 bits, which --quant {policy} does not."
+            )
+        if policy_rounds and not self.rounds_activations and quant != "none":
+            notes.append(f"--quant {policy} also rounds activations to 8 bits, which this format does not.")
+        return notes
 
 
-def _hf(settings: ExportSettings, source: ModelSource, scheme: Scheme) -> Writer:
-    tokens = source.tokenizer
-    weights = "dequantized" if scheme.weight_bits != 32 else "merged" if source.adapter else "master"
-    return Writer(weights, [], lambda model, out: write_hf(model, tokens, scheme, out))
+_RECORDS = (
+    Format(
+        "hf",
+        engine="transformers",
+        prepare="posttrain.exporting.folders:prepare_hf",
+        schemes=get_args(Quant),
+        usage="```python\nfrom transformers import {auto_class}\n\n"
+        'model = {auto_class}.from_pretrained({name!r}, dtype="float32")\n```',
+        flags=("weights",),
+    ),
+    Format(
+        "gguf",
+        engine="llama.cpp",
+        prepare="posttrain.exporting.gguf:prepare",
+        schemes=("w8a16", "w4a16", "w8a8", "w4a8"),
+        usage="```sh\nllama-server --model {quoted}\n```",
+        library="gguf",
+        flags=("round_embedding",),
+        is_file=True,
+        rounds_activations=True,
+    ),
+    Format(
+        "compressed-tensors",
+        engine="vLLM",
+        prepare="posttrain.exporting.folders:prepare_compressed",
+        schemes=("w8a16", "w4a16"),
+        usage="```sh\nvllm serve {quoted} --dtype float16\n```",
+    ),
+)
+FORMATS = {each.name: each for each in _RECORDS}
 
-
-def _gguf(settings: ExportSettings, source: ModelSource, scheme: Scheme) -> Writer:
-    notes = gguf.check(source.skeleton(), scheme)
-    vocabulary, rounded = Vocabulary(source.tokenizer), settings.round_embedding
-    notes += vocabulary.notes()
-    if rounded:
-        notes.append("The embedding is rounded to Q8_0, which it was not in training.")
-    return Writer(
-        f"Q{scheme.weight_bits}_0",
-        notes,
-        lambda model, out: write_gguf(model, vocabulary, scheme, out, round_embedding=rounded),
-    )
-
-
-def _compressed(settings: ExportSettings, source: ModelSource, scheme: Scheme) -> Writer:
-    notes, tokens = folders.check(source.skeleton(), scheme), source.tokenizer
-    return Writer(
-        f"W{scheme.weight_bits}A16",
-        notes,
-        lambda model, out: folders.write_compressed(model, tokens, scheme, out),
-    )
+if TYPE_CHECKING:
+    FormatName = str
+else:
+    FormatName = Literal[*FORMATS]

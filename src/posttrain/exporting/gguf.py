@@ -1,8 +1,7 @@
-"""A model's architecture, as llama.cpp reads it from a GGUF file.
+"""Writes a GGUF file as llama.cpp reads it: the architecture, the tokenizer, and our own integer weights."""
 
-A GGUF file whose Q8_0 and Q4_0 blocks hold our own levels and scales.
-"""
-
+import json
+import re
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -10,18 +9,19 @@ from typing import Any
 import gguf
 import torch
 from gguf import GGMLQuantizationType as Kind
+from gguf import TokenType
 from torch import Tensor
 
-from posttrain.exporting.gguf_vocabulary import Vocabulary
+from posttrain.exporting.formats import Unsupported, Writer
 from posttrain.exporting.matrices import (
     LowBit,
-    Unsupported,
     body_of,
     head_of,
     require_family,
     require_whole_groups,
     with_progress,
 )
+from posttrain.model import ModelSource, Tokenizer
 from posttrain.quant import Scheme, Weight
 
 ARCHITECTURES = {
@@ -30,10 +30,25 @@ ARCHITECTURES = {
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen3": gguf.MODEL_ARCH.QWEN3,
 }
+_KINDS = {8: Kind.Q8_0, 4: Kind.Q4_0}
+_FILE_TYPES = {8: gguf.LlamaFileType.MOSTLY_Q8_0, 4: gguf.LlamaFileType.MOSTLY_Q4_0}
+_EMBEDDING = "model.embed_tokens.weight"
+
+
+def prepare(source: ModelSource, scheme: Scheme, round_embedding: bool) -> Writer:
+    notes, vocabulary = check(source.skeleton(), scheme), Vocabulary(source.tokenizer)
+    notes += vocabulary.notes()
+    if round_embedding:
+        notes.append("The embedding is rounded to Q8_0, which it was not in training.")
+
+    def write(model: Any, path: Path) -> None:
+        write_gguf(model, vocabulary, scheme, path, round_embedding=round_embedding)
+
+    return Writer(_KINDS[scheme.weight_bits].name, notes, write)
 
 
 def check(skeleton: Any, scheme: Scheme) -> list[str]:
-    """Raise `Unsupported`, or return what a user must know."""
+    """Raises `Unsupported`, or returns what a user must know."""
     config = skeleton.config
     require_family(config, ARCHITECTURES)
     require_whole_groups(skeleton, scheme)
@@ -51,7 +66,7 @@ def check(skeleton: Any, scheme: Scheme) -> list[str]:
     return []
 
 
-def describe(writer: gguf.GGUFWriter, model: Any) -> None:
+def _describe_architecture(writer: gguf.GGUFWriter, model: Any) -> None:
     config = model.config
     writer.add_block_count(len(model.base_model.layers))
     writer.add_context_length(_context(config))
@@ -75,7 +90,7 @@ def describe(writer: gguf.GGUFWriter, model: Any) -> None:
         writer.add_tensor("rope_freqs.weight", (unscaled / scaled).float().numpy())
 
 
-def in_rotary_order(config: Any, name: str, rows: Tensor) -> Tensor:
+def _in_rotary_order(config: Any, name: str, rows: Tensor) -> Tensor:
     """transformers turns a head's channel i with i + width / 2, and llama.cpp's Llama turns neighbours."""
     if not _is_llama(config) or name.split(".")[-2] not in ("q_proj", "k_proj"):
         return rows
@@ -97,13 +112,8 @@ def _context(config: Any) -> int:
     return min(config.max_position_embeddings, window or config.max_position_embeddings)
 
 
-_KINDS = {8: Kind.Q8_0, 4: Kind.Q4_0}
-_FILE_TYPES = {8: gguf.LlamaFileType.MOSTLY_Q8_0, 4: gguf.LlamaFileType.MOSTLY_Q4_0}
-_EMBEDDING = "model.embed_tokens.weight"
-
-
 def write_gguf(
-    model: Any, vocabulary: Vocabulary | None, scheme: Scheme, path: Path, *, round_embedding: bool = False
+    model: Any, vocabulary: "Vocabulary | None", scheme: Scheme, path: Path, *, round_embedding: bool = False
 ) -> None:
     """`model` has passed `check`. With no `vocabulary`, llama.cpp takes only token ids."""
     architecture = ARCHITECTURES[model.config.model_type]
@@ -111,7 +121,7 @@ def write_gguf(
         writer.add_name(path.stem)
         writer.add_file_type(_FILE_TYPES[scheme.weight_bits])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        describe(writer, model)
+        _describe_architecture(writer, model)
         _describe_sampling(writer, model.generation_config)
         if vocabulary:
             vocabulary.describe(writer)
@@ -121,7 +131,7 @@ def write_gguf(
         for name, (rows, kind) in _tensors(model, scheme, round_embedding).items():
             theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
             assert theirs, name
-            rows = in_rotary_order(model.config, name, rows).contiguous()
+            rows = _in_rotary_order(model.config, name, rows).contiguous()
             writer.add_tensor(theirs, rows.view(torch.uint8).numpy(), raw_dtype=kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -165,3 +175,135 @@ def _unrounded(values: Tensor) -> tuple[Tensor, Kind]:
             if torch.equal((small := values.to(dtype)).float(), values.float()):
                 return small, kind
     return values.float(), Kind.F32
+
+
+_SPACE = "▁"
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_CASED_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# llama.cpp knows each way of splitting text by a name, which also says whether a word that is a token skips
+# the merges. They are matched by what they do, so that a fine-tuned or extended tokenizer is recognised too.
+_SPLITTERS: dict[tuple[tuple[str, ...], bool], str] = {
+    (("words",), False): "gpt-2",
+    (("digits", "words"), False): "smollm",
+    ((_WORDS.replace("DIGITS", r"\p{N}"), "bytes"), False): "qwen2",
+    ((_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "bytes"), False): "dbrx",
+    ((_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "bytes"), True): "llama-bpe",
+    ((_CASED_WORDS, "bytes"), True): "tekken",
+}
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        """Raises `Unsupported` if llama.cpp would split text in another way."""
+        self._tokens, self._tokenizer = tokenizer, tokenizer.hf
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        if backend is None:
+            raise Unsupported("its tokenizer has no tokenizer.json")
+        stored = json.loads(backend.to_str())
+        self._model = stored["model"]
+        if self._model["type"] != "BPE":
+            raise Unsupported(f"its tokenizer is {self._model['type']}, and posttrain writes only BPE ones")
+        normalizers = [*map(_meaning, _steps(stored["normalizer"], "normalizers"))]
+        splitters = [*map(_meaning, _steps(stored["pre_tokenizer"], "pretokenizers"))]
+        steps = tuple(step for step in (*normalizers, *splitters) if step != "NFC")
+        self._composes, self._leading_space = "NFC" in normalizers, "leading space" in steps
+        self._splitter = _SPLITTERS.get((steps, self._model["ignore_merges"]))
+        is_sentencepiece = self._model["byte_fallback"] and {*steps} <= {"leading space", "spaces"} and steps
+        if not self._splitter and not is_sentencepiece:
+            raise Unsupported("its tokenizer splits text in a way that posttrain cannot name to llama.cpp")
+        self._ends = sorted(
+            filter(tokenizer.knows, tokenizer.stop_ids),
+            key=lambda each: (each != self._tokenizer.eos_token_id, each),
+        )
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self._composes:
+            notes.append("llama.cpp does not normalise Unicode as this tokenizer does. Give it text in NFC.")
+        if self._leading_space:
+            notes.append(
+                "llama.cpp adds a space at the start of a text and after each special token, even where this "
+                "tokenizer would not. Send token ids where that matters."
+            )
+        if not self._ends:
+            notes.append("The model names no end token, so llama.cpp will assume one.")
+        if extra := self._ends[3:]:
+            notes.append(f"GGUF names three end tokens. Stop at these ids yourself: {extra}.")
+        if (beyond := len(self._tokenizer) - self._tokens.vocabulary) > 0:
+            notes.append(f"The tokenizer's last {beyond:,} tokens are left out, as the model lacks them.")
+        return notes
+
+    def describe(self, writer: gguf.GGUFWriter) -> None:
+        pieces, kinds = zip(*self._pieces(), strict=True)
+        writer.add_token_list(pieces)
+        writer.add_token_types(kinds)
+        merges = self._model["merges"]
+        if self._splitter:
+            writer.add_tokenizer_model("gpt2")
+            writer.add_tokenizer_pre(self._splitter)
+            # llama.cpp insists on a merge. No byte is spelled as this one is, so it never applies.
+            writer.add_token_merges([" ".join(pair) for pair in merges or [(_SPACE, _SPACE)]])
+        else:
+            ranks = {"".join(pair): rank for rank, pair in reversed([*enumerate(merges)])}
+            writer.add_tokenizer_model("llama")
+            writer.add_token_scores([-float(ranks.get(piece, len(merges))) for piece in pieces])
+            writer.add_add_space_prefix(self._leading_space)
+        self._describe_special_tokens(writer)
+        if isinstance(template := self._tokenizer.chat_template, dict):
+            template = [{"name": name, "template": text} for name, text in template.items()]
+        if template:
+            writer.add_chat_template(template)
+
+    def _describe_special_tokens(self, writer: gguf.GGUFWriter) -> None:
+        tokenizer = self._tokenizer
+        ends = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+        for add, token in (
+            (writer.add_bos_token_id, tokenizer.bos_token_id),
+            (writer.add_unk_token_id, tokenizer.unk_token_id),
+            (writer.add_pad_token_id, tokenizer.pad_token_id),
+            *zip(ends, self._ends, strict=False),
+        ):
+            if token is not None and self._tokens.knows(token):
+                add(token)
+        writer.add_add_bos_token(bool(self._tokens.start_ids))
+        writer.add_add_eos_token(tokenizer.encode("a")[-1:] == [tokenizer.eos_token_id])
+
+    def _pieces(self) -> list[tuple[str, TokenType]]:
+        """Returns one for each row of the embedding, which may have more than the tokenizer uses."""
+        known = {token: (piece, TokenType.NORMAL) for piece, token in self._model["vocab"].items()}
+        for token, (piece, _) in known.items():
+            if not self._splitter and re.fullmatch("<0x[0-9A-F]{2}>", piece):
+                known[token] = piece, TokenType.BYTE
+        for token, added in self._tokenizer.added_tokens_decoder.items():
+            known[token] = added.content, TokenType.CONTROL if added.special else TokenType.USER_DEFINED
+        return [known.get(at, (f"[PAD{at}]", TokenType.UNUSED)) for at in range(self._tokens.vocabulary)]
+
+
+def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    if stage is None:
+        return []
+    return [step for each in stage[key] for step in _steps(each, key)] if key in stage else [stage]
+
+
+def _meaning(step: dict[str, Any]) -> str:
+    match step:
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return "words" if step["use_regex"] else "bytes"
+        case {"type": "Digits", "individual_digits": True}:
+            return "digits"
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
+            return pattern
+        case {"type": "Metaspace", "replacement": "▁", "split": False}:
+            return "spaces" if step["prepend_scheme"] == "never" else "leading space"
+        case {"type": "Prepend", "prepend": "▁"}:
+            return "leading space"
+        case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
+            return "spaces"
+    return str(step["type"])

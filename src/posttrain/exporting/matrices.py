@@ -1,7 +1,4 @@
-"""The matrices that a scheme quantizes, and their integers.
-
-Whether a low-bit format can hold a model.
-"""
+"""Finds the matrices that a scheme quantizes, and gives their integers to the writers."""
 
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -10,6 +7,7 @@ from torch import Tensor
 
 from posttrain.core import progress
 from posttrain.core.errors import UserError
+from posttrain.exporting.formats import Unsupported
 from posttrain.kernels import GROUP
 from posttrain.kernels.reference import quantize_weights, weight_levels
 from posttrain.model import patch
@@ -56,10 +54,6 @@ def with_progress(matrices: list[LowBit]) -> Iterator[LowBit]:
         for matrix in matrices:
             yield matrix
             task.advance()
-
-
-class Unsupported(Exception):
-    """Why the format cannot hold this model, as a clause."""
 
 
 def require_family(config: Any, families: Collection[str]) -> None:
