@@ -1,8 +1,11 @@
-"""Where a matrix's values come from, and where its gradient goes.
+"""Quantized matrices that learn, with straight-through gradients.
 
-A linear map on packed weights, which follow their masters.
+Training updates fp32 master weights, while the kernels multiply by packed low-bit copies of them. A `Scheme`
+says how many bits the copies get. A `Matrix` keeps its copies in step with its masters, and adds the gradient
+of a copy to its masters as if the rounding were not there.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,8 +14,50 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from posttrain.kernels import Backend, Packed, memory
-from posttrain.quant.schemes import Scheme
+from posttrain.kernels import FP8, GROUP, Backend, Packed, memory
+
+
+@dataclass(frozen=True)
+class Scheme:
+    weight_bits: int
+    activation_bits: int
+    integer_backward: bool
+    """Whether the backward pass runs on integer products and 16-bit kept activations, or all in fp32."""
+    on_masters: bool = False
+    """Torch multiplies by the masters. No copy is packed, and a result's last bits depend on the batch."""
+    floating: bool = False
+    """The 8 bits are floats, except in the head."""
+
+    @property
+    def body_bits(self) -> int:
+        return FP8 if self.floating else self.weight_bits
+
+    @property
+    def head_bits(self) -> int:
+        return max(self.weight_bits, 8)
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.float32 if self.weight_bits == 32 else torch.float16
+
+
+FULL_PRECISION = Scheme(32, 32, integer_backward=False)
+UNPACKED = Scheme(32, 32, integer_backward=False, on_masters=True)
+SCHEMES = {
+    "w8a16": Scheme(8, 16, integer_backward=True),
+    "w4a16": Scheme(4, 16, integer_backward=True),
+    "w8a8": Scheme(8, 8, integer_backward=True),
+    "w4a8": Scheme(4, 8, integer_backward=True),
+    "fp8": Scheme(8, 8, integer_backward=True, floating=True),
+    "none": FULL_PRECISION,
+}
+CPU_SCHEMES = {name: scheme for name, scheme in SCHEMES.items() if not scheme.floating}
+
+
+def fastest_scheme(quant: str) -> Scheme:
+    """For work that has no sampler to agree with."""
+    return UNPACKED if quant == "none" else SCHEMES[quant]
+
 
 AddProduct = Callable[[Tensor, Tensor, Tensor], None]
 """Given (left, right, total), does `total += left.T @ right`."""
@@ -191,3 +236,47 @@ class Matrix:
 
     def _version(self) -> int:
         return sum(weight.version for weight in self.weights)
+
+
+def spread_masters(matrices: Sequence[Matrix], scheme: Scheme) -> None:
+    """Move each trained weight within the precision it was saved at. Its quantized value stays the same."""
+    generator = torch.Generator(matrices[0].backend.device).manual_seed(0)
+    for matrix in matrices:
+        if matrix.role != "body" or matrix.bits(scheme) == 32:
+            continue
+        quantized = functools.partial(_quantized, matrix.backend, matrix.bits(scheme))
+        for weight in (each for each in matrix.weights if each.parameter.requires_grad):
+            for expert in range(matrix.experts):
+                # Drawn even for masters that another process holds, so that any team spreads them alike.
+                shape = weight.shape[1], -(-matrix.inputs // GROUP), GROUP
+                noise = torch.rand(shape, generator=generator, device=generator.device)
+                if not matrix.has_masters:
+                    continue
+                if (moved := _moved_within_cells(values := weight.values(expert), noise)) is None:
+                    continue
+                levels = quantized(values)
+                crossed_to = quantized(moved)
+                moved = torch.where(crossed_to == levels, moved, levels + crossed_to - moved)  # mirrored back
+                values.copy_(torch.where(quantized(moved) == levels, moved, values))
+
+
+def _moved_within_cells(values: Tensor, noise: Tensor) -> Tensor | None:
+    """None if the values are not on a lattice. Each group keeps its peak, which sets its scale."""
+    saved_as = [
+        kind for kind in (torch.bfloat16, torch.float16) if torch.equal(values.to(kind).float(), values)
+    ]
+    if not saved_as:
+        return None
+    groups = torch.nn.functional.pad(values, (0, -values.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    cells = groups.abs().log2().floor().exp2() * torch.finfo(saved_as[0]).eps
+    steps = cells * (noise - 0.5)
+    highest, lowest = groups.amax(2, keepdim=True), groups.amin(2, keepdim=True)
+    peaks = torch.where(highest >= -lowest, highest, lowest)
+    steps = torch.where(groups == -peaks, steps.abs() * peaks.sign(), steps)
+    return torch.where(groups == peaks, groups, groups + steps).flatten(1)[:, : values.shape[1]]
+
+
+def _quantized(backend: Backend, bits: int, values: Tensor) -> Tensor:
+    packed = backend.allocate(1, len(values), values.shape[1], bits)
+    backend.pack([values], packed, 0)
+    return backend.unpack(packed, 0)
