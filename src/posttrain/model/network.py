@@ -12,9 +12,8 @@ from posttrain import kernels
 from posttrain.model import ops, patch, support
 from posttrain.model.activation_cache import ActivationCache, ColumnLayout, LayoutProbe, Recording, Replaying
 from posttrain.model.batch import Example, PackedBatch, longest_sequence_of, split_by_budget
-from posttrain.model.graphs import Graphs
 from posttrain.model.image_store import ImageStore
-from posttrain.model.kv_cache import KVCache
+from posttrain.model.kv_cache import Graphs, KVCache
 from posttrain.model.lora import Adapters, Lora
 from posttrain.model.ops import Pass
 from posttrain.model.patch import swap_ops
