@@ -15,7 +15,7 @@ from posttrain.finetune.inputs import Inputs
 from posttrain.finetune.job import Job
 from posttrain.finetune.trainer import Trainer
 from posttrain.model import verify
-from posttrain.model.image_store import ImageStore
+from posttrain.model.vision import ImageStore
 from posttrain.train.settings import SFTSettings
 from tests import tiny, tiny_vision
 

@@ -12,13 +12,12 @@ from posttrain import kernels
 from posttrain.model import ops, patch, support
 from posttrain.model.activation_cache import ActivationCache, ColumnLayout, LayoutProbe, Recording, Replaying
 from posttrain.model.batch import Example, PackedBatch, longest_sequence_of, split_by_budget
-from posttrain.model.image_store import ImageStore
 from posttrain.model.kv_cache import Graphs, KVCache
 from posttrain.model.lora import Adapters, Lora
 from posttrain.model.ops import Pass
 from posttrain.model.patch import swap_ops
 from posttrain.model.size import logit_rows
-from posttrain.model.vision import Vision
+from posttrain.model.vision import ImageStore, Vision
 from posttrain.quant import Matrix, Scheme, gradient_of
 
 _LEAST_GRAPH_LENGTH = 2048  # a graph serves the positions that the rotary table held when it was captured

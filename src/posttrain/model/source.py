@@ -40,8 +40,8 @@ from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.files import expanded
 from posttrain.model import fingerprints
 from posttrain.model.fingerprints import ADAPTER_CONFIG, find_base
-from posttrain.model.image_store import ImageStore
 from posttrain.model.tokenizer import Tokenizer
+from posttrain.model.vision import ImageStore
 from posttrain.runs import Steps, resolve_model, run_of, trained_settings
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from jinja2 import TemplateError
 from posttrain.core.errors import UserError
 from posttrain.data import UnusableRow
 from posttrain.data.messages import images_in, parts_of
-from posttrain.model.image_store import ImageStore
+from posttrain.model.vision import ImageStore
 
 Prompt = str | Sequence[Mapping[str, Any]]
 """Text that is used as it is, or chat messages."""
