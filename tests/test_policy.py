@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from posttrain import Policy, UserError
 from posttrain.kernels import choice
 from posttrain.kernels.reference import quantize_weights
-from posttrain.model import fused, verify
+from posttrain.model import patch, verify
 from posttrain.quant import CPU_SCHEMES
 from tests import tiny
 
@@ -106,7 +106,7 @@ def test_a_rollout_is_the_same_alone_or_in_any_batch(tiny_model, threads, quant)
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
 def test_a_fused_layer_gives_the_bits_of_a_plain_one(tiny_model, monkeypatch, family):
     with_fusion = Policy.load(tiny_model(family), "w8a8")
-    monkeypatch.setattr(fused, "LAYERS", set())
+    monkeypatch.setattr(patch, "FUSED_LAYERS", set())
     without = Policy.load(tiny_model(family), "w8a8")
     assert len(without.network.matrices) > len(with_fusion.network.matrices)
     assert sample(with_fusion) == sample(without)

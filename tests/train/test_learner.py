@@ -2,7 +2,7 @@ import pytest
 
 from posttrain import Policy
 from posttrain.learner import Learner
-from posttrain.model import PackedBatch, fused, network, split_by_budget
+from posttrain.model import PackedBatch, network, patch, split_by_budget
 from posttrain.sampler import ActivationAllocator, Rollout, SamplingParams
 from tests import tiny
 
@@ -52,7 +52,7 @@ def test_the_samplers_tape_gives_the_same_gradient_with_no_forward_product(
     for matrix in set(policy.network.matrices) - {policy.network.head}:
         monkeypatch.setattr(matrix, "forward", None)
     monkeypatch.setattr(policy.network.backend, "attend", None)
-    monkeypatch.setattr(fused.Layer, "_in_one_call", None)
+    monkeypatch.setattr(patch.FusedDecoderLayer, "_in_one_call", None)
     replayed = gradient(policy, rollouts, 30, (allocator.activation_cache, rows))
     assert tiny.relative_error(replayed, computed) < (
         1e-12 if quant == "none" else 2e-2
