@@ -14,7 +14,7 @@ import posttrain
 from posttrain import UserError
 from posttrain.finetune.trainer import Trainer
 from posttrain.runs import trained_settings
-from posttrain.runs.saved_model import RECORD
+from posttrain.runs.checkpoints import RECORD
 from tests.forks import arguments
 from tests.jobs import metrics, weights
 

@@ -10,7 +10,7 @@ import torch
 
 import posttrain.runs
 from posttrain.runs import RunFolder, resolve_model
-from posttrain.runs.saved_model import RECORD
+from posttrain.runs.checkpoints import RECORD
 
 
 def train(out, steps):

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.files import expanded
-from posttrain.runs.checkpoints import Checkpoint, CheckpointStore
+from posttrain.runs.checkpoints import Checkpoint, CheckpointStore, SavedModel
 from posttrain.runs.manifest import Manifest, is_finished
 from posttrain.runs.output import OutputFolder, StepLog
-from posttrain.runs.saved_model import SavedModel
 
 if TYPE_CHECKING:
     from torch import Tensor
