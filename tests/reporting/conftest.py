@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from posttrain.runs.manifest import Manifest
+from posttrain.runs.output import Manifest
 from posttrain.selection.store import ScoreFolder
 
 

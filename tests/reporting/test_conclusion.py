@@ -8,7 +8,7 @@ from posttrain.reporting.charts import smoothed
 from posttrain.reporting.outcomes import Outcome, conclude
 from posttrain.reporting.page import Sources
 from posttrain.reporting.runs import arms_of
-from posttrain.runs.manifest import Manifest
+from posttrain.runs.output import Manifest
 
 
 def said_of(*folders):

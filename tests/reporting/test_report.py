@@ -10,7 +10,7 @@ import posttrain
 from posttrain import UserError
 from posttrain.cli import main
 from posttrain.reporting.page import Sources
-from posttrain.runs.manifest import Manifest
+from posttrain.runs.output import Manifest
 
 REWARDS = [{"step": 1, "reward": 0.25}, {"step": 2, "reward": 0.75}]
 MARKUP = "<img src=x onerror=alert(1)>$\\bad{$"

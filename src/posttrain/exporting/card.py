@@ -16,8 +16,7 @@ from posttrain.core.statistics import with_interval
 from posttrain.core.text import counted
 from posttrain.exporting.formats import FORMATS, FormatName
 from posttrain.runs import Steps, run_of
-from posttrain.runs.manifest import is_finished
-from posttrain.runs.output import StepLog
+from posttrain.runs.output import StepLog, is_finished
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from posttrain.reporting.charts import Overlay
 from posttrain.reporting.outcomes import Outcome, conclude
 from posttrain.reporting.runs import Run, arms_of
 from posttrain.reporting.samples import Samples
-from posttrain.runs.manifest import Manifest
+from posttrain.runs.output import Manifest
 from posttrain.scaling.result import Fit, read_fits
 from posttrain.selection.store import SCORES, StoredScores
 

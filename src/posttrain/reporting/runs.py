@@ -18,8 +18,7 @@ from posttrain.core.errors import UserError
 from posttrain.core.statistics import Interval
 from posttrain.reinforce.benchmarks import Benchmark
 from posttrain.reinforce.evaluation import RewardChange
-from posttrain.runs.manifest import Manifest, is_finished
-from posttrain.runs.output import StepLog
+from posttrain.runs.output import Manifest, StepLog, is_finished
 
 Number = Annotated[float, Field(gt=-1e100, lt=1e100)] | None
 

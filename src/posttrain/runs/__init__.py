@@ -2,8 +2,7 @@
 
 from posttrain.runs.checkpoints import Checkpoint
 from posttrain.runs.folder import RunFolder, Steps, resolve_model, run_of, trained_settings
-from posttrain.runs.manifest import Released
-from posttrain.runs.output import OutputFolder
+from posttrain.runs.output import OutputFolder, Released
 
 __all__ = [
     "Checkpoint",

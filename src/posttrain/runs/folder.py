@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.files import expanded
 from posttrain.runs.checkpoints import Checkpoint, CheckpointStore, SavedModel
-from posttrain.runs.manifest import Manifest, is_finished
-from posttrain.runs.output import OutputFolder, StepLog
+from posttrain.runs.output import Manifest, OutputFolder, StepLog, is_finished
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -18,8 +18,7 @@ from posttrain.core import durable
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.files import expanded
 from posttrain.runs import OutputFolder
-from posttrain.runs.manifest import Manifest
-from posttrain.runs.output import StepLog
+from posttrain.runs.output import Manifest, StepLog
 from posttrain.tables import read_rows
 
 Better = Literal["high", "low"]
