@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from posttrain.kernels.contract import Activation, AdamWStep, Attention, DenseLayer, Norm, Packed, Sizes
-from posttrain.kernels.gpu import attention, linear, rowwise, state
+from posttrain.kernels.gpu import attention, linear, rowwise
 from posttrain.kernels.gpu.common import HALF, INTERPRETED
 
 
@@ -115,17 +115,17 @@ class TritonBackend:
         return -(-width // 32) * 16
 
     def keep(self, values: Tensor, rows: Tensor, kept: Tensor) -> None:
-        state.keep(values, rows, kept)
+        rowwise.keep(values, rows, kept)
 
     def recall(self, kept: Tensor, rows: Tensor, width: int) -> Tensor:
-        state.recall(kept, rows, out := kept.new_empty(len(rows), width, dtype=torch.float32))
+        rowwise.recall(kept, rows, out := kept.new_empty(len(rows), width, dtype=torch.float32))
         return out
 
     def sum_of_squares(self, values: Tensor) -> float:
         return float(torch.linalg.vector_norm(values)) ** 2
 
     def adamw(self, weights: Tensor, gradient: Tensor, moments: Tensor, step: AdamWStep) -> None:
-        state.adamw(weights, gradient, moments, step)
+        rowwise.adamw(weights, gradient, moments, step)
         torch.autograd.graph.increment_version(weights)
 
 
