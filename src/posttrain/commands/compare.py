@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 from pydantic import Field
 
 from posttrain.config.base import Settings, command
-from posttrain.core import figures
 from posttrain.core.errors import UserError
-from posttrain.core.files import destination
+from posttrain.core.files import destination, is_our_figure, save_figure
 from posttrain.selection.store import StoredScores
 
 if TYPE_CHECKING:
@@ -37,12 +36,12 @@ def compare(settings: CompareSettings) -> "Comparison":
 
     if not settings.plot:
         return comparison.Comparison.of(folders)
-    is_ours = partial(figures.is_plot, sizes=[_INCHES], dpi=_DPI)
+    is_ours = partial(is_our_figure, sizes=[_INCHES], dpi=_DPI)
     path = destination("--plot", settings.plot, "a plot of layer curves", is_ours)
     result = comparison.Comparison.of(folders)
     if not (layers := {each.name: each.layers for each in result.sets if each.layers}):
         raise UserError("--plot draws the spectrum metric, which none of these folders has.")
     figure = comparison.draw(layers)
     figure.set_size_inches(_INCHES)
-    figures.save(figure, path, _DPI)
+    save_figure(figure, path, _DPI)
     return replace(result, plot=settings.plot)

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from posttrain.core import figures
+from posttrain.core.files import Inches, is_our_figure, save_figure
 from posttrain.scaling.backtest import largest_size, late_steps
 from posttrain.scaling.forecasting import Forecaster, Inputs
 from posttrain.scaling.laws import Law
@@ -34,11 +34,11 @@ _MARKS: dict[str, dict[str, Any]] = {
 
 
 def save_plot(fits: Mapping[str, Fit], path: Path) -> None:
-    figures.save(draw(fits), path, _DPI)
+    save_figure(draw(fits), path, _DPI)
 
 
 def is_plot(path: Path) -> bool:
-    return figures.is_plot(path, (_inches(*_grid(panels)) for panels in range(1, _MOST_PANELS)), _DPI)
+    return is_our_figure(path, (_inches(*_grid(panels)) for panels in range(1, _MOST_PANELS)), _DPI)
 
 
 def _grid(panels: int) -> tuple[int, int]:
@@ -46,7 +46,7 @@ def _grid(panels: int) -> tuple[int, int]:
     return across, -(-panels // across)
 
 
-def _inches(across: int, down: int) -> figures.Inches:
+def _inches(across: int, down: int) -> Inches:
     return 1.5 + 6 * across, 4.6 * down
 
 
