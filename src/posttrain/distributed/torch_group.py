@@ -21,8 +21,7 @@ import torch
 from torch import Tensor, distributed
 
 from posttrain.core.errors import UserError
-from posttrain.distributed import accelerated
-from posttrain.distributed.process_group import Owned, ProcessGroup
+from posttrain.distributed import Owned, ProcessGroup, accelerated
 
 logger = logging.getLogger(__name__)
 
