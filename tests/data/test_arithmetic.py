@@ -3,7 +3,7 @@ import re
 import pytest
 
 from posttrain.core.errors import UserError
-from posttrain.data.builtin import find_builtin, word_problems
+from posttrain.data.builtin import read_builtin, word_problems
 
 TAKING_AWAY = re.compile(r"loses|gives \d+ to|How many more|takes out|are left|gave away")
 
@@ -38,4 +38,4 @@ def test_rows_repeat_exactly():
 @pytest.mark.parametrize("source", ["builtin:arithmetics", "builtin:arithmetic:dev", "builtin:"])
 def test_unknown_builtin_lists_the_known_ones(source):
     with pytest.raises(UserError, match="Choose one of builtin:arithmetic"):
-        find_builtin(source, "train")
+        read_builtin(source, "train")

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from posttrain import UserError
-from posttrain.data import Conversations, Reading, UnusableRow, images, load_problems
-from posttrain.data.messages import images_in
+from posttrain.data import Conversations, Reading, UnusableRow, load_problems
+from posttrain.data.messages import find_image, images_in
 from posttrain.data.rejected import report
 
 PLAIN = [{"role": "user", "content": "Add\n1, 2"}, {"role": "assistant", "content": "3"}]
@@ -75,12 +75,12 @@ def encoded(image, kind="PNG", **options):
     ids=["grey", "16-bit", "transparent", "cmyk"],
 )
 def test_every_kind_of_image_becomes_rgb(contents, colour, tmp_path):
-    assert images.find_image(contents, tmp_path).open().getpixel((0, 0)) == colour
+    assert find_image(contents, tmp_path).open().getpixel((0, 0)) == colour
 
 
 def test_a_photo_is_turned_upright(tmp_path):
     (exif := Image.Exif())[0x0112] = 6
-    assert images.find_image(encoded(Image.new("RGB", (8, 4)), "JPEG", exif=exif), tmp_path).size == (
+    assert find_image(encoded(Image.new("RGB", (8, 4)), "JPEG", exif=exif), tmp_path).size == (
         4,
         8,
     )
@@ -97,7 +97,7 @@ def test_an_image_is_the_same_by_path_or_inline(jsonl, tmp_path):
 
 
 def test_a_missing_corrupt_or_oversized_image_names_its_row(jsonl, tmp_path, monkeypatch):
-    monkeypatch.setattr(images, "MAX_IMAGE_PIXELS", 99)
+    monkeypatch.setattr("posttrain.data.messages.MAX_IMAGE_PIXELS", 99)
     (tmp_path / "large.png").write_bytes(encoded(Image.new("L", (10, 10))))
     (tmp_path / "torn.png").write_bytes(encoded(Image.effect_noise((9, 9), 50))[:60])
     causes = {
@@ -111,7 +111,7 @@ def test_a_missing_corrupt_or_oversized_image_names_its_row(jsonl, tmp_path, mon
         assert row.where.endswith(f"line {number}")
         assert cause in row.reason
     with pytest.raises(UnusableRow, match="neither a path nor bytes"):
-        images.find_image(7, tmp_path)
+        find_image(7, tmp_path)
 
 
 def test_a_stray_row_of_another_layout_is_the_one_left_out(jsonl):

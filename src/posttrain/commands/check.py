@@ -1,7 +1,4 @@
-"""`posttrain check`: what a data set holds, before any time is spent on it.
-
-What a data set holds, in one streaming pass and with no weights.
-"""
+"""`posttrain check` reports what a data set holds, in one streaming pass and with no weights."""
 
 from array import array
 from collections import Counter
@@ -26,6 +23,10 @@ from posttrain.train.settings import SFTSettings
 
 if TYPE_CHECKING:
     from posttrain.model import Template
+
+
+_SHOWN_CHARACTERS = 1200
+_NEXT_SEQUENCE = "\n\n[The template rewrites earlier turns, so the next one is a sequence of its own.]\n"
 
 
 class CheckSettings(CodeSettings, ReadingSettings):
@@ -76,7 +77,7 @@ class CheckResult:
     rejected: list[Rejected]
     digest: str
     unit: str
-    """Of the lengths: tokens with --model, else characters."""
+    """The unit of the lengths: tokens with --model, else characters."""
     prompt_lengths: Lengths | None
     response_lengths: Lengths | None
     multi_turn: int
@@ -99,7 +100,7 @@ class CheckResult:
                 f"{self.usable:,} usable of {self.rows:,}; {self.multi_turn:,} multi-turn, "
                 f"{self.with_images:,} with images"
             ),
-            "Left out": self.rejected and summarise(self.rejected),
+            "Left out": summarise(self.rejected),
             f"Prompt {self.unit}": self.prompt_lengths,
             f"Response {self.unit}": self.response_lengths,
             "Duplicates": (
@@ -126,32 +127,19 @@ def check(settings: CheckSettings) -> CheckResult:
     held_out, template = None, None
     if settings.eval_data:
         others = Conversations(settings.eval_data, "test", reading, need_replies=False)
-        held_out = {prompt_key(row) for row in others if isinstance(row, Conversation)}
+        held_out = {_prompt_key(row) for row in others if isinstance(row, Conversation)}
     if settings.model:
-        from posttrain.model import (
-            ModelSource,
-            Template,  # takes seconds, for transformers
-        )
+        from posttrain.model import ModelSource, Template  # This takes seconds, for transformers.
 
         tokens = ModelSource(settings.model, trust_remote_code=settings.trust_remote_code).tokenizer
         template = Template.of(tokens, vars(settings), spaced=data.layout.formatted)
-    result = inspect(data, template, settings.max_tokens, held_out, settings.show)
+    result = _scan(data, template, settings.max_tokens, held_out, settings.show)
     if settings.show >= result.rows:
         raise UserError(f"--show {settings.show}: the rows of {settings.file} are 0 to {result.rows - 1}.")
     return result
 
 
-_SHOWN_CHARACTERS = 1200
-_NEXT_SEQUENCE = "\n\n[The template rewrites earlier turns, so the next one is a sequence of its own.]\n"
-
-
-def prompt_key(row: Conversation) -> bytes:
-    """The same for prompts that differ only in case and spacing."""
-    words = " ".join(row.instruction.casefold().split())
-    return sha256(repr([words, *(each.digest for each in images_in(row.messages))]).encode()).digest()[:12]
-
-
-def inspect(
+def _scan(
     data: Conversations,
     template: "Template | None",
     max_tokens: int,
@@ -178,10 +166,13 @@ def inspect(
             notes.add(row.where, measured.notes, row.unused_columns)
             prompts.append(measured.prompt)
             responses.append(measured.response)
-            whole, prompt = row.digest[:12], prompt_key(row)
-            counts["duplicates" if whole in seen_rows else "repeated_prompts"] += prompt in seen_prompts
-            counts["multi_turn"] += sum(each["role"] == "user" for each in row.messages) > 1
-            counts["with_images"] += bool(images_in(row.messages))
+            whole, prompt = row.digest[:12], _prompt_key(row)
+            if prompt in seen_prompts:
+                counts["duplicates" if whole in seen_rows else "repeated_prompts"] += 1
+            if sum(each["role"] == "user" for each in row.messages) > 1:
+                counts["multi_turn"] += 1
+            if images_in(row.messages):
+                counts["with_images"] += 1
             commas.note(row.response, row.where)
             seen_rows.add(whole)
             seen_prompts.add(prompt)
@@ -210,6 +201,12 @@ def inspect(
     )
 
 
+def _prompt_key(row: Conversation) -> bytes:
+    """Prompts that differ only in case and spacing get the same key."""
+    words = " ".join(row.instruction.casefold().split())
+    return sha256(repr([words, *(each.digest for each in images_in(row.messages))]).encode()).digest()[:12]
+
+
 @dataclass(frozen=True)
 class _Measured:
     prompt: int
@@ -222,7 +219,7 @@ class _Measured:
 def _measured(
     row: Conversation, template: "Template | None", max_tokens: int, has_replies: bool
 ) -> _Measured:
-    """In characters, or with a `template`, in tokens as `sft` or `rl` would make them."""
+    """Measures a row in characters or, with a `template`, in tokens as `sft` or `rl` would make them."""
     if template is None:
         return _Measured(len(row.instruction), len(row.response), lambda: _turns(row))
     if not has_replies:
@@ -247,21 +244,16 @@ def _turns(row: Conversation) -> list[tuple[str, bool]]:
     spans = []
     for at, message in enumerate(row.messages):
         calls = "".join(f"{call['function']}" for call in message.get("tool_calls", ()))
-        spans += [
-            ("\n" * bool(at) + f"{message['role']}: ", False),
-            (text_of(message) + calls, is_trained(message)),
-        ]
+        label = f"{message['role']}: " if at == 0 else f"\n{message['role']}: "
+        spans += [(label, False), (text_of(message) + calls, is_trained(message))]
     return spans
 
 
 def _some(rows: list[int] | None) -> str | None:
     if rows is None:
         return None
-    return (
-        f"{len(rows):,} (rows {', '.join(map(str, rows[:5]))}{', ...' if rows[5:] else ''})"
-        if rows
-        else "none"
-    )
+    shown = ", ".join(map(str, rows[:5])) + (", ..." if len(rows) > 5 else "")
+    return f"{len(rows):,} (rows {shown})" if rows else "none"
 
 
 def _abridged(text: str) -> str:

@@ -1,4 +1,4 @@
-"""`posttrain grade`: how many of a file's responses are right."""
+"""`posttrain grade` counts how many of a file's responses are right."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,11 +1,13 @@
-"""Tables read as examples: problems with gold answers, whole conversations, and responses to grade."""
+"""Reads the rows of a table as problems with gold answers, conversations, or responses to grade.
+
+Start at `layout.py`, which both `Problems` and `Conversations` use to take a row apart.
+"""
 
 from posttrain.data.conversations import Conversation, Conversations
 from posttrain.data.dataset import Dataset, Tokenized
 from posttrain.data.layout import Reading
-from posttrain.data.problems import Problem, Problems, ProblemSet, load_problems
+from posttrain.data.problems import Problem, Problems, ProblemSet, Response, load_problems, load_responses
 from posttrain.data.rejected import Notes, Rejected, UnusableRow
-from posttrain.data.responses import Response, load_responses
 
 __all__ = [
     "Conversation",

@@ -1,38 +1,17 @@
-"""Data sets that need no file: `builtin:NAME`, `builtin:NAME:train` and `builtin:NAME:test`.
-
-Generated one-step word problems, easy enough for a 135M model to learn in minutes.
-"""
+"""Generates `builtin:arithmetic`: word problems that a 135M model can learn to solve in minutes."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import cycle
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from posttrain.core.errors import UserError
-
-
-@dataclass(frozen=True)
-class Builtin:
-    generate: Callable[[Literal["train", "test"]], list[dict[str, str]]]
-    prompt_format: str
-    defaults: Mapping[str, object]
-
-
-def find_builtin(
-    source: str, default_split: Literal["train", "test"]
-) -> tuple[Builtin, Literal["train", "test"]] | None:
-    """The builtin and split that `source` names, or None for any other kind of source."""
-    if not source.startswith("builtin:"):
-        return None
-    name, _, split = source.removeprefix("builtin:").partition(":")
-    if name not in _BUILTINS or split not in ("", "train", "test"):
-        known = ", ".join(f"builtin:{n}, builtin:{n}:train, builtin:{n}:test" for n in _BUILTINS)
-        raise UserError(f"{source}: no such builtin data set. Choose one of {known}.")
-    return _BUILTINS[name], "test" if (split or default_split) == "test" else "train"
-
+from posttrain.tables import Row, Split
 
 T = TypeVar("T")
+
+PROMPT_FORMAT = "Question: {question}\nAnswer:"
+DEFAULTS = {"stop": ("\n",), "max_new_tokens": 16, "lr": 1e-5}
 
 _LARGEST = 24
 _ROWS = {"train": 4000, "test": 300}
@@ -64,11 +43,22 @@ _SUBTRACTIONS = (
 )
 
 
-def word_problems(split: Literal["train", "test"]) -> list[dict[str, str]]:
-    """The same rows on every call, half additions and half subtractions. No sum is in both splits."""
+def read_builtin(source: str, default_split: Split) -> list[Row]:
+    name, _, split = source.removeprefix("builtin:").partition(":")
+    if name != "arithmetic" or split not in ("", "train", "test"):
+        known = "builtin:arithmetic, builtin:arithmetic:train, builtin:arithmetic:test"
+        raise UserError(f"{source}: no such builtin data set. Choose one of {known}.")
+    problems = word_problems("test" if (split or default_split) == "test" else "train")
+    return [Row(values, f"{source} row {number}") for number, values in enumerate(problems, 1)]
+
+
+def word_problems(split: Split) -> list[dict[str, str]]:
+    """Every call gives the same rows, half of each operation. No sum is in both splits."""
     operands = range(2, _LARGEST + 1)  # from 2, so that every noun is plural
-    additions = cycle(_share([(a, b) for a in operands for b in operands if a <= b <= _LARGEST - a], split))
-    subtractions = cycle(_share([(a, b) for a in operands for b in operands if a > b], split))
+    additions = cycle(
+        _pairs_of_split([(a, b) for a in operands for b in operands if a <= b <= _LARGEST - a], split)
+    )
+    subtractions = cycle(_pairs_of_split([(a, b) for a in operands for b in operands if a > b], split))
 
     rng = random.Random(split)
     answers: dict[str, int] = {}
@@ -85,7 +75,7 @@ def word_problems(split: Literal["train", "test"]) -> list[dict[str, str]]:
     return [{"question": question, "answer": str(answer)} for question, answer in answers.items()]
 
 
-def _share(pairs: list[tuple[int, int]], split: str) -> list[tuple[int, int]]:
+def _pairs_of_split(pairs: list[tuple[int, int]], split: str) -> list[tuple[int, int]]:
     pairs = _shuffled(pairs, random.Random(0))
     cut = int(len(pairs) * _TEST_SHARE)
     return pairs[:cut] if split == "test" else pairs[cut:]
@@ -94,10 +84,3 @@ def _share(pairs: list[tuple[int, int]], split: str) -> list[tuple[int, int]]:
 def _shuffled(items: Sequence[T], rng: random.Random) -> list[T]:
     # Python promises a stable stream across its versions for `random()` alone, not for `shuffle`.
     return sorted(items, key=lambda _: rng.random())
-
-
-_BUILTINS = {
-    "arithmetic": Builtin(
-        word_problems, "Question: {question}\nAnswer:", {"stop": ("\n",), "max_new_tokens": 16, "lr": 1e-5}
-    ),
-}

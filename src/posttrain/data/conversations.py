@@ -1,4 +1,4 @@
-"""Whole conversations, to score and to fine-tune on. They stream, so a source may be of any size."""
+"""Streams the rows of a source as whole conversations, to score and to fine-tune on."""
 
 import hashlib
 import json
@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from posttrain.data import columns
-from posttrain.data.columns import as_answer
-from posttrain.data.layout import RATED_BAD, Exchange, Layout, Reading
-from posttrain.data.messages import Message, as_messages, text_of
+from posttrain.data.columns import FAILED_CELL, REPLY, as_answer, as_text
+from posttrain.data.layout import RATED_BAD, Layout, ParsedRow, Reading
+from posttrain.data.messages import Message, as_messages, as_text_or_messages, is_chat, text_of
 from posttrain.data.rejected import Rejected, UnusableRow
 from posttrain.tables import Row, Split
 
@@ -21,7 +20,7 @@ class Conversation:
     messages: list[Message]
     tools: list[Any]
     row: int
-    """Its place among all the source's rows, from 0."""
+    """The row's index among all the rows of its source, from 0."""
     where: str
     source: Row | None = field(default=None, compare=False, repr=False)
     template_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -40,12 +39,13 @@ class Conversation:
 
     @property
     def digest(self) -> bytes:
-        parts = [self.messages, self.tools, *filter(None, [self.template_kwargs])]
+        options = [self.template_kwargs] if self.template_kwargs else []
+        parts = [self.messages, self.tools, *options]
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).digest()
 
 
 class Conversations:
-    """One pass over a source. Each row is a conversation, or the reason that it is none."""
+    """Iterates once over a source, and gives a `Conversation` or a `Rejected` for each row."""
 
     def __init__(
         self,
@@ -56,19 +56,16 @@ class Conversations:
         need_replies: bool = True,
         or_graded: bool = False,
     ) -> None:
-        """Without `need_replies`, a table that holds only prompts is read as it is.
-
-        `or_graded` also takes a file for `grade`, as `Layout` does.
-        """
-        self.layout = Layout(source, split, reading or Reading(), columns.REPLY, or_graded=or_graded)
+        """Without `need_replies`, a table of prompts alone is read. `Layout` explains `or_graded`."""
+        self.layout = Layout(source, split, reading or Reading(), REPLY, or_graded=or_graded)
         self.has_replies = bool(self.layout.reply_column) or self.layout.is_chat
         if need_replies and not self.has_replies:
-            self.layout.table.require(columns.REPLY)
+            self.layout.table.require(REPLY)
         self._digest = hashlib.sha256(_DIGEST_VERSION)
 
     @property
     def digest(self) -> str:
-        """Of the conversations so far, as read: two spellings of one data set share it."""
+        """A hash of the conversations read so far. It does not depend on the file format."""
         return self._digest.hexdigest()
 
     def __iter__(self) -> Iterator[Conversation | Rejected]:
@@ -82,30 +79,39 @@ class Conversations:
             yield conversation
 
     def read(self, row: Row, number: int) -> Conversation:
-        exchange = self.layout.read(row)
-        if exchange.rated_bad:
+        parsed = self.layout.read(row)
+        if parsed.rated_bad:
             raise UnusableRow(RATED_BAD)
-        messages = self._answered(as_messages(exchange.prompt) + self._replies(row, exchange))
+        messages = self._answered(as_messages(parsed.prompt) + self._replies(row, parsed))
         return Conversation(
-            *(messages, exchange.tools, number, row.where, row),
-            template_kwargs=exchange.template_kwargs,
-            from_text=isinstance(exchange.prompt, str),
-            unused_columns=exchange.unused_columns,
+            *(messages, parsed.tools, number, row.where, row),
+            template_kwargs=parsed.template_kwargs,
+            from_text=isinstance(parsed.prompt, str),
+            unused_columns=parsed.unused_columns,
         )
 
-    def _replies(self, row: Row, exchange: Exchange) -> list[Message]:
-        if exchange.later or not self.layout.reply_column:
-            return exchange.later
-        if not isinstance(reply := self.layout.written_reply(row, exchange), str):
-            asked = as_messages(exchange.prompt)
+    def _replies(self, row: Row, parsed: ParsedRow) -> list[Message]:
+        if parsed.later or not self.layout.reply_column:
+            return parsed.later
+        if not isinstance(reply := self._written_reply(row, parsed.reply), str):
+            asked = as_messages(parsed.prompt)
             for start in range(len(asked)):  # `chosen` often repeats the prompt, or its last turns
                 if reply[: len(asked) - start] == asked[start:]:
                     return reply[len(asked) - start :]
             return reply
-        is_gold = self.layout.reply_column not in columns.REPLY.usual
-        if exchange.choices and is_gold and reply.strip() and "\n" not in reply.strip():
-            reply = self.layout.choices.letter_of(as_answer(exchange.reply), exchange.choices)
+        is_gold = self.layout.reply_column not in REPLY.usual
+        if parsed.choices and is_gold and reply.strip() and "\n" not in reply.strip():
+            reply = self.layout.choices.letter_of(as_answer(parsed.reply), parsed.choices)
         return [{"role": "assistant", "content": reply}]
+
+    def _written_reply(self, row: Row, value: Any) -> str | list[Message]:
+        """Reads the reply's cell as text to train on, or as the messages that it holds."""
+        if row.storage == "cells" and isinstance(value, str) and FAILED_CELL.fullmatch(value):
+            raise UnusableRow(f"the response is the placeholder {value}")
+        is_one_text = isinstance(value, list) and len(value) == 1 and isinstance(value[0], str)
+        if isinstance(value, dict | list) and value and not is_chat(value) and not is_one_text:
+            return as_text(value)
+        return as_text_or_messages(value, flattened=row.storage == "cells" or self.layout.as_first_release)
 
     def _answered(self, messages: list[Message]) -> list[Message]:
         replies = [each for each in messages if each["role"] == "assistant"]

@@ -1,4 +1,4 @@
-"""A data set of any size, whose rows can be fetched in any order and are tokenized when they are needed."""
+"""Holds a data set of any size, whose rows are fetched in any order and tokenized when needed."""
 
 import hashlib
 import json
@@ -67,12 +67,14 @@ class Dataset(Generic[E]):
             for number, row in enumerate(reader.layout.table.rows):
                 is_checked = check_rows is None or number < check_rows or not self.checked
                 try:
-                    digest.update(reader.read(row, number).digest if is_checked else b"")
+                    if is_checked:
+                        digest.update(reader.read(row, number).digest)
                 except UnusableRow as reason:
                     self.rejected.append(Rejected(number, row.where, str(reason)))
                 else:
                     self._keep(row, number)
-                    self.checked += is_checked
+                    if is_checked:
+                        self.checked += 1
                     if digest_columns or not is_checked:
                         digest.update(_CANONICAL.encode(row.values).encode())
                 if (number + 1) % _ROWS_BETWEEN_UPDATES == 0:
@@ -88,7 +90,7 @@ class Dataset(Generic[E]):
         return len(self._offsets) - 1
 
     def row(self, index: int) -> tuple[Row, int]:
-        """With its place among all the source's rows."""
+        """Returns a kept row, and its index among all the rows of the source."""
         self._file.seek(self._offsets[index])
         values, where, origin, number = pickle.load(self._file)  # only what `_keep` wrote
         file, storage = list(self._origins)[origin]
@@ -104,17 +106,8 @@ class Dataset(Generic[E]):
         self._offsets.append(self._offsets[-1] + size)
 
 
-def _hashed(value: Any) -> str:
-    """Stands for bytes, decoded images, dates and whatever else JSON cannot hold."""
-    contents = value.tobytes() if hasattr(value, "tobytes") else value
-    return hashlib.sha256(contents).hexdigest() if isinstance(contents, bytes) else str(contents)
-
-
-_CANONICAL = json.JSONEncoder(sort_keys=True, default=_hashed)
-
-
 class Tokenized(Generic[T]):
-    """A data set's rows as a model takes them. An unchecked row that proves unusable is None."""
+    """A data set's rows as tokens. Indexing gives None for an unchecked row that proves unusable."""
 
     def __init__(
         self,
@@ -174,3 +167,12 @@ class Tokenized(Generic[T]):
             return None
         self._notes.add(row.where, notes, () if self._columns_are_used else example.unused_columns)
         return encoded
+
+
+def _hashed(value: Any) -> str:
+    """Spells bytes, decoded images, dates and whatever else JSON cannot hold, for the digest."""
+    contents = value.tobytes() if hasattr(value, "tobytes") else value
+    return hashlib.sha256(contents).hexdigest() if isinstance(contents, bytes) else str(contents)
+
+
+_CANONICAL = json.JSONEncoder(sort_keys=True, default=_hashed)

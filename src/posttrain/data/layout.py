@@ -1,14 +1,14 @@
-"""The one reader of examples: tells a table's layout from its first rows, and reads any row of it."""
+"""Tells a table's layout, such as Alpaca or ShareGPT, from its first rows, and takes any row apart."""
 
 import logging
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from posttrain.core.files import expanded
-from posttrain.data import first_release
-from posttrain.data.builtin import find_builtin
+from posttrain.data import builtin
 from posttrain.data.columns import (
     ANSWER,
     FAILED_CELL,
@@ -17,7 +17,7 @@ from posttrain.data.columns import (
     IMAGE,
     INPUT,
     MESSAGES,
-    OF_EXAMPLES,
+    NAMEABLE_ROLES,
     PROMPT,
     REPLY,
     RESPONSE,
@@ -27,21 +27,22 @@ from posttrain.data.columns import (
     WRITTEN,
     Columns,
     Role,
+    as_answer,
     as_list,
     as_text,
     expected_names,
     is_empty,
     parse_printed,
+    tidied,
     without_nulls,
 )
-from posttrain.data.images import illustrate
 from posttrain.data.messages import (
     SPEAKERS,
     Message,
     as_messages,
     as_text_or_messages,
     images_in,
-    is_chat,
+    place_images,
     text_of,
 )
 from posttrain.data.prompts import ChoiceReader, PromptFormat, PromptReader
@@ -50,17 +51,20 @@ from posttrain.tables import Row, Split, fold, lookup, parse_roles, read_rows
 
 logger = logging.getLogger(__name__)
 
+
 _ROLES_NAMED = 5
 _RATING_COLUMNS = ("label", "kto_tag")
 RATED_BAD = "its reply is labelled as a bad one"
+# Only `_as_first_release` needs these two.
+_RESPELLED_NUMBER = re.compile(r"[-−]?(\d+|\d{1,3}( \d{3})+)(\.\d+)?|-?\d(\.\d+)?[eE][-+]\d\d?")
+_NEVER_TIDIED = ("tool_calls", "reasoning_content", "reasoning", "thinking", "name")
 
 
 @dataclass(frozen=True)
 class Reading:
     """How to read a source, beyond what its columns tell."""
 
-    columns: Sequence[str] = ()
-    """`ROLE=NAME` strings."""
+    columns: Sequence[str] = ()  # each as ROLE=NAME
     prompt_format: str | None = None
     image_folder: str | None = None
     encoding: str | None = None
@@ -69,25 +73,25 @@ class Reading:
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
-        others = {name: settings.get(name) for name in ("prompt_format", "image_folder", "encoding")}
-        return cls(settings.get("column", ()), **cast(dict[str, Any], others))
+        get = settings.get
+        return cls(get("column", ()), get("prompt_format"), get("image_folder"), get("encoding"))
 
 
 @dataclass(frozen=True)
-class Exchange:
-    """All that a row says to the model, and what it has the model say."""
+class ParsedRow:
+    """The parts of one row, from which a `Problem` or a `Conversation` is made."""
 
     prompt: str | list[Message]
-    """Up to and including the last user turn."""
+    """The text, or the messages up to and including the last user turn."""
     later: list[Message]
     """The turns after it, if the row is a chat."""
     tools: list[Any]
     choices: tuple[str, ...]
-    reply: Any = None
+    reply: Any
     """The value of the reply's or the answer's column."""
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
-    rated_bad: bool = False
-    unused_columns: tuple[str, ...] = ()
+    template_kwargs: dict[str, Any]
+    rated_bad: bool
+    unused_columns: tuple[str, ...]
     """The columns that hold something in this row and play no part in it."""
 
 
@@ -99,14 +103,13 @@ class Layout:
 
         With `or_graded`, a file for `grade` is read too. It has no prompts, so its responses stand in.
         """
-        chosen = parse_roles(reading.columns, [role.name for role in OF_EXAMPLES])
+        chosen = parse_roles(reading.columns, [role.name for role in NAMEABLE_ROLES])
         template = None if reading.prompt_format is None else PromptFormat(reading.prompt_format)
         self.defaults: Mapping[str, object] = {}
         rows: Iterable[Row]
-        if found := find_builtin(source, split):
-            builtin, split = found
-            rows = (Row(values, f"{source} row {n}") for n, values in enumerate(builtin.generate(split), 1))
-            template, self.defaults = template or PromptFormat(builtin.prompt_format), dict(builtin.defaults)
+        if source.startswith("builtin:"):
+            rows = builtin.read_builtin(source, split)
+            template, self.defaults = template or PromptFormat(builtin.PROMPT_FORMAT), dict(builtin.DEFAULTS)
         else:
             names = expected_names((PROMPT, MESSAGES, reply), chosen)
             names += template.fields if template else ()
@@ -158,11 +161,12 @@ class Layout:
         columns = "/".join(filter(None, ("+".join(self._prompts.fields.values()), self.reply_column)))
         return next((name for name, fits in known.items() if fits), columns)
 
-    def read(self, row: Row) -> Exchange:
+    def read(self, row: Row) -> ParsedRow:
         if self.as_first_release:
-            row = first_release.altered(row, self.reply_column, self._tools)
+            row = _as_first_release(row, self.reply_column, self._tools)
         elif row.storage == "arrow":
-            row = replace(row, values=without_nulls(row.values) | _nulls(row))
+            nulls = {name: None for name, value in row.values.items() if value is None}
+            row = replace(row, values=without_nulls(row.values) | nulls)
         self._warn_of_instances(row)
         choices = self.choices.read(row)
         prompt, later = self._prompts.read(row, choices)
@@ -174,40 +178,29 @@ class Layout:
         images = [each for each in as_list(lookup(row, self._image)) if each] if self._image else None
         if opening or images is not None or images_in(turns + later):
             folders = [*self._image_folders, row.file.parent if row.file else Path()]
-            turns = illustrate(opening + turns + later, images, folders)
+            turns = place_images(opening + turns + later, images, folders)
             asked = len(turns) - len(later)
             if opening or images_in(turns):
                 prompt, later = turns[:asked], turns[asked:]
         self._check_turns(as_messages(prompt) + later, row)
 
-        unused = [name for name, value in row.values.items() if self._is_unused(name, value)]
+        filled = (name for name, value in row.values.items() if not is_empty(value))
+        unused = [name for name in filled if fold(name) not in self._used]
         if self._system and has_system and system.strip() and system != text_of(turns[0]):
             unused.append(self._system)
-        if self.reply_column and later:
-            unused += [] if is_empty(lookup(row, self.reply_column)) else [self.reply_column]
-        return Exchange(
+        reply = lookup(row, self.reply_column) if self.reply_column else None
+        if self.reply_column and later and not is_empty(reply):
+            unused.append(self.reply_column)
+        return ParsedRow(
             prompt,
             later,
             tools=_read_tools(lookup(row, self._tools)) if self._tools else [],
             choices=choices,
-            reply=lookup(row, self.reply_column) if self.reply_column else None,
+            reply=reply,
             template_kwargs=self._read_template_kwargs(row),
-            rated_bad=bool(self._rating) and _as_rating(lookup(row, self._rating or "")) is False,
+            rated_bad=self._rating is not None and _as_rating(lookup(row, self._rating)) is False,
             unused_columns=tuple(unused),
         )
-
-    def written_reply(self, row: Row, exchange: Exchange) -> str | list[Message]:
-        """The reply column as text to train on, or as the messages that it holds."""
-        value = exchange.reply
-        if row.storage == "cells" and isinstance(value, str) and FAILED_CELL.fullmatch(value):
-            raise UnusableRow(f"the response is the placeholder {value}")
-        is_one_text = isinstance(value, list) and len(value) == 1 and isinstance(value[0], str)
-        if isinstance(value, dict | list) and value and not is_chat(value) and not is_one_text:
-            return as_text(value)
-        return as_text_or_messages(value, flattened=row.storage == "cells" or self.as_first_release)
-
-    def _is_unused(self, name: str, value: Any) -> bool:
-        return fold(name) not in self._used and not is_empty(value)
 
     def _starts_with_chat(self) -> bool:
         for row in self.table.sample:
@@ -271,10 +264,6 @@ class Layout:
             logger.warning("%s has several instances. Only the first is read, here and later.", row.where)
 
 
-def _nulls(row: Row) -> dict[str, None]:
-    return {name: None for name, value in row.values.items() if value is None}
-
-
 def _read_tools(value: Any) -> list[Any]:
     """Each tool's schema as an object, though it may have been saved as JSON text."""
     tools = [parse_printed(each) if isinstance(each, str) else each for each in as_list(value)]
@@ -312,7 +301,43 @@ def _ends_with_reply(chat: Any) -> bool:
 
 
 def _graded_columns(table: Columns) -> dict[str, str]:
+    """In a file for `grade`, which has no prompts, lets the responses play the role of the prompts."""
     if any(map(table.has, expected_names([PROMPT], {}))):
         return {}
     response, answer = table.find(RESPONSE), table.find(GOLD)
     return {PROMPT.name: response, REPLY.name: answer} if response and answer else {}
+
+
+def _as_first_release(row: Row, reply_column: str | None, tools_column: str | None) -> Row:
+    """Tidies a row as version 0.1.0 did before it took the digests that its run folders hold.
+
+    A run of that version can then tell whether its data has changed, though rows are now read as written.
+    """
+    values = {}
+    for name, value in row.values.items():
+        if fold(name) != fold(tools_column or ""):
+            value = _tidied_inside(value)
+        if fold(name) == fold(reply_column or ""):
+            value = _respelled(value)
+        values[name] = value
+    return replace(row, values=values, storage="cells")  # Any string that held messages was a chat.
+
+
+def _tidied_inside(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: each if key in _NEVER_TIDIED else _tidied_inside(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_tidied_inside(each) for each in value]
+    return tidied(value) if isinstance(value, str) else value
+
+
+def _respelled(reply: Any) -> Any:
+    if isinstance(reply, bool):
+        return str(reply)
+    if isinstance(reply, dict) and "role" not in reply:
+        raise UnusableRow("an object where text should be")
+    if not isinstance(reply, str):
+        return reply
+    if FAILED_CELL.fullmatch(reply.lower()) or re.match(r'\s*\[\s*\{\s*"(value|from)"\s*:', reply):
+        raise UnusableRow("a placeholder, or JSON that was taken for a broken chat")
+    return as_answer(reply) if _RESPELLED_NUMBER.fullmatch(reply) else reply

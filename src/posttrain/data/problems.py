@@ -1,7 +1,4 @@
-"""Problems for RL and evaluation: a prompt, its gold answer, and the row that they came from.
-
-A check that takes a whole column of gold answers to make.
-"""
+"""Reads rows that have gold answers: problems for RL and evaluation, and responses for `grade`."""
 
 import hashlib
 import json
@@ -11,16 +8,33 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from posttrain.data.columns import ANSWER, GOLD, as_answer
-from posttrain.data.layout import RATED_BAD, Exchange, Layout, Reading
-from posttrain.data.messages import Message, as_message, text_of
-from posttrain.data.rejected import Rejected, UnusableRow, report
-from posttrain.tables import Row, Split
+from posttrain.core.errors import UserError
+from posttrain.data.columns import (
+    ANSWER,
+    CHOICES,
+    GOLD,
+    IMAGE,
+    RESPONSE,
+    Columns,
+    as_answer,
+    as_list,
+    as_text,
+    expected_names,
+    parse_printed,
+)
+from posttrain.data.layout import RATED_BAD, Layout, ParsedRow, Reading
+from posttrain.data.messages import Message, as_message, as_text_or_messages, text_of
+from posttrain.data.prompts import ChoiceReader
+from posttrain.data.rejected import Rejected, UnusableRow, report, summarise
+from posttrain.tables import Row, Split, lookup, parse_roles, read_rows
 
 logger = logging.getLogger(__name__)
 
 
 _DIGEST_VERSION = b"posttrain problems 1\n"
+_PRINTED_REPLY = re.compile(r"""\s*\[\s*\{.*["'](?:role|from)["']: *["'](?:assistant|gpt)["']""", re.S)
+_DECIMAL_POINT = re.compile(r"-?\d*\.(\d{1,2}|\d{4,})")
+_DECIMAL_COMMA = re.compile(r"-?(\d+,(\d{1,2}|\d{4,})|0,\d+|\d{1,3}([.\s]\d{3})+,\d+)")
 
 
 @dataclass(frozen=True)
@@ -32,7 +46,7 @@ class Problem:
     """The whole row, untouched, for users' reward functions."""
     where: str
     choices: tuple[str, ...] = ()
-    """Of a multiple-choice question, whose answer is then a letter."""
+    """The options of a multiple-choice question, whose answer is then a letter."""
     row: int = 0
     tools: list[Any] = field(default_factory=list)
     template_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -54,9 +68,9 @@ class ProblemSet:
     problems: tuple[Problem, ...]
     rejected: tuple[Rejected, ...]
     digest: str
-    """Of the prompts and answers as read, in order: two spellings of one data set share it."""
+    """A hash of the prompts and answers, in order. It does not depend on the file format."""
     layout: str
-    """Its name, such as `verl`, or else the columns in use, such as `question/answer`."""
+    """The layout's name, such as `verl`, or else the columns in use, such as `question/answer`."""
     defaults: Mapping[str, object]
     """Settings that suit a builtin data set; empty for any other."""
 
@@ -72,34 +86,33 @@ class Problems:
         self.commas = DecimalCommas()
 
     def read(self, row: Row, number: int) -> Problem:
-        exchange = self.layout.read(row)
+        parsed = self.layout.read(row)
         try:
-            answer = self._answer(exchange)
+            answer = self._answer(parsed)
         except UnusableRow:
             if self._need_answers:
                 raise
             answer = None
         self.commas.note(answer, row.where)
         return Problem(
-            *(exchange.prompt, answer, row.values, row.where, exchange.choices, number),
-            tools=exchange.tools,
-            template_kwargs=exchange.template_kwargs,
-            unused_columns=tuple(
-                each for each in exchange.unused_columns if each != self.layout.reply_column
-            ),
-            has_later_turns=len(exchange.later) > (0 if self.layout.reply_column else 1),
+            *(parsed.prompt, answer, row.values, row.where, parsed.choices, number),
+            tools=parsed.tools,
+            template_kwargs=parsed.template_kwargs,
+            unused_columns=tuple(each for each in parsed.unused_columns if each != self.layout.reply_column),
+            # Without an answer column, one later turn is the answer, and so is not lost.
+            has_later_turns=len(parsed.later) > (0 if self.layout.reply_column else 1),
         )
 
-    def _answer(self, exchange: Exchange) -> str:
-        column, value = self.layout.reply_column, exchange.reply
-        if exchange.rated_bad and column not in GOLD.usual:
+    def _answer(self, parsed: ParsedRow) -> str:
+        column, value = self.layout.reply_column, parsed.reply
+        if parsed.rated_bad and column not in GOLD.usual:
             raise UnusableRow(RATED_BAD)
-        if not column and exchange.later:
-            value = text_of(exchange.later[-1])
+        if not column and parsed.later:
+            value = text_of(parsed.later[-1])
         if isinstance(value, list) and value and isinstance(value[-1], dict) and "content" in value[-1]:
             value = text_of(as_message(value[-1] | {"role": "assistant"}))  # a completion written as messages
         answer = as_answer(value)
-        return self.layout.choices.letter_of(answer, exchange.choices) if exchange.choices else answer
+        return self.layout.choices.letter_of(answer, parsed.choices) if parsed.choices else answer
 
 
 def load_problems(
@@ -138,12 +151,65 @@ def digest_of(problems: Iterable[Problem]) -> str:
     return digest.hexdigest()
 
 
-_DECIMAL_POINT = re.compile(r"-?\d*\.(\d{1,2}|\d{4,})")
-_DECIMAL_COMMA = re.compile(r"-?(\d+,(\d{1,2}|\d{4,})|0,\d+|\d{1,3}([.\s]\d{3})+,\d+)")
+@dataclass(frozen=True)
+class Response:
+    """A response to grade. Its other fields mean what they do in `Problem`."""
+
+    response: str
+    answer: str | None
+    row: int
+    where: str
+    choices: tuple[str, ...] = ()
+    has_image: bool = False
+
+
+def load_responses(source: str, columns: Sequence[str] = (), encoding: str | None = None) -> list[Response]:
+    """Gives one response for every row, even one with no gold answer, so results line up with the file."""
+    chosen = parse_roles(columns, [role.name for role in (RESPONSE, GOLD, CHOICES, IMAGE)])
+    rows = read_rows(source, expected=expected_names((RESPONSE, GOLD), chosen), encoding=encoding)
+    table = Columns(source, rows, chosen)
+    response_column, answer_column = table.require(RESPONSE), table.require(GOLD)
+    options, image_column = ChoiceReader(table, answer_column), table.find(IMAGE)
+
+    responses, without_gold, commas = [], [], DecimalCommas()
+    for number, row in enumerate(table.rows):
+        try:
+            choices, written = options.read(row), as_answer(lookup(row, answer_column))
+            answer = options.letter_of(written, choices) if choices else written
+        except UnusableRow as reason:
+            choices, answer = (), None
+            without_gold.append(Rejected(number, row.where, str(reason)))
+        commas.note(answer, row.where)
+        has_image = any(as_list(lookup(row, image_column))) if image_column else False
+        responses.append(
+            Response(_response(row, response_column), answer, number, row.where, choices, has_image)
+        )
+    if without_gold:
+        logger.warning(
+            f"No gold answer in {len(without_gold):,} of {len(responses):,} rows: {summarise(without_gold)}."
+        )
+    commas.warn()
+    return responses
+
+
+def _response(row: Row, column: str) -> str:
+    value = lookup(row, column)
+    if row.storage == "cells" and isinstance(value, str) and _PRINTED_REPLY.match(value):
+        value = parse_printed(value)  # a cell can hold messages only as text
+    is_text = isinstance(value, str) or (isinstance(value, dict) and not value.keys() & {"role", "from"})
+    try:
+        response = as_text(value) if is_text else as_text_or_messages(value)
+    except UnusableRow as reason:
+        raise UserError(
+            f"{row.where}: cannot read the response: {reason}. Give each row one response, as text."
+        ) from None
+    if isinstance(response, str):
+        return response
+    return next((text_of(turn) for turn in reversed(response) if turn["role"] == "assistant"), "")
 
 
 class DecimalCommas:
-    """2,5 may be a number or a list, so it is never rewritten."""
+    """Warns if answers such as 2,5 seem to be decimals. They may be lists, so they are never rewritten."""
 
     def __init__(self) -> None:
         self._has_points = False
@@ -162,11 +228,3 @@ class DecimalCommas:
                 "a number. Save the file with decimal points.",
                 *self._suspect,
             )
-
-
-def warn_of_decimal_commas(answers: Iterable[tuple[str | None, str]]) -> None:
-    """Takes (answer, where) pairs."""
-    commas = DecimalCommas()
-    for answer, where in answers:
-        commas.note(answer, where)
-    commas.warn()

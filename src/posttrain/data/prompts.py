@@ -1,9 +1,4 @@
-"""The `--prompt-format` template: `{column}` is filled in, and everything else, LaTeX too, is text.
-
-Multiple choice: the options are lettered in the prompt, and the gold answer becomes its letter.
-
-Building a row's prompt: one column as it is, Alpaca's two, or several through `--prompt-format`.
-"""
+"""Builds a row's prompt from its columns, with `--prompt-format` and multiple-choice options applied."""
 
 import logging
 import re
@@ -31,6 +26,11 @@ from posttrain.tables import MISSING, Row, fold, lookup
 logger = logging.getLogger(__name__)
 
 
+_ROLE_FIELDS = ("question", "prompt")
+# A question is seldom complete without these, in a table that has them.
+_COMPANIONS = ("instruction", "input", "body", "context", "passage")
+_LETTERS = string.ascii_uppercase
+_NUMBER = re.compile("[0-9]{1,9}")
 _TYPED_NEWLINE = re.compile(r"\\n(?!(?:e|eq|eg|u|abla|otin|mid|leq|geq|ewline)(?![A-Za-z]))")
 _BRACES = re.compile(
     r"""
@@ -43,6 +43,8 @@ _BRACES = re.compile(
 
 
 class PromptFormat:
+    """A template in which `{column}` is filled in. Everything else, LaTeX included, is text."""
+
     def __init__(self, template: str) -> None:
         self._template = _TYPED_NEWLINE.sub("\n", template)
         names = (match["field"] for match in _BRACES.finditer(self._template))
@@ -54,7 +56,7 @@ class PromptFormat:
             )
 
     def fill(self, values: Mapping[str, str]) -> str:
-        """One pass over the template alone, so braces in the values are never looked at."""
+        """Only the template is searched for fields, so braces in the values stay as they are."""
 
         def replacement(match: re.Match[str]) -> str:
             if match["field"]:
@@ -62,90 +64,6 @@ class PromptFormat:
             return match[0] if match["escaped"] is None else match[0][1:-1]
 
         return _BRACES.sub(replacement, self._template)
-
-
-LETTERS = string.ascii_uppercase
-_NUMBER = re.compile("[0-9]{1,9}")
-
-
-class ChoiceReader:
-    def __init__(self, table: Columns, answer_column: str | None) -> None:
-        self._column = table.find(CHOICES)
-        lettered = list(takewhile(table.has, LETTERS))
-        self._lettered = lettered if len(lettered) > 2 else []  # `a` and `b` alone are more often operands
-        self.columns = [self._column] if self._column else self._lettered
-        self._first = self._numbering(table, answer_column) if answer_column else None
-
-    def read(self, row: Row) -> tuple[str, ...]:
-        if self._column:
-            value = lookup(row, self._column)
-            if isinstance(value, dict):  # ARC's {"text": [...], "label": [...]}, or {"A": ..., "B": ...}
-                value = value.get("text") or list(value.values())
-            options = [as_text(each) for each in as_list(value)]
-        else:
-            cells = (as_text(lookup(row, letter)) for letter in self._lettered)
-            options = list(takewhile(str.strip, cells))
-        if len(options) > len(LETTERS):
-            raise UnusableRow(f"more than {len(LETTERS)} choices")
-        lettered = [
-            re.fullmatch(rf"\(?{at}[.):] *(.+)", text) for at, text in zip(LETTERS, options, strict=False)
-        ]
-        if all(lettered):
-            options = [match[1] for match in lettered if match]
-        return tuple(options) if len(options) > 1 else ()
-
-    def letter_of(self, answer: str, choices: tuple[str, ...]) -> str:
-        """`answer` is a letter, an option's text, or its number."""
-        if (bare := answer.strip("().")) in list(LETTERS[: len(choices)]):
-            return bare
-        if (at := _position(answer, choices, self._first if _NUMBER.fullmatch(answer) else None)) is None:
-            raise UnusableRow("the answer is none of the choices")
-        return LETTERS[at]
-
-    def _numbering(self, table: Columns, column: str) -> int | None:
-        """What the first option's number is; None if numbers are options' texts.
-
-        One reading serves the whole table: the one that fits most of its first rows.
-        """
-        numbered = []
-        for row in table.sample:
-            with suppress(UnusableRow):
-                if (choices := self.read(row)) and _NUMBER.fullmatch(
-                    answer := as_answer(lookup(row, column))
-                ):
-                    numbered.append((answer, choices))
-        readings = {first: [_position(*each, first) for each in numbered] for first in (None, 0, 1)}
-        misses = {first: positions.count(None) for first, positions in readings.items()}
-        best = min(misses, key=misses.__getitem__)
-        if best == 1:
-            logger.warning("%s: the answers are read as the options' numbers, counted from 1.", table.source)
-        elif best is None and misses[0] == misses[None] and readings[0] != readings[None]:
-            logger.warning(
-                "%s: the answers are read as the options' texts, though they could be their numbers from 0. "
-                "If they are, write them as letters.",
-                table.source,
-            )
-        return best
-
-
-def with_choices(question: str, choices: tuple[str, ...]) -> str:
-    if not choices:
-        return question
-    lines = [f"{letter}. {choice}" for letter, choice in zip(LETTERS, choices, strict=False)]
-    return "\n".join([question, *lines, "Answer with the letter."])
-
-
-def _position(number: str, choices: tuple[str, ...], first: int | None) -> int | None:
-    """Of the option that a number stands for, counting from `first`; with None, that it is the text of."""
-    if first is None:
-        texts = [tidied(choice) for choice in choices]
-        return texts.index(number) if number in texts else None
-    return at if 0 <= (at := int(number) - first) < len(choices) else None
-
-
-_ROLE_FIELDS = ("question", "prompt")
-# A question is seldom complete without these, in a table that has them.
-_COMPANIONS = ("instruction", "input", "body", "context", "passage")
 
 
 class PromptReader:
@@ -176,7 +94,7 @@ class PromptReader:
             )
 
     def read(self, row: Row, choices: tuple[str, ...]) -> tuple[str | list[Message], list[Message]]:
-        """The prompt, which ends with the last user turn, and the turns that follow it."""
+        """Returns the prompt, which ends with the last user turn, and the turns that follow it."""
         if self.column and lookup(row, self.column) is MISSING:
             raise UnusableRow(f"empty prompt: the row has no {self.column!r}")
         prompt = self.cell(row)
@@ -203,7 +121,7 @@ class PromptReader:
 
     def _fill(self, row: Row, question: str, choices: tuple[str, ...]) -> str:
         values = {
-            field: with_choices(question, choices)
+            field: _with_choices(question, choices)
             if self.column and fold(name) == fold(self.column)
             else as_text(lookup(row, name))
             for field, name in self.fields.items()
@@ -230,3 +148,79 @@ def _warn_of_companions(columns: Columns, column: str, input_column: str | None)
                 f"The prompt is the column {column!r} alone, without {name!r}. "
                 f"To include it, add --prompt-format '{{{name}}}\\n{{{column}}}'."
             )
+
+
+class ChoiceReader:
+    """Reads a row's multiple-choice options, and turns its gold answer into an option's letter."""
+
+    def __init__(self, table: Columns, answer_column: str | None) -> None:
+        self._column = table.find(CHOICES)
+        lettered = list(takewhile(table.has, _LETTERS))
+        self._lettered = lettered if len(lettered) > 2 else []  # `a` and `b` alone are more often operands
+        self.columns = [self._column] if self._column else self._lettered
+        self._first = self._numbering(table, answer_column) if answer_column else None
+
+    def read(self, row: Row) -> tuple[str, ...]:
+        if self._column:
+            value = lookup(row, self._column)
+            if isinstance(value, dict):  # ARC's {"text": [...], "label": [...]}, or {"A": ..., "B": ...}
+                value = value.get("text") or list(value.values())
+            options = [as_text(each) for each in as_list(value)]
+        else:
+            cells = (as_text(lookup(row, letter)) for letter in self._lettered)
+            options = list(takewhile(str.strip, cells))
+        if len(options) > len(_LETTERS):
+            raise UnusableRow(f"more than {len(_LETTERS)} choices")
+        lettered = [
+            re.fullmatch(rf"\(?{at}[.):] *(.+)", text) for at, text in zip(_LETTERS, options, strict=False)
+        ]
+        if all(lettered):
+            options = [match[1] for match in lettered if match]
+        return tuple(options) if len(options) > 1 else ()
+
+    def letter_of(self, answer: str, choices: tuple[str, ...]) -> str:
+        """`answer` is a letter, an option's text, or its number."""
+        if (bare := answer.strip("().")) in list(_LETTERS[: len(choices)]):
+            return bare
+        if (at := _position(answer, choices, self._first if _NUMBER.fullmatch(answer) else None)) is None:
+            raise UnusableRow("the answer is none of the choices")
+        return _LETTERS[at]
+
+    def _numbering(self, table: Columns, column: str) -> int | None:
+        """Tells whether numeric answers count the options from 0 or from 1, or are their texts (None).
+
+        One reading serves the whole table: the one that fits most of its first rows.
+        """
+        numbered = []
+        for row in table.sample:
+            with suppress(UnusableRow):
+                choices = self.read(row)
+                if choices and _NUMBER.fullmatch(answer := as_answer(lookup(row, column))):
+                    numbered.append((answer, choices))
+        readings = {first: [_position(*each, first) for each in numbered] for first in (None, 0, 1)}
+        misses = {first: positions.count(None) for first, positions in readings.items()}
+        best = min(misses, key=misses.__getitem__)
+        if best == 1:
+            logger.warning("%s: the answers are read as the options' numbers, counted from 1.", table.source)
+        elif best is None and misses[0] == misses[None] and readings[0] != readings[None]:
+            logger.warning(
+                "%s: the answers are read as the options' texts, though they could be their numbers from 0. "
+                "If they are, write them as letters.",
+                table.source,
+            )
+        return best
+
+
+def _with_choices(question: str, choices: tuple[str, ...]) -> str:
+    if not choices:
+        return question
+    lines = [f"{letter}. {choice}" for letter, choice in zip(_LETTERS, choices, strict=False)]
+    return "\n".join([question, *lines, "Answer with the letter."])
+
+
+def _position(number: str, choices: tuple[str, ...], first: int | None) -> int | None:
+    """The index of the option with this number, counting from `first`, or with this text if that is None."""
+    if first is None:
+        texts = [tidied(choice) for choice in choices]
+        return texts.index(number) if number in texts else None
+    return at if 0 <= (at := int(number) - first) < len(choices) else None

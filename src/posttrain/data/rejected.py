@@ -1,4 +1,4 @@
-"""Rows, and parts of rows, that cannot be used, and the warnings that count them."""
+"""Reports the rows, and the parts of rows, that cannot be used."""
 
 import logging
 from collections import Counter
@@ -27,20 +27,23 @@ class UnusableRow(Exception):
 @dataclass(frozen=True)
 class Rejected:
     row: int
-    """Its place among all the source's rows, from 0."""
+    """The row's index among all the rows of its source, from 0."""
     where: str
     reason: str
 
 
 def summarise(rejected: Iterable[Rejected]) -> str:
-    """Such as "empty answer (a.csv line 3 and 2 more); empty prompt (a.csv line 9)"."""
+    """Groups rows by reason, as in "empty answer (a.csv line 3 and 2 more); empty prompt (...)"."""
     kinds: dict[str, list[Rejected]] = {}
     for rejection in rejected:
         kinds.setdefault(rejection.reason.partition(": ")[0], []).append(rejection)
-    return "; ".join(
+    reasons = [
         f"{alike[0].reason} ({some_of([each.where for each in alike], ', ', most=1)})"
         for alike in islice(kinds.values(), _REASONS_SHOWN)
-    ) + (f"; and {len(kinds) - _REASONS_SHOWN:,} other reasons" if len(kinds) > _REASONS_SHOWN else "")
+    ]
+    if len(kinds) > _REASONS_SHOWN:
+        reasons.append(f"and {len(kinds) - _REASONS_SHOWN:,} other reasons")
+    return "; ".join(reasons)
 
 
 def report(source: str, usable: int, rejected: Sequence[Rejected]) -> None:

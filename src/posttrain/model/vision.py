@@ -20,7 +20,7 @@ from transformers import AutoProcessor, BatchFeature
 from posttrain.core.errors import explaining_storage_errors
 from posttrain.core.text import counted
 from posttrain.data import UnusableRow
-from posttrain.data.images import ImageRef, find_image
+from posttrain.data.messages import ImageRef, find_image
 from posttrain.model import ops
 
 logger = logging.getLogger(__name__)

@@ -1,9 +1,8 @@
-"""Scoring responses: the built-in grader, and users' own TRL-style or verl-style functions."""
+"""Scores responses with the built-in grader (`grader.py`) or with users' own functions (`reward.py`)."""
 
 from posttrain.rewards.grader import Grade, gold_answer, grade
 from posttrain.rewards.matching import normalised
-from posttrain.rewards.reward import Reward, Scores, load_reward
-from posttrain.rewards.styles import Attempt
+from posttrain.rewards.reward import Attempt, Reward, Scores, load_reward
 
 __all__ = [
     "Attempt",

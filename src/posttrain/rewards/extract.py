@@ -1,10 +1,8 @@
-"""What one sentence puts forward as its answer. Each reader returns every candidate on offer, so a
-sentence that commits itself gives one, and a hedge gives several.
+"""Finds the one answer that a response commits to.
 
-Finding the one answer that a response commits to.
-
-The search knows what kind of answer is wanted but never its value, so mentioning more values cannot raise
-the chance of a reward. Candidates offered side by side come back as a list, which matches no single answer.
+`extract` chooses the sentence, and a `SentenceReader` lists the candidates in it. The search knows what kind
+of answer is wanted but never its value, so mentioning more values cannot raise the chance of a reward. A
+hedge, such as "41 or 42", comes back as a list, which matches no single answer.
 """
 
 import re
@@ -13,13 +11,13 @@ from functools import partial
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
-from posttrain.rewards.notation import ANSWER_IS, NON_LATIN, Mark, boxes, tidy, trim
-from posttrain.rewards.numbers import read_number
+from posttrain.rewards.notation import ANSWER_IS, NON_LATIN, Mark, boxes, read_number, tidy, trim
 
+# These patterns find the candidates within one sentence.
 ALTERNATIVE = (
     r"(?:or(?! (?:more|less|fewer)\b)|maybe|perhaps|possibly|alternatively|otherwise|if not|oder|ou|o(?= \d))"
 )
-_ALTERNATIVE = re.compile(rf"\b{ALTERNATIVE}\b", re.I)
+ALTERNATIVE_WORD = re.compile(rf"\b{ALTERNATIVE}\b", re.I)
 _LEADING_ASIDE = re.compile(
     r"^(?:so,? )?(?:after|because|since|when|if|with|out of|of|in|on)\b.{1,200}?, ", re.I
 )
@@ -61,132 +59,7 @@ _SYMBOLS = rf"(?!{_WORD})\S++"
 _FORMULA = re.compile(rf"(?<!\S){_SYMBOLS}(?:(?<=[-+*/^=<>&]) \S++|(?<![a-z]:) (?:(?:or|and) )?{_SYMBOLS})*+")
 _QUALIFIER = re.compile(r" (?:for|where|which|with|at|as)\b")
 
-
-class SentenceReader(NamedTuple):
-    """How to find one kind of answer in sentences."""
-
-    read: Callable[[str, bool], list[str]]
-    """Takes a sentence, and whether words like "the answer is" announced it."""
-    is_bare: Callable[[str], bool] = lambda sentence: len(sentence.split()) == 1
-    """Whether a sentence that has an answer is nothing more."""
-    concludes: Callable[[str], bool] = lambda sentence: False
-    """Whether a sentence that has an answer outweighs those around it."""
-
-
-def bold_numbers(sentence: str) -> list[str]:
-    return [trim(text) for text in _BOLD.findall(sentence) if read_number(trim(text))]
-
-
-def numbers(sentence: str, announced: bool) -> list[str]:
-    """The bold number, else the result after the last "=", else the last number in the main clause.
-
-    Where the sentence was `announced` by words like "the answer is", the first number counts instead.
-    """
-    bold, sentence = bold_numbers(sentence), trim(sentence)
-    if _is_hedge(terms := _terms(sentence)):
-        return [_clean(term[0]) for term in terms]
-    if bold and "=" not in sentence:
-        return bold
-    _, equals, clause = sentence.rpartition("=")
-    terms = _terms(clause if equals else _main_clause(clause, _terms))
-    return [_clean(term) for term in _offered(terms, announced or bool(equals), equals)]
-
-
-def formulas(sentence: str, announced: bool) -> list[str]:
-    """The last formula in the main clause or, where the sentence was announced, the first."""
-    sentence = trim(sentence)
-    if not _is_hedge(terms := _formulas(sentence)):
-        statement = _QUALIFIER.split(clause := _main_clause(sentence, _formulas))[0]
-        is_complete = _formulas(statement) and _VERB.search(statement + " ")
-        terms = _formulas(statement if is_complete else clause)
-    found = [term[0] for term in terms] if _is_hedge(terms) else _offered(terms, announced)
-    return [trim(formula) for formula in found] or (phrases(sentence, True) if announced else [])
-
-
-def shaped_like(pattern: re.Pattern[str]) -> SentenceReader:
-    """A reader of dates, or of whatever else `pattern` finds."""
-    return SentenceReader(partial(_shaped, pattern), lambda sentence: bool(pattern.fullmatch(trim(sentence))))
-
-
-def _shaped(pattern: re.Pattern[str], sentence: str, announced: bool) -> list[str]:
-    def find(text: str) -> list[re.Match[str]]:
-        return list(pattern.finditer(text))
-
-    sentence = trim(sentence)
-    if _is_hedge(terms := find(sentence)):
-        return [term[0] for term in terms]
-    # The comma of "On March 1, 2024" ends no aside, so the sentence is cut only if it has a choice to make.
-    terms = find(_main_clause(sentence, find)) if len(terms) > 1 else terms
-    return _offered(terms, announced) or (phrases(sentence, True) if announced else [])
-
-
-def phrases(sentence: str, announced: bool) -> list[str]:
-    """The words or formula that complete the sentence: "Paris", in "The capital is Paris"."""
-    sentence = trim(sentence)
-    if _ALTERNATIVE.search(sentence):
-        return [sentence if announced else trim(_VERB.split(sentence, maxsplit=1)[-1])]
-    if verdict := _VERDICT.match(sentence):
-        return [verdict[1]]
-    clause = without_reasons(sentence)
-    phrase = trim(clause if announced else _VERB.split(_LEADING_ASIDE.sub("", clause), maxsplit=1)[-1])
-    return [phrase] if any(character.isalnum() for character in phrase) else []
-
-
-def without_reasons(sentence: str) -> str:
-    return _TRAILING_ASIDE.split(sentence, maxsplit=1)[0]
-
-
-def _terms(text: str) -> list[re.Match[str]]:
-    return list(_TERM.finditer(text))
-
-
-def _formulas(text: str) -> list[re.Match[str]]:
-    """A lone letter is left out: it is what the sentence speaks of, as in "that solves it for x"."""
-    return [term for term in _FORMULA.finditer(text) if re.search(r"\d|\\[a-z]|\w.*\w", term[0])]
-
-
-def _is_hedge(terms: list[re.Match[str]]) -> bool:
-    return any(_ALTERNATIVE.search(left.string, left.end(), right.start()) for left, right in pairwise(terms))
-
-
-def _offered(terms: list[re.Match[str]], first: bool, before: str = "") -> list[str]:
-    """The first or last term that is not denied. Terms with only punctuation between are a list."""
-    terms = [
-        term
-        for term in terms
-        if not _DENIED.search(before + term.string[max(term.start() - 20, 0) : term.start()])
-    ]
-    lists: list[list[str]] = []
-    for index, term in enumerate(terms):
-        if not (index and _LIST_GAP.fullmatch(term.string, terms[index - 1].end(), term.start())):
-            lists.append([])
-        lists[-1].append(term[0])
-    return lists[0 if first else -1] if lists else []
-
-
-def _main_clause(sentence: str, find: Callable[[str], list[re.Match[str]]]) -> str:
-    """The sentence without its conditions and reasons, as long as that leaves something to find."""
-    for cut in (partial(_LEADING_ASIDE.sub, ""), without_reasons):
-        if (clause := cut(sentence)) != sentence and find(clause):
-            sentence = clause
-    return sentence
-
-
-def _clean(term: str) -> str:
-    """A term without the sentence's own punctuation."""
-    term = trim(term.rstrip("!"))
-    if term.count("(") != term.count(")"):
-        term = term.removeprefix("(").removesuffix(")")
-    return term
-
-
-NUMBERS = SentenceReader(
-    numbers, lambda sentence: len(sentence.split()) <= 3 and bool(read_number(trim(sentence)))
-)
-FORMULAS = SentenceReader(formulas)
-PHRASES = SentenceReader(phrases)
-
-
+# These patterns find the sentence that holds the answer, within a whole response.
 _THINKING_STARTS = re.compile(r"<(?:seed:)?think(?:ing)?>|\[THINK\]")
 _THINKING_ENDS = re.compile(r"</(?:seed:)?think(?:ing)?>|\[/THINK\]")
 _END_TOKEN = re.compile(r"<\|\w{1,20}\|>|</s>")
@@ -220,6 +93,17 @@ _AFTERTHOUGHT = re.compile(
 _FILLER = re.compile(rf"\b(?:{ALTERNATIVE}|it|is|it's|be|could|might|even|the|answer)\b", re.I)
 _DIGITS = re.compile(r"\d++")
 _VARYING = re.compile(r"-?\d[\d.,/]*+|\b[A-Z]\b")
+
+
+class SentenceReader(NamedTuple):
+    """How to find one kind of answer in sentences."""
+
+    read: Callable[[str, bool], list[str]]
+    """Lists the candidates in a sentence, given whether words like "the answer is" announced it."""
+    is_bare: Callable[[str], bool] = lambda sentence: len(sentence.split()) == 1
+    """Whether a sentence that has an answer is nothing more."""
+    concludes: Callable[[str], bool] = lambda sentence: False
+    """Whether a sentence that has an answer outweighs those around it."""
 
 
 def after_thinking(response: str, thinking: bool = False) -> str:
@@ -308,11 +192,12 @@ def _only_leads_in(marker: str, sentence: str, rest: str) -> bool:
 
 
 def _settle(text: str, marks: list[Mark]) -> list[str]:
-    """Every marked answer that was not taken back, and any alternative tacked on to the last."""
+    """Lists every marked answer that was not taken back, and any alternative added after the last."""
     return _standing(text, marks) + _afterthought(text[marks[-1].end :]) if marks else []
 
 
 def _standing(text: str, marks: list[Mark]) -> list[str]:
+    """Lists the marked answers since the last retraction, such as "wait" or "actually"."""
     standing = [mark.text for mark in marks[:1]]
     for earlier, mark in pairwise(marks):
         if _RETRACTION.search(text, earlier.end, mark.start + len("answer")):
@@ -322,7 +207,7 @@ def _standing(text: str, marks: list[Mark]) -> list[str]:
 
 
 def _afterthought(rest: str) -> list[str]:
-    """The 41 of "... Or maybe 41."."""
+    """Finds an alternative, such as the 41 of "Or maybe 41", at the start of the text after an answer."""
     if match := _AFTERTHOUGHT.match(rest):
         offer = trim(tidy(_FILLER.sub("", _SENTENCE_END.split(match["offer"])[0]))).rstrip("?")
         if read_number(offer) or len(offer.strip("()")) == 1:
@@ -357,11 +242,12 @@ def _unmarked(reply: str, reader: SentenceReader) -> list[str]:
 
 
 def _choose(sentences: list[str], opens_bare: bool, reader: SentenceReader) -> int:
+    """Picks the index of the sentence that holds the answer, among those that have a candidate."""
     if conclusions := [index for index, sentence in enumerate(sentences) if reader.concludes(sentence)]:
         return conclusions[-1]
     if opens_bare and not any(_RETRACTION.search(sentence) for sentence in sentences):
         return 0
-    bold = [index for index, sentence in enumerate(sentences) if bold_numbers(sentence)]
+    bold = [index for index, sentence in enumerate(sentences) if _bold_numbers(sentence)]
     if len(bold) == 1 and not any("=" in sentence for sentence in sentences[bold[0] + 1 :]):
         return bold[0]
     return len(sentences) - 1
@@ -396,3 +282,119 @@ def _distinct(candidates: list[str]) -> list[str]:
         if last and all(other and other.equals(last) for other in others):
             return distinct[-1:]
     return distinct
+
+
+def _bold_numbers(sentence: str) -> list[str]:
+    return [trim(text) for text in _BOLD.findall(sentence) if read_number(trim(text))]
+
+
+def numbers(sentence: str, announced: bool) -> list[str]:
+    """The bold number, else the result after the last "=", else the last number in the main clause.
+
+    Where the sentence was `announced` by words like "the answer is", the first number counts instead.
+    """
+    bold, sentence = _bold_numbers(sentence), trim(sentence)
+    if _is_hedge(terms := _terms(sentence)):
+        return [_clean(term[0]) for term in terms]
+    if bold and "=" not in sentence:
+        return bold
+    _, equals, clause = sentence.rpartition("=")
+    terms = _terms(clause if equals else _main_clause(clause, _terms))
+    return [_clean(term) for term in _offered(terms, announced or bool(equals), equals)]
+
+
+def formulas(sentence: str, announced: bool) -> list[str]:
+    """The last formula in the main clause or, where the sentence was announced, the first."""
+    sentence = trim(sentence)
+    if not _is_hedge(terms := _formulas(sentence)):
+        statement = _QUALIFIER.split(clause := _main_clause(sentence, _formulas))[0]
+        is_complete = _formulas(statement) and _VERB.search(statement + " ")
+        terms = _formulas(statement if is_complete else clause)
+    found = [term[0] for term in terms] if _is_hedge(terms) else _offered(terms, announced)
+    return [trim(formula) for formula in found] or (phrases(sentence, True) if announced else [])
+
+
+def shaped_like(pattern: re.Pattern[str]) -> SentenceReader:
+    """A reader of dates, or of whatever else `pattern` finds."""
+
+    def find(text: str) -> list[re.Match[str]]:
+        return list(pattern.finditer(text))
+
+    def read(sentence: str, announced: bool) -> list[str]:
+        sentence = trim(sentence)
+        if _is_hedge(terms := find(sentence)):
+            return [term[0] for term in terms]
+        # The comma of "On March 1, 2024" ends no aside, so a sentence is cut only if it has several terms.
+        terms = find(_main_clause(sentence, find)) if len(terms) > 1 else terms
+        return _offered(terms, announced) or (phrases(sentence, True) if announced else [])
+
+    return SentenceReader(read, lambda sentence: bool(pattern.fullmatch(trim(sentence))))
+
+
+def phrases(sentence: str, announced: bool) -> list[str]:
+    """The words or formula that complete the sentence: "Paris", in "The capital is Paris"."""
+    sentence = trim(sentence)
+    if ALTERNATIVE_WORD.search(sentence):
+        return [sentence if announced else trim(_VERB.split(sentence, maxsplit=1)[-1])]
+    if verdict := _VERDICT.match(sentence):
+        return [verdict[1]]
+    clause = without_reasons(sentence)
+    phrase = trim(clause if announced else _VERB.split(_LEADING_ASIDE.sub("", clause), maxsplit=1)[-1])
+    return [phrase] if any(character.isalnum() for character in phrase) else []
+
+
+def without_reasons(sentence: str) -> str:
+    return _TRAILING_ASIDE.split(sentence, maxsplit=1)[0]
+
+
+def text_before(found: re.Match[str]) -> str:
+    return found.string[max(found.start() - 20, 0) : found.start()]
+
+
+def _terms(text: str) -> list[re.Match[str]]:
+    return list(_TERM.finditer(text))
+
+
+def _formulas(text: str) -> list[re.Match[str]]:
+    """A lone letter is left out: it is what the sentence speaks of, as in "that solves it for x"."""
+    return [term for term in _FORMULA.finditer(text) if re.search(r"\d|\\[a-z]|\w.*\w", term[0])]
+
+
+def _is_hedge(terms: list[re.Match[str]]) -> bool:
+    return any(
+        ALTERNATIVE_WORD.search(left.string, left.end(), right.start()) for left, right in pairwise(terms)
+    )
+
+
+def _offered(terms: list[re.Match[str]], first: bool, before: str = "") -> list[str]:
+    """The first or last term that is not denied. Terms with only punctuation between are a list."""
+    terms = [term for term in terms if not _DENIED.search(before + text_before(term))]
+    lists: list[list[str]] = []
+    for index, term in enumerate(terms):
+        if index == 0 or not _LIST_GAP.fullmatch(term.string, terms[index - 1].end(), term.start()):
+            lists.append([])
+        lists[-1].append(term[0])
+    return lists[0 if first else -1] if lists else []
+
+
+def _main_clause(sentence: str, find: Callable[[str], list[re.Match[str]]]) -> str:
+    """The sentence without its conditions and reasons, as long as that leaves something to find."""
+    for cut in (partial(_LEADING_ASIDE.sub, ""), without_reasons):
+        if (clause := cut(sentence)) != sentence and find(clause):
+            sentence = clause
+    return sentence
+
+
+def _clean(term: str) -> str:
+    """A term without the sentence's own punctuation."""
+    term = trim(term.rstrip("!"))
+    if term.count("(") != term.count(")"):
+        term = term.removeprefix("(").removesuffix(")")
+    return term
+
+
+NUMBERS = SentenceReader(
+    numbers, lambda sentence: len(sentence.split()) <= 3 and bool(read_number(trim(sentence)))
+)
+FORMULAS = SentenceReader(formulas)
+PHRASES = SentenceReader(phrases)

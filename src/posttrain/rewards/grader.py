@@ -1,6 +1,6 @@
-"""The final answer of a gold answer, which may be a worked solution.
+"""The grader behind `grade`, `eval` and `rl`, which says whether a response's final answer is right.
 
-Whether a response's final answer is the gold one: the grader behind `grade`, `eval` and `rl`.
+It finds the answer with `extract.py` or `options.py`, and compares it with the gold answer in `matching.py`.
 """
 
 import logging
@@ -20,31 +20,66 @@ from posttrain.rewards.extract import (
     extract,
     standing_boxes,
 )
-from posttrain.rewards.matching import BRACKETED, literal_kind, normalised
-from posttrain.rewards.notation import ANSWER_IS, composed, standardised, tidy, trim
-from posttrain.rewards.numbers import MAX_ANSWER_CHARACTERS
+from posttrain.rewards.matching import BRACKETED, find_json, json_value, literal_kind, normalised, unfenced
+from posttrain.rewards.notation import (
+    ANSWER_IS,
+    MAX_ANSWER_CHARACTERS,
+    composed,
+    standardised,
+    tidy,
+    tidy_answer,
+    trim,
+)
 from posttrain.rewards.options import Options, letter_in
-from posttrain.rewards.structured import find_json, json_value, unfenced
 
 logger = logging.getLogger(__name__)
 
 
+_MATCHES = ("auto", "math", "exact", "choice")
+_LETTER = re.compile(r"\(?[A-Z]\)?|\([a-z]\)")
+_INTERVAL = re.compile(r"\[-?[\d.]++, ?-?[\d.]++\]")
+_OPENING = re.compile(r"[\s*]*+(?:(?:the )?(?:final |correct )?(?:answer|option)(?: is)?\b[\s:*]*+)?", re.I)
 _STATED = re.compile(
     rf"(?:\banswer is\b:?|^(?:final )?answer:|^A:|答案：|答え：|(?:{ANSWER_IS})[:：]?)", re.I | re.M
 )
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.S)
 
 
+@dataclass(frozen=True)
+class Grade:
+    correct: bool
+    extracted: str | None  # None if the response gave no answer
+    timed_out: bool = False
+
+
+def grade(
+    response: str,
+    answer: str | int | float,
+    *,
+    match: str = "auto",
+    choices: Sequence[str] = (),
+    thinking: bool = False,
+) -> Grade:
+    """Grade a response against a gold answer, or a worked solution that holds one. Safe from any thread.
+
+    `match` is auto, math, exact or choice. `choices` are the options' texts. `thinking` says that the prompt
+    opened a <think> block, so a response that never closes it has no answer.
+    """
+    grade_reply = _grader(answer, match, tuple(map(str, choices)))
+    reply = after_thinking(response, thinking)
+    return grade_reply(reply) if reply else Grade(False, None)
+
+
 def gold_answer(answer: str | int | float | None, match: str = "auto") -> str:
     """The final answer to show and count; empty if there is none. For `choice`, it is a letter."""
-    final = ", ".join(final_answers(answer))
-    tidied = trim(tidy(standardised(final)))
+    final = ", ".join(_final_answers(answer))
+    tidied = tidy_answer(final)
     if match == "choice":
         return letter_in(tidied) or ""
     return final if tidied or match == "exact" else ""
 
 
-def final_answers(gold: str | int | float | None) -> list[str]:
+def _final_answers(gold: str | int | float | None) -> list[str]:
     """The gold answer without the working around it. A solution that boxes several answers has them all."""
     if gold is None or (isinstance(gold, float) and math.isnan(gold)):
         return []
@@ -67,46 +102,15 @@ def final_answers(gold: str | int | float | None) -> list[str]:
     return [answer.strip()]
 
 
-_MATCHES = ("auto", "math", "exact", "choice")
-_LETTER = re.compile(r"\(?[A-Z]\)?|\([a-z]\)")
-_INTERVAL = re.compile(r"\[-?[\d.]++, ?-?[\d.]++\]")
-_OPENING = re.compile(r"[\s*]*+(?:(?:the )?(?:final |correct )?(?:answer|option)(?: is)?\b[\s:*]*+)?", re.I)
-
-
-@dataclass(frozen=True)
-class Grade:
-    correct: bool
-    extracted: str | None  # None: the response gave no answer
-    timed_out: bool = False
-
-
-def grade(
-    response: str,
-    answer: str | int | float,
-    *,
-    match: str = "auto",
-    choices: Sequence[str] = (),
-    thinking: bool = False,
-) -> Grade:
-    """Grade a response against a gold answer, or a worked solution that holds one. Safe from any thread.
-
-    `match` is auto, math, exact or choice. `choices` are the options' texts. `thinking` says that the prompt
-    opened a <think> block, so a response that never closes it has no answer.
-    """
-    grade_reply = _grader(answer, match, tuple(map(str, choices)))
-    reply = after_thinking(response, thinking)
-    return grade_reply(reply) if reply else Grade(False, None)
-
-
 @lru_cache(maxsize=1024, typed=True)  # the samples of a group share their gold answer
 def _grader(answer: str | int | float, match: str, choices: tuple[str, ...]) -> Callable[[str], Grade]:
-    """The way of grading that suits a gold answer."""
+    """Chooses the way of grading that suits a gold answer, as a function of the reply."""
     if match not in _MATCHES:
         raise UserError(f"match must be one of {', '.join(_MATCHES)}, not {match!r}.")
     written = gold_answer(answer, "exact" if match == "exact" else "auto")
     if not written:
         raise UserError("The gold answer is empty, so nothing can match it. Fill it in or remove the row.")
-    gold = _tidied(written)
+    gold = tidy_answer(written)
     if match == "choice" or (match == "auto" and choices) or (match != "exact" and _LETTER.fullmatch(gold)):
         options = Options(choices)
         letter = options.named(gold) or letter_in(gold)
@@ -117,12 +121,8 @@ def _grader(answer: str | int | float, match: str, choices: tuple[str, ...]) -> 
         return partial(_grade_json, written, match)
     if match == "exact":
         return partial(_grade_exact, written)
-    golds = tuple(map(_tidied, final_answers(answer)))
+    golds = tuple(map(tidy_answer, _final_answers(answer)))
     return partial(_grade_value, golds, matching.reader_for(gold))
-
-
-def _tidied(text: str) -> str:
-    return trim(tidy(standardised(text)))
 
 
 def _grade_choice(options: Options, gold: str, reply: str) -> Grade:
@@ -142,15 +142,15 @@ def _grade_exact(gold: str, reply: str) -> Grade:
     """The marked answer, or else the whole first line, must be the gold: a list of guesses earns nothing."""
 
     def words(text: str) -> str:
-        return normalised(_tidied(text) or text)
+        return normalised(tidy_answer(text) or text)
 
     line = _OPENING.sub("", reply, count=1).partition("\n")[0]
     given = extract(standardised(reply), PHRASES, marked_only=True) or line
     if words(line) == words(gold) and words(line).startswith(words(given)):
         given = line  # its first sentence ended early, as in "Answer: J. K. Rowling"
     correct = words(given) == words(gold)
-    if literal_kind(_tidied(gold)) is BRACKETED:  # these brackets are a sign, not punctuation
-        correct = correct and BRACKETED.matches(_tidied(given), _tidied(gold))
+    if literal_kind(tidy_answer(gold)) is BRACKETED:  # these brackets are a sign, not punctuation
+        correct = correct and BRACKETED.matches(tidy_answer(given), tidy_answer(gold))
     return Grade(correct, words(given) or None)
 
 
@@ -167,9 +167,8 @@ def _grade_value(golds: tuple[str, ...], reader: SentenceReader, reply: str) -> 
         )
         return Grade(False, given)
     try:
-        return Grade(
-            matching.matches_all(given, golds) if golds[1:] else matching.matches(given, gold), given
-        )
+        correct = matching.matches_all(given, golds) if len(golds) > 1 else matching.matches(given, gold)
+        return Grade(correct, given)
     except TimeoutError:
         logger.warning("Comparing %.60r with %.60r passed the time limit; it counts as wrong.", given, gold)
         return Grade(False, given, timed_out=True)

@@ -1,13 +1,20 @@
-"""Multiple choice: the option that a response picks, by its letter or by its text."""
+"""Finds the option that a response to a multiple-choice question picks, by its letter or its text."""
 
 import re
 import string
 from collections.abc import Sequence
 
-from posttrain.rewards.extract import ALTERNATIVE, SentenceReader, extract, phrases, without_reasons
+from posttrain.rewards.extract import (
+    ALTERNATIVE,
+    ALTERNATIVE_WORD,
+    SentenceReader,
+    extract,
+    phrases,
+    text_before,
+    without_reasons,
+)
 from posttrain.rewards.matching import normalised
-from posttrain.rewards.notation import standardised, tidy, trim
-from posttrain.rewards.numbers import read_number
+from posttrain.rewards.notation import read_number, tidy, tidy_answer, trim
 
 _BARE = re.compile(r"[(\[]?([A-Za-z])[)\]]?!?")
 # A full stop after the letter that opens a line is no end of a sentence.
@@ -40,7 +47,6 @@ _DENIED_AFTER = re.compile(
 )
 _JOINED = re.compile(rf"[ ,;/&(]*+(?:(?:{ALTERNATIVE}|and)[ ,]++)*+", re.I)
 _CONTRAST = re.compile(r"\b(?:but|while|whereas|as|is)\b")
-_ALTERNATIVE = re.compile(rf"\b{ALTERNATIVE}\b", re.I)
 _CONCLUDES = re.compile(
     r"(?i:\b(?:option|choice|one) (?:is|would be)\b|\banswer\W{0,2}:|\b(?:choose|pick|select|go with)\b|选)"
     r"|(?i:\bis (?:the )?(?:correct|right|best|answer)\b)"
@@ -51,15 +57,15 @@ _CONCLUDES = re.compile(
 def letter_in(answer: str) -> str | None:
     """The letter of an answer that is written as "B", "(b)" or "B. text"."""
     found = _BARE.fullmatch(answer) or _LABEL.match(answer)
-    return found[found.lastindex or 0].upper() if found else None
+    return next(filter(None, found.groups())).upper() if found else None
 
 
 class Options:
     """A question's options. Where their texts are not known, any letter may be one."""
 
     def __init__(self, texts: Sequence[str]) -> None:
-        self.letters = string.ascii_uppercase[: len(texts) or None]
-        self._texts = [trim(tidy(standardised(text))) for text in texts]
+        self.letters = string.ascii_uppercase[: len(texts)] if texts else string.ascii_uppercase
+        self._texts = [tidy_answer(text) for text in texts]
         self._words = [normalised(text) for text in self._texts]
         self._numbers = [read_number(text) for text in self._texts]
 
@@ -94,7 +100,7 @@ class Options:
             return [letter]
         if (label := _LABEL.match(sentence)) and self.named(sentence[label.end() :]):
             sentence = label[0].strip(".: -")  # letters in the option's own text offer nothing
-        clause = sentence if _ALTERNATIVE.search(sentence) else without_reasons(sentence)
+        clause = sentence if ALTERNATIVE_WORD.search(sentence) else without_reasons(sentence)
         if groups := self._groups(clause.rstrip(), announced):
             return groups[0 if announced or _LABEL.match(sentence) else -1]
         return [letter for phrase in phrases(sentence, announced) if (letter := self.named(phrase))]
@@ -108,7 +114,7 @@ class Options:
         previous = None
         for index, mention in enumerate(mentions):
             end = mentions[index + 1].start() if index + 1 < len(mentions) else len(clause)
-            if _DENIED_BEFORE.search(_before(mention)):
+            if _DENIED_BEFORE.search(text_before(mention)):
                 continue
             if _DENIED_AFTER.match(clause, mention.end(), end) and not (announced and index == 0):
                 continue
@@ -124,14 +130,10 @@ class Options:
         return bool(self.named(answer) or _LABEL.match(answer)) and not _concludes(answer)
 
 
-def _before(mention: re.Match[str]) -> str:
-    return mention.string[max(mention.start() - 20, 0) : mention.start()]
-
-
 def _is_option(mention: re.Match[str]) -> bool:
     if mention["labelled"]:
         return True
-    before = _before(mention)
+    before = text_before(mention)
     may_be_word = mention[0] == "I" or (mention[0] == "A" and not before.rstrip()[-1:].isalpha())
     if may_be_word and _WORD_FOLLOWS.match(mention.string, mention.end()):
         return False
@@ -140,11 +142,10 @@ def _is_option(mention: re.Match[str]) -> bool:
 
 def _side_by_side(first: re.Match[str], second: re.Match[str]) -> bool:
     gap = first.string[first.end() : second.start()]
+    is_joined = bool(_JOINED.fullmatch(gap) or ALTERNATIVE_WORD.search(gap))
     if first["labelled"] and not second["labelled"]:  # in "(D) A or B", the rest is the option's text
-        return bool(gap.strip() and (_JOINED.fullmatch(gap) or _ALTERNATIVE.search(gap)))
-    if first["labelled"] and len(gap.split()) <= 2 and not _CONTRAST.search(gap):
-        return True
-    return bool(_JOINED.fullmatch(gap) or _ALTERNATIVE.search(gap))
+        return is_joined and bool(gap.strip())
+    return is_joined or bool(first["labelled"] and len(gap.split()) <= 2 and not _CONTRAST.search(gap))
 
 
 def _concludes(sentence: str) -> bool:

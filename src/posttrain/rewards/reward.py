@@ -1,23 +1,48 @@
-"""What the trainer sees of a reward: a batch of attempts in, a score for each out.
+"""Turns the functions that `--reward` names into one `Reward`, which scores a batch of attempts.
 
-From each `--reward` and its weight to one Reward, their sum.
+Each function is called in TRL's or verl's style. A style's `calls` lists the arguments of the calls that a
+batch needs, and its `read` turns their results into a verdict on each attempt and the figures to log.
 """
 
 import hashlib
 import json
+import logging
+import math
+import reprlib
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from statistics import mean
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 from posttrain.core.errors import UserError
 from posttrain.core.files import expanded
-from posttrain.rewards.hosting import Host
-from posttrain.rewards.styles import VERL_DEFAULT_NAME, Attempt, Style, Verdict, finite, style_of
-from posttrain.rewards.user_code import Address, Failure
+from posttrain.rewards.user_code import Address, CallResult, Failure, Recorder, UserFunction
+from posttrain.rewards.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+
+VERL_DEFAULT_NAME = "compute_score"
+TRL_ARGUMENTS = ("prompts", "completions", "completion_ids")
+VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+VERL_BATCH_ARGUMENTS = tuple(f"{name}s" for name in VERL_ARGUMENTS)
+_GOLD_NAMES = ("answer", "solution", "ground_truth")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One sampled response, with the data row that it answers."""
+
+    prompt: str | Sequence[Mapping[str, Any]]  # text, or chat messages
+    response: str
+    token_ids: Sequence[int]
+    answer: str | None
+    columns: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -31,7 +56,7 @@ class Scores:
 
 class Reward(Protocol):
     digest: str
-    """Of the functions' names and weights, and of the user's sources that they come from or import."""
+    """A hash of the functions' names and weights, and of the user's files that they are in or import."""
     released_digest: str | None
     """The digest that version 0.1.0 stored; None for a reward that it could not have run."""
 
@@ -47,26 +72,37 @@ def load_reward(
 ) -> Reward:
     """The weighted sum of the functions that each "FILE.py:FUNCTION" or "MODULE:FUNCTION" names."""
     addresses = [_address(each) for each in ([spec] if isinstance(spec, str) else spec)]
-    host = Host(timeout, "--reward-timeout")
+    worker = Worker(timeout)
     try:
-        styles = [style_of(host.load(address)) for address in addresses]
+        styles = [_style_of(worker.load(address)) for address in addresses]
     except BaseException:
-        host.close()
+        worker.close()
         raise
     terms = zip(_names(addresses), weights or [1.0] * len(styles), styles, strict=True)
-    return _Sum(host, [_Term(name, float(weight), style) for name, weight, style in terms])
+    return _WeightedSum(worker, [_Term(name, float(weight), style) for name, weight, style in terms])
+
+
+@dataclass(frozen=True)
+class Abstention:
+    """None or NaN, by which a function says that it does not apply to a response."""
+
+    reason: str
+
+
+Verdict = float | Abstention | Failure
+Logged = list[tuple[str, Any]]
 
 
 @dataclass(frozen=True)
 class _Term:
     name: str
     weight: float
-    style: Style
+    style: "TrlStyle | VerlStyle"
 
 
-class _Sum:
-    def __init__(self, host: Host, terms: Sequence[_Term]) -> None:
-        self._host, self._terms = host, terms
+class _WeightedSum:
+    def __init__(self, worker: Worker, terms: Sequence[_Term]) -> None:
+        self._worker, self._terms = worker, terms
         functions = [term.style.function for term in terms]
         facts = [
             [function.address.name, term.weight, function.digest, function.imported]
@@ -80,41 +116,41 @@ class _Sum:
             return Scores([], parts={term.name: [] for term in self._terms})
         state |= {"global_step": step, "max_steps": max_steps}
         calls = [[(t.style.function, each) for each in t.style.calls(attempts, state)] for t in self._terms]
-        replies = iter(self._host.call_each([call for own in calls for call in own]))
+        replies = iter(self._worker.call_each([call for own in calls for call in own]))
         verdicts, series = {}, defaultdict(list)
         for term, own in zip(self._terms, calls, strict=True):
             verdicts[term.name], logged = term.style.read(list(islice(replies, len(own))), len(attempts))
             for name, value in logged:
-                if (number := finite(value)) is not None:
-                    series[self._own(term, name, "/")].append(number)
+                if (number := _finite(value)) is not None:
+                    series[self._named(term, name, "/")].append(number)
         totals = [self._total(row) for row in zip(*verdicts.values(), strict=True)]
         return Scores(
-            values=[finite(total) for total in totals],
+            values=[_finite(total) for total in totals],
             failures=[total.reason for total in totals if isinstance(total, Failure)],
             metrics={name: mean(numbers) for name, numbers in series.items()},
-            parts={name: [finite(verdict) for verdict in own] for name, own in verdicts.items()},
+            parts={name: [_finite(verdict) for verdict in own] for name, own in verdicts.items()},
         )
 
     def close(self) -> None:
-        self._host.close()
+        self._worker.close()
 
     def _total(self, verdicts: Sequence[Verdict]) -> float | Failure:
-        """A function that abstains is left out. One that fails is not, or the rest alone would be learned."""
+        """Leaves out a function that abstains. A failure voids the sum, or only the rest would count."""
         scores, reasons = [], []
         for term, verdict in zip(self._terms, verdicts, strict=True):
             if isinstance(verdict, float):
                 scores.append(term.weight * verdict)
             elif isinstance(verdict, Failure):
-                return Failure(self._own(term, verdict.reason, ": "))
+                return Failure(self._named(term, verdict.reason, ": "))
             else:
-                reasons.append(self._own(term, verdict.reason, ": "))
+                reasons.append(self._named(term, verdict.reason, ": "))
         if not scores:
             return Failure("; ".join(reasons))
-        total = finite(sum(scores))
+        total = _finite(sum(scores))
         return Failure("the weighted sum is not finite") if total is None else total
 
-    def _own(self, term: _Term, text: str, separator: str) -> str:
-        """The text, after the function's name if there are several."""
+    def _named(self, term: _Term, text: str, separator: str) -> str:
+        """Puts the function's name before the text, if there are several functions."""
         return f"{term.name}{separator}{text}" if len(self._terms) > 1 else text
 
 
@@ -141,3 +177,143 @@ def _names(addresses: Sequence[Address]) -> list[str]:
         seen[address.name] += 1
         names.append(address.name if seen[address.name] == 1 else f"{address.name}-{seen[address.name]}")
     return names
+
+
+def _style_of(function: UserFunction) -> "TrlStyle | VerlStyle":
+    parameters, address = function.parameters, function.address
+    if not function.has_positional_only:
+        if "solution_str" in parameters or "solution_strs" in parameters:
+            return VerlStyle(function, batched="solution_strs" in parameters)
+        if any(name in parameters for name in TRL_ARGUMENTS):
+            return TrlStyle(function)
+        if function.takes_any_keyword:  # only the name is left to go by
+            if address.name == VERL_DEFAULT_NAME:
+                return VerlStyle(function, batched=False)
+            if not function.required:
+                return TrlStyle(function)
+    raise UserError(
+        f"{address.module}: cannot call {address.name}{function.signature} as a reward. Write it as "
+        "f(completions, **kwargs), like TRL, or as f(data_source, solution_str, ground_truth, extra_info), "
+        "like verl."
+    )
+
+
+class TrlStyle:
+    """Calls `f(prompts=, completions=, completion_ids=, **columns)` once a batch."""
+
+    def __init__(self, function: UserFunction) -> None:
+        self.function = function
+        self._unrecorded: set[str] = set()
+
+    def calls(self, attempts: Sequence[Attempt], state: Mapping[str, Any]) -> list[dict[str, Any]]:
+        columns = self._columns(attempts)
+        arguments = columns | {
+            "prompts": [deepcopy(attempt.prompt) for attempt in attempts],
+            "completions": [_completion(attempt) for attempt in attempts],
+            "completion_ids": [list(attempt.token_ids) for attempt in attempts],
+            "trainer_state": SimpleNamespace(**state),
+            "log_metric": Recorder(("name", "value")),
+            "log_extra": Recorder(("column", "values")),
+        }
+        if missing := [name for name in self.function.required if name not in arguments]:
+            address = self.function.address
+            raise UserError(
+                f"{address.module}: {address.name} takes {', '.join(missing)}, but the data's "
+                f"columns are: {', '.join(columns) or 'none'}. Rename the parameter or add the column."
+            )
+        return [arguments]
+
+    def read(self, replies: Sequence[CallResult], count: int) -> tuple[list[Verdict], Logged]:
+        [reply] = replies
+        extra_columns = {str(each["column"]) for each in reply.recorded.get("log_extra", [])}
+        for column in extra_columns - self._unrecorded:
+            self._unrecorded.add(column)
+            logger.warning("The reward's log_extra column %r is not recorded; log_metric values are.", column)
+        logged = [(str(each["name"]), each["value"]) for each in reply.recorded.get("log_metric", [])]
+        return [_verdict(result) for result in _one_each(reply.value, count)], logged
+
+    def _columns(self, attempts: Sequence[Attempt]) -> dict[str, Any]:
+        names = dict.fromkeys(name for attempt in attempts for name in attempt.columns if name != "prompt")
+        columns = {name: [deepcopy(attempt.columns.get(name)) for attempt in attempts] for name in names}
+        if any(attempt.answer is not None for attempt in attempts):
+            for name in _GOLD_NAMES:
+                if name in self.function.required:
+                    columns.setdefault(name, [attempt.answer for attempt in attempts])
+        return columns
+
+
+class VerlStyle:
+    """Calls `f(solution_str=, ...)` for each attempt or, if `batched`, once with the plural names."""
+
+    def __init__(self, function: UserFunction, batched: bool) -> None:
+        names, address = VERL_BATCH_ARGUMENTS if batched else VERL_ARGUMENTS, function.address
+        if unknown := [name for name in function.required if name not in names]:
+            raise UserError(
+                f"{address.module}: {address.name} takes {', '.join(unknown)}, but a verl-style function "
+                f"is given only {', '.join(names)}. Give the other parameters default values."
+            )
+        self.function = function
+        self._batched = batched
+
+    def calls(self, attempts: Sequence[Attempt], state: Mapping[str, Any]) -> list[dict[str, Any]]:
+        calls = [_verl_arguments(attempt) for attempt in attempts]
+        if self._batched:
+            return [{f"{name}s": [call[name] for call in calls] for name in VERL_ARGUMENTS}]
+        return calls
+
+    def read(self, replies: Sequence[CallResult], count: int) -> tuple[list[Verdict], Logged]:
+        results = _one_each(replies[0].value, count) if self._batched else [each.value for each in replies]
+        verdicts, logged = [], []
+        for result in results:
+            if isinstance(result, Mapping):
+                logged += [(name, value) for name, value in result.items() if name != "score"]
+                result = result.get("score", Failure('the function returned a dict with no "score"'))
+            verdicts.append(_verdict(result))
+        return verdicts, logged
+
+
+def _finite(value: Any) -> float | None:
+    if isinstance(value, str | bytes):
+        return None
+    try:
+        number = float(value)
+    except (TypeError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _completion(attempt: Attempt) -> str | list[dict[str, str]]:
+    if isinstance(attempt.prompt, str):
+        return attempt.response
+    return [{"role": "assistant", "content": attempt.response}]
+
+
+def _verl_arguments(attempt: Attempt) -> dict[str, Any]:
+    rule = attempt.columns.get("reward_model")
+    truth = rule.get("ground_truth", attempt.answer) if isinstance(rule, Mapping) else attempt.answer
+    return {
+        "data_source": attempt.columns.get("data_source") or "",
+        "solution_str": attempt.response,
+        "ground_truth": deepcopy(truth),
+        "extra_info": deepcopy(attempt.columns.get("extra_info") or {}),
+    }
+
+
+def _one_each(returned: Any, count: int) -> list[Any]:
+    """A batch function's results; the same Failure for every attempt if they cannot be matched up."""
+    if isinstance(returned, Failure):
+        return [returned] * count
+    if not isinstance(returned, list):
+        return [Failure(f"the function returned {reprlib.repr(returned)}, not a list of scores")] * count
+    if len(returned) != count:
+        return [Failure(f"the function returned {len(returned)} scores for {count} responses")] * count
+    return returned
+
+
+def _verdict(result: Any) -> Verdict:
+    if isinstance(result, Failure):
+        return result
+    if (number := _finite(result)) is not None:
+        return number
+    abstains = result is None or (isinstance(result, float) and math.isnan(result))
+    return (Abstention if abstains else Failure)(f"the function returned {reprlib.repr(result)}")

@@ -1,4 +1,4 @@
-"""Comparing formulas in a worker process.
+"""Compares formulas in a worker process.
 
 A formula such as 9^{9^{9^9}} stalls inside one C call, where no signal handler or thread can stop it.
 Only a process can be killed, and that works the same from every thread.
@@ -20,7 +20,7 @@ _WAIT_SECONDS = 60.0  # in case the worker stalls without using the processor
 _START_SECONDS = 600.0
 
 
-class _Worker:
+class _SymbolicProcess:
     def __init__(self) -> None:
         # Nothing is ever written to the lifeline. The worker dies when our end closes, as it does if we die.
         theirs, self._lifeline = os.pipe()
@@ -66,7 +66,7 @@ class _Worker:
         self.disconnect()
 
 
-_worker: _Worker | None = None
+_worker: _SymbolicProcess | None = None
 _lock = threading.Lock()
 
 
@@ -84,7 +84,7 @@ def _verdict(given: str, gold: str) -> bool | None:
     with _lock:
         if _worker and not _worker.is_alive():
             _stop_worker()
-        _worker = _worker or _Worker()
+        _worker = _worker or _SymbolicProcess()
         verdict = None
         try:
             verdict = _worker.compare(given, gold)

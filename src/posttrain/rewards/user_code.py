@@ -1,6 +1,6 @@
-"""Importing a user's file or module, and finding the other sources of theirs that it depends on.
+"""Runs in the worker process, where it imports a user's function and calls it with its errors contained.
 
-What happens in the worker: loading a user's function, and calling it with its errors contained.
+It also hashes the user's files that the function imports, so that a run notices when they change.
 """
 
 import ast
@@ -28,123 +28,6 @@ from posttrain.core.errors import UserError
 from posttrain.core.limits import MAX_NESTING
 
 _INIT = "__init__.py"
-
-
-@dataclass(frozen=True)
-class UserModule:
-    module: ModuleType
-    path: Path
-    folders: tuple[Path, ...]
-    """Where the user's own top-level modules and packages are."""
-
-    def sources(self, member: object) -> dict[str, Path]:
-        """The user's other files that it imports, at once or only when called, by their module names."""
-        if {"site-packages", "dist-packages"} & set(self.path.parts):  # The rest is a library, not theirs.
-            defining = inspect.getmodule(member)
-            file = getattr(defining, "__file__", None)
-            return {defining.__name__: Path(file)} if defining and file else {}
-        found: dict[str, Path] = {}
-        waiting = [*_imports(self.path, self.module.__package__), *sys.modules]
-        while waiting:
-            name = waiting.pop()
-            if name not in found and (file := self._file_of(name)):
-                found[name] = file
-                waiting += _imports(file, name if file.name == _INIT else name.rpartition(".")[0])
-        return {name: file for name, file in found.items() if file != self.path}
-
-    def _file_of(self, name: str) -> Path | None:
-        if name.partition(".")[0] == "posttrain":
-            return None
-        stems = (folder.joinpath(*name.split(".")) for folder in self.folders)
-        files = (file for stem in stems for file in (stem / _INIT, Path(f"{stem}.py")))
-        return next(filter(Path.is_file, files), None)
-
-
-@cache
-def from_name(name: str, folder: Path) -> UserModule:
-    """Import `package.module`, looking in `folder` first, as `python -m` would there."""
-    _search(folder, first=True)
-    module = importlib.import_module(name)
-    path = Path(module.__file__ or name).resolve()
-    depth = name.count(".") + (path.name == _INIT)
-    return UserModule(module, path, tuple(path.parents[depth : depth + 1]))
-
-
-@cache
-def from_file(path: Path) -> UserModule:
-    """Run a file once. One that has relative imports is imported as a part of its package."""
-    source, path = path.read_bytes(), path.resolve()
-    imports = (node for node in ast.walk(ast.parse(source, path)) if isinstance(node, ast.ImportFrom))
-    levels = max((node.level for node in imports), default=0)
-    root = path.parents[min(levels, len(path.parents) - 1)]
-    while (root / _INIT).is_file() and root != root.parent:
-        root = root.parent
-    # These stay, as a function may import its neighbours only when it is called.
-    _search(path.parent, first=not levels)
-    _search(root, first=False)
-    module = _import_from_package(path, root) if levels else _run_alone(source, path)
-    return UserModule(module, path, (path.parent, root))
-
-
-def _run_alone(source: bytes, path: Path) -> ModuleType:
-    if already := _imported(path.stem, path):
-        return already
-    name = _free_name(path.stem, path)
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
-    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-    return module
-
-
-def _import_from_package(path: Path, root: Path) -> ModuleType:
-    top, *rest = (path.parent if path.name == _INIT else path.with_suffix("")).relative_to(root).parts
-    folder = root / top
-    known = str(folder) in getattr(sys.modules.get(top), "__path__", ())
-    name = top if known else _free_name(top, folder)
-    if name not in sys.modules:
-        # Made by hand, as an installed package of the same name would be found first.
-        spec = spec_from_file_location(name, folder / _INIT) if (folder / _INIT).is_file() else None
-        spec = spec or ModuleSpec(name, None)
-        spec.submodule_search_locations = [str(folder)]
-        package = sys.modules[name] = module_from_spec(spec)
-        if spec.loader:
-            spec.loader.exec_module(package)
-    return importlib.import_module(".".join([name, *rest]))
-
-
-def _imported(name: str, path: Path) -> ModuleType | None:
-    module = sys.modules.get(name)
-    return module if getattr(module, "__file__", None) == str(path) else None
-
-
-def _free_name(name: str, path: Path) -> str:
-    """Its own name if that is free, as a spawned process can then import it too."""
-    if "." in name or name in sys.modules or name in sys.stdlib_module_names:
-        return f"posttrain_user_{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
-    return name
-
-
-def _search(folder: Path, first: bool) -> None:
-    if str(folder) not in sys.path:
-        sys.path.insert(0 if first else len(sys.path), str(folder))
-
-
-def _imports(file: Path, package: str | None) -> Iterator[str]:
-    """Every module that the file's import statements may name, and the packages that hold them."""
-    with suppress(OSError, SyntaxError, ValueError):  # A file that is never imported may be broken.
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            names = []
-            if isinstance(node, ast.Import):
-                names = [each.name for each in node.names]
-            elif isinstance(node, ast.ImportFrom):
-                with suppress(ImportError):
-                    base = resolve_name("." * node.level + (node.module or ""), package)
-                    names = [f"{base}.{each.name}" for each in node.names]
-            for name in names:
-                parts = name.split(".")
-                yield from (".".join(parts[: end + 1]) for end in range(len(parts)))
-
-
 _MAX_REASON_CHARACTERS = 200
 
 
@@ -152,11 +35,9 @@ _MAX_REASON_CHARACTERS = 200
 class Address:
     """Where a user's function is."""
 
-    module: Path | str
-    """A file, or a dotted name."""
+    module: Path | str  # a file, or a dotted name
     name: str
-    folder: Path
-    """The one that the command was given in."""
+    folder: Path  # the working directory of the command
 
 
 @dataclass(frozen=True)
@@ -171,7 +52,7 @@ class UserFunction:
     has_positional_only: bool
     is_async: bool
     digest: str
-    """Of its own file."""
+    """The hash of the file that defines it."""
     imported: dict[str, str]
     """The digest of each other module of the user's that it imports."""
 
@@ -193,7 +74,7 @@ class Opaque:
 
 @dataclass
 class Recorder:
-    """An argument that the function may call. Its calls come back in the `Reply`."""
+    """An argument that the function may call. Its calls come back in the `CallResult`."""
 
     parameters: tuple[str, ...]
     calls: list[dict[str, Any]] = field(default_factory=list)
@@ -206,9 +87,9 @@ class Recorder:
 
 
 @dataclass(frozen=True)
-class Reply:
+class CallResult:
     value: Any
-    """Plain data, or a Failure."""
+    """What the function returned, as plain data, or a Failure."""
     recorded: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
 
 
@@ -220,11 +101,11 @@ def load(address: Address) -> UserFunction:
     sys.dont_write_bytecode = True
     where, name = address.module, address.name
     try:
-        user = from_file(where) if isinstance(where, Path) else from_name(where, address.folder)
+        user = _import_file(where) if isinstance(where, Path) else _import_name(where, address.folder)
         function = getattr(user.module, name, None)
     except BaseException as error:
         raise UserError(
-            f"{where} failed to load. {describe(error, Path(where))}. Fix it, or install what it imports."
+            f"{where} failed to load. {_describe(error, Path(where))}. Fix it, or install what it imports."
         ) from None
     if function is None:
         defined = [
@@ -256,28 +137,28 @@ def load(address: Address) -> UserFunction:
     return described
 
 
-def call(address: Address, arguments: dict[str, Any]) -> Reply | Future[Reply]:
+def call(address: Address, arguments: dict[str, Any]) -> CallResult | Future[CallResult]:
     """Call a loaded function with those of the arguments that it takes. Async calls run together."""
     function, described, path = _loaded[address]
     if not described.takes_any_keyword:
         arguments = {name: value for name, value in arguments.items() if name in described.parameters}
     recorded = {name: value.calls for name, value in arguments.items() if isinstance(value, Recorder)}
 
-    async def finish(result: Awaitable[Any]) -> Reply:
+    async def finish(result: Awaitable[Any]) -> CallResult:
         try:
-            return Reply(_plain(await result), recorded)
+            return CallResult(_plain(await result), recorded)
         except BaseException as error:
-            return Reply(Failure(describe(error, path)))
+            return CallResult(Failure(_describe(error, path)))
 
     try:
         if inspect.isawaitable(result := function(**arguments)):
             return asyncio.run_coroutine_threadsafe(finish(result), _loop(os.getpid()))
-        return Reply(_plain(result), recorded)
+        return CallResult(_plain(result), recorded)
     except BaseException as error:
-        return Reply(Failure(describe(error, path)))
+        return CallResult(Failure(_describe(error, path)))
 
 
-def describe(error: BaseException, path: Path) -> str:
+def _describe(error: BaseException, path: Path) -> str:
     """One line on an error, with the last line of the user's file that it passed through."""
     file = str(path.resolve())
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
@@ -318,3 +199,113 @@ def _loop(process_id: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="user-loop", daemon=True).start()
     return loop
+
+
+@dataclass(frozen=True)
+class UserModule:
+    module: ModuleType
+    path: Path
+    folders: tuple[Path, ...]
+    """Where the user's own top-level modules and packages are."""
+
+    def sources(self, member: object) -> dict[str, Path]:
+        """The user's other files that it imports, at once or only when called, by their module names."""
+        if {"site-packages", "dist-packages"} & set(self.path.parts):  # The rest is a library, not theirs.
+            defining = inspect.getmodule(member)
+            file = getattr(defining, "__file__", None)
+            return {defining.__name__: Path(file)} if defining and file else {}
+        found: dict[str, Path] = {}
+        waiting = [*_imports(self.path, self.module.__package__), *sys.modules]
+        while waiting:
+            name = waiting.pop()
+            if name not in found and (file := self._file_of(name)):
+                found[name] = file
+                waiting += _imports(file, name if file.name == _INIT else name.rpartition(".")[0])
+        return {name: file for name, file in found.items() if file != self.path}
+
+    def _file_of(self, name: str) -> Path | None:
+        if name.partition(".")[0] == "posttrain":
+            return None
+        stems = (folder.joinpath(*name.split(".")) for folder in self.folders)
+        files = (file for stem in stems for file in (stem / _INIT, Path(f"{stem}.py")))
+        return next(filter(Path.is_file, files), None)
+
+
+@cache
+def _import_name(name: str, folder: Path) -> UserModule:
+    """Import `package.module`, looking in `folder` first, as `python -m` would there."""
+    _search(folder, first=True)
+    module = importlib.import_module(name)
+    path = Path(module.__file__ or name).resolve()
+    depth = name.count(".") + 1 if path.name == _INIT else name.count(".")
+    return UserModule(module, path, tuple(path.parents[depth : depth + 1]))
+
+
+@cache
+def _import_file(path: Path) -> UserModule:
+    """Run a file once. One that has relative imports is imported as a part of its package."""
+    source, path = path.read_bytes(), path.resolve()
+    imports = (node for node in ast.walk(ast.parse(source, path)) if isinstance(node, ast.ImportFrom))
+    levels = max((node.level for node in imports), default=0)
+    root = path.parents[min(levels, len(path.parents) - 1)]
+    while (root / _INIT).is_file() and root != root.parent:
+        root = root.parent
+    # These stay, as a function may import its neighbours only when it is called.
+    _search(path.parent, first=not levels)
+    _search(root, first=False)
+    module = _import_from_package(path, root) if levels else _run_alone(source, path)
+    return UserModule(module, path, (path.parent, root))
+
+
+def _run_alone(source: bytes, path: Path) -> ModuleType:
+    if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):
+        return sys.modules[path.stem]
+    name = _free_name(path.stem, path)
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _import_from_package(path: Path, root: Path) -> ModuleType:
+    top, *rest = (path.parent if path.name == _INIT else path.with_suffix("")).relative_to(root).parts
+    folder = root / top
+    known = str(folder) in getattr(sys.modules.get(top), "__path__", ())
+    name = top if known else _free_name(top, folder)
+    if name not in sys.modules:
+        # Made by hand, as an installed package of the same name would be found first.
+        spec = spec_from_file_location(name, folder / _INIT) if (folder / _INIT).is_file() else None
+        spec = spec or ModuleSpec(name, None)
+        spec.submodule_search_locations = [str(folder)]
+        package = sys.modules[name] = module_from_spec(spec)
+        if spec.loader:
+            spec.loader.exec_module(package)
+    return importlib.import_module(".".join([name, *rest]))
+
+
+def _free_name(name: str, path: Path) -> str:
+    """Its own name if that is free, as a spawned process can then import it too."""
+    if "." in name or name in sys.modules or name in sys.stdlib_module_names:
+        return f"posttrain_user_{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
+    return name
+
+
+def _search(folder: Path, first: bool) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0 if first else len(sys.path), str(folder))
+
+
+def _imports(file: Path, package: str | None) -> Iterator[str]:
+    """Every module that the file's import statements may name, and the packages that hold them."""
+    with suppress(OSError, SyntaxError, ValueError):  # A file that is never imported may be broken.
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            names = []
+            if isinstance(node, ast.Import):
+                names = [each.name for each in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                with suppress(ImportError):
+                    base = resolve_name("." * node.level + (node.module or ""), package)
+                    names = [f"{base}.{each.name}" for each in node.names]
+            for name in names:
+                parts = name.split(".")
+                yield from (".".join(parts[: end + 1]) for end in range(len(parts)))

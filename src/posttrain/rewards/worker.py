@@ -1,4 +1,4 @@
-"""A process of its own for users' code, so that nothing which that code does to its process reaches ours.
+"""Runs users' functions in a process of their own, so that a hang or a crash there cannot stop a run.
 
 A request is an importable function and its arguments. The worker runs requests in order on its main thread,
 the only one on which code may set alarms. A function that returns a `Future` is answered when that is done,
@@ -16,7 +16,8 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -29,14 +30,21 @@ from typing import Any, TypeVar
 
 import psutil
 
+from posttrain.core.errors import UserError
 from posttrain.core.interrupts import STDERR
+from posttrain.rewards import user_code
+from posttrain.rewards.user_code import Address, CallResult, Failure, UserFunction
 
 logger = logging.getLogger(__name__)
+
 
 T = TypeVar("T")
 
 SLOW_SECONDS = 15.0
 """A wait that lasts this long is reported, and may be given up."""
+LEAST_LOADING_SECONDS = 60.0
+MOST_LOSSES = 3
+"""A function that hangs or crashes this often in one batch is not tried on the rest of it."""
 _EXIT_SECONDS = 5.0
 _POLL_SECONDS = 0.2
 _START = (
@@ -49,10 +57,6 @@ _is_unwanted: ContextVar[Callable[[], bool]] = ContextVar("is_unwanted", default
 
 class Lost(Exception):
     """The worker hung or died, and is gone with all that it held. The message continues a sentence."""
-
-
-class TimedOut(Lost):
-    """The worker was killed at the time limit."""
 
 
 class GaveUp(Exception):
@@ -70,39 +74,92 @@ def giving_up_when(is_unwanted: Callable[[], bool]) -> Iterator[None]:
 
 
 class Worker:
-    """Each start has the folder, environment and `sys.path` that we had when this object was made."""
+    """Keeps users' functions loaded in a process, and starts it again after a hang or a crash."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        # Every start has the folder, environment and `sys.path` that we have now.
         self._surroundings = Path.cwd(), dict(os.environ), [str(Path(each).absolute()) for each in sys.path]
         self._process: _Process | None = None
+        self._functions: list[UserFunction] = []
         self._reported: dict[str, float] = {}
 
-    @property
-    def is_running(self) -> bool:
-        return self._process is not None and self._process.popen.poll() is None
+    def load(self, address: Address) -> UserFunction:
+        function = self._load(self._running(), address)
+        for other in self._functions:
+            for name, digest in function.imported.items():
+                if other.imported.get(name, digest) != digest:
+                    raise UserError(
+                        f"{other.address.module} and {address.module} each import a different module named "
+                        f"{name}, and Python can hold only one. Rename one of them."
+                    )
+        self._functions.append(function)
+        return function
 
-    def start(self) -> None:
-        """Start afresh, in place of any earlier process."""
-        self.stop(gently=False)
-        self._process = _Process(*self._surroundings)
-        self._finalizer = weakref.finalize(self, self._process.stop, gently=True)
+    def call_each(self, calls: Sequence[tuple[UserFunction, dict[str, Any]]]) -> list[CallResult]:
+        """Makes every call. A hang or a crash fails the call that caused it, and the rest are repeated."""
+        replies: dict[int, CallResult] = {}
+        losses = Counter[Address]()
+        # With the async calls last, the first call without a reply is the one that is running.
+        waiting = sorted(range(len(calls)), key=lambda at: calls[at][0].is_async)
+        addresses = [function.address for function, _ in calls]
+        while waiting := [at for at in waiting if at not in replies]:
+            try:
+                process = self._running()
+            except UserError as error:
+                replies |= dict.fromkeys(waiting, CallResult(Failure(str(error))))
+                break
+            sent = {at: process.submit(user_code.call, addresses[at], calls[at][1]) for at in waiting}
+            try:
+                for at, request in sent.items():
+                    label = f"{addresses[at].name} in {addresses[at].module}"
+                    replies[at] = self._wait(process, request, self._timeout, label)
+            except Lost as lost:
+                culprit = addresses[at]
+                replies |= {other: request.result() for other, request in sent.items() if request.done()}
+                replies[at] = failed = CallResult(Failure(f"{culprit.name} {lost}"))
+                losses[culprit] += 1
+                if losses[culprit] == MOST_LOSSES:
+                    replies = {other: failed for other in waiting if addresses[other] == culprit} | replies
+        return [replies[at] for at in range(len(calls))]
 
-    def submit(self, function: Callable[..., T | Future[T]], *arguments: object) -> Future[T]:
-        """Send a request, without waiting. Any thread may."""
-        assert self._process, "the worker has not been started"
-        return self._process.submit(pickle.dumps(partial(function, *arguments)))
+    def close(self, gently: bool = True) -> None:
+        """End the process and its children. Done `gently`, it first has a moment to close its files."""
+        if self._process and self._finalizer.detach():
+            self._process.stop(gently)
 
-    def wait(self, request: Future[T], seconds: float, name: str) -> T:
+    def _running(self) -> "_Process":
+        if self._process and self._process.popen.poll() is None:
+            return self._process
+        self.close(gently=False)
+        process = self._process = _Process(*self._surroundings)
+        self._finalizer = weakref.finalize(self, process.stop, gently=True)
+        try:
+            for known in self._functions:
+                if self._load(process, known.address) != known:
+                    raise UserError(f"{known.address.module} has been edited since the command began")
+        except UserError:
+            self.close(gently=False)
+            raise
+        return process
+
+    def _load(self, process: "_Process", address: Address) -> UserFunction:
+        request, seconds = process.submit(user_code.load, address), max(self._timeout, LEAST_LOADING_SECONDS)
+        try:
+            return self._wait(process, request, seconds, f"{address.module} to load")
+        except Lost as lost:
+            raise UserError(f"{address.module} failed to load: it {lost}.") from None
+
+    def _wait(self, process: "_Process", request: Future[T], seconds: float, name: str) -> T:
         """The request's result, or its error. `name` tells the user what is being waited for."""
-        assert self._process, "the worker has not been started"
         start = time.monotonic()
         try:
             while not futures.wait([request], _POLL_SECONDS).done:
                 waited = time.monotonic() - start
-                if (status := self._process.popen.poll()) is not None:
+                if (status := process.popen.poll()) is not None:
                     raise Lost(_ending(status))
                 if waited > seconds:
-                    raise TimedOut(f"did not finish within {seconds:g} s")
+                    raise Lost(f"did not finish within {seconds:g} s (--reward-timeout sets the limit)")
                 if waited > SLOW_SECONDS and _is_unwanted.get()():
                     raise GaveUp
                 # Code that is always slow is reported once, and again only when it gets much slower.
@@ -110,14 +167,9 @@ class Worker:
                     self._reported[name] = 4 * waited
                     logger.warning("Waiting for %s: %.0f s so far, of at most %g.", name, waited, seconds)
         except BaseException:
-            self.stop(gently=False)
+            self.close(gently=False)
             raise
         return request.result()
-
-    def stop(self, gently: bool = True) -> None:
-        """End the process and its children. Done `gently`, it first has a moment to close its files."""
-        if self._process and self._finalizer.detach():
-            self._process.stop(gently)
 
 
 class _Process:
@@ -142,13 +194,11 @@ class _Process:
         self._owner, self._numbers = os.getpid(), itertools.count()
         self._unsent: SimpleQueue[tuple[int, bytes] | None] = SimpleQueue()
         self._unanswered: dict[int, Future[Any]] = {}
-        threading.Thread(target=self._send, args=[Connection(requests, readable=False)], daemon=True).start()
-        threading.Thread(
-            target=self._receive, args=[Connection(replies, writable=False)], daemon=True
-        ).start()
+        threading.Thread(target=self._send, args=[requests], daemon=True).start()
+        threading.Thread(target=self._receive, args=[replies], daemon=True).start()
 
-    def submit(self, request: bytes) -> Future[Any]:
-        number = next(self._numbers)
+    def submit(self, function: Callable[..., T | Future[T]], *arguments: object) -> Future[T]:
+        number, request = next(self._numbers), pickle.dumps(partial(function, *arguments))
         reply = self._unanswered[number] = Future()
         self._unsent.put((number, request))
         return reply
@@ -166,14 +216,14 @@ class _Process:
             self.popen.wait()
             os.close(self._lifeline)
 
-    def _send(self, requests: Connection) -> None:
-        with requests, suppress(OSError):
+    def _send(self, pipe: int) -> None:
+        with Connection(pipe, readable=False) as requests, suppress(OSError):
             for request in iter(self._unsent.get, None):
                 requests.send(request)
             requests.send(None)
 
-    def _receive(self, replies: Connection) -> None:
-        with replies, suppress(EOFError, OSError):
+    def _receive(self, pipe: int) -> None:
+        with Connection(pipe, writable=False) as replies, suppress(EOFError, OSError):
             while True:
                 number, result, error = replies.recv()
                 reply = self._unanswered.pop(number)

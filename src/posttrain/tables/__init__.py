@@ -1,4 +1,4 @@
-"""Any table, as people really save it, streamed to rows that know where they came from."""
+"""Streams a table in any file format as rows that know where they came from. Start at `source.py`."""
 
 from posttrain.tables.row import MISSING, Row, column_names, fold, lookup, parse_roles
 from posttrain.tables.source import read_rows

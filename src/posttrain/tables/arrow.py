@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, read a few rows at a time, and rows written as Parquet."""
+"""Reads Parquet and Arrow files a few rows at a time, and writes rows as Parquet."""
 
 import io
 import json

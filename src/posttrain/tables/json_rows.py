@@ -1,4 +1,4 @@
-"""Rows of JSON Lines, of a JSON array, or of the one list inside a JSON object."""
+"""Reads the rows of JSON Lines, of a JSON array, or of the one list inside a JSON object."""
 
 import json
 import re
@@ -121,17 +121,17 @@ class _Document:
         parser = ijson.basic_parse_coro(events, multiple_values=True, use_float=True)
         try:
             for text in filter(None, self._whole_values(pieces)):  # to ijson, nothing means the end
-                parser.send((_TOKEN.sub(_mended, text) if _NEEDS_MENDING.search(text) else text).encode())
+                parser.send((_TOKEN.sub(_for_ijson, text) if _NEEDS_MENDING.search(text) else text).encode())
                 yield from events
                 events.clear()
                 self._line += text.endswith("\n")
             parser.close()
         except ijson.JSONError as error:
-            raise _refused(error, self._where()) from None
+            raise _ijson_error(error, self._where()) from None
         yield from events
 
     def _whole_values(self, pieces: Iterator[str]) -> Iterator[str]:
-        """Lines, with a long one cut only between values. A comma stays with what follows it."""
+        """Yields lines, and cuts a long one only between values. A comma stays with what follows it."""
         rest, searched = "", 0
         for piece in pieces:
             rest += piece
@@ -153,7 +153,7 @@ class _Document:
         return f"{self._path} line {self._line}"
 
 
-def _mended(token: re.Match[str]) -> str:
+def _for_ijson(token: re.Match[str]) -> str:
     if token[0] == ",":
         return ""
     return json.dumps("\0" + token[0]) if _BEYOND_IJSON.search(token[0]) else token[0]
@@ -175,21 +175,21 @@ def _parsed(text: str, where: str) -> Any:
         raise too_deep(where) from None
     except json.JSONDecodeError as error:
         after = "" if error.msg.startswith("Unterminated") else text[error.pos : error.pos + 30]
-        raise _broken(error.msg.removesuffix(" at"), text[: error.pos], after, where) from None
+        raise _syntax_error(error.msg.removesuffix(" at"), text[: error.pos], after, where) from None
     except ValueError:
         raise UserError(f"{where}: a number has too many digits. Put it in quotes.") from None
 
 
-def _refused(error: Exception, where: str) -> UserError:
+def _ijson_error(error: Exception, where: str) -> UserError:
     """ijson's message has the cause, then the text around the fault, which it puts in column 40."""
     message = error.args[0] if isinstance(error.args[0], bytes) else str(error).encode()
     first, _, rest = message.partition(b"\n")
     around = rest.partition(b"\n")[0]
     cause, before, after = (part.decode(errors="ignore") for part in (first, around[:39], around[39:]))
-    return _broken(cause.partition(": ")[2].rstrip("."), before, after, where)
+    return _syntax_error(cause.partition(": ")[2].rstrip("."), before, after, where)
 
 
-def _broken(cause: str, before: str, after: str, where: str) -> UserError:
+def _syntax_error(cause: str, before: str, after: str, where: str) -> UserError:
     before, after = before.rstrip(), after.strip()
     if not after:
         advice = "It ends too soon: complete or remove the row."

@@ -1,7 +1,4 @@
-"""A table's row, and the limits that every row is held to.
-
-Finding columns by name, whatever their case and spacing, and reading `--column ROLE=NAME`.
-"""
+"""A table's row, whose columns are found by name, whatever their case and spacing."""
 
 import functools
 import re
@@ -18,18 +15,19 @@ from posttrain.core.limits import MAX_NESTING, MAX_ROW_CHARACTERS
 @dataclass(frozen=True)
 class Row:
     values: dict[str, Any]
-    """By column name. Cells of CSV, TSV and workbooks are text; other formats keep their own types."""
+    """The cells by column name. CSV, TSV and workbooks give text; other formats keep their own types."""
     where: str
-    """Such as "train.jsonl line 12" or "train.parquet row 3", counted from 1."""
+    """The row's place for messages, such as "train.jsonl line 12", counted from 1."""
     file: Path | None = field(default=None, compare=False)
     text: str | None = field(default=None, compare=False)
-    """As it stands in a text file, so that it can be written out unchanged."""
+    """The row as it stands in a text file, so that it can be written out unchanged."""
     header: str | None = field(default=None, compare=False)
     """The line that names its columns, in CSV and TSV."""
     storage: Literal["json", "cells", "arrow"] = field(default="json", compare=False)
     """`cells` (CSV, workbooks) hold lists only as text. `arrow` gives an object every field that any has."""
 
     def __post_init__(self) -> None:
+        """Refuses a row that is over the limit of size or of nesting."""
         text = self.text
         if text and len(text) <= MAX_ROW_CHARACTERS and text.count("{") + text.count("[") < MAX_NESTING:
             return  # Values are no longer or deeper than the text that they were parsed from.
@@ -72,7 +70,7 @@ MISSING: Final = object()
 
 @functools.lru_cache(maxsize=4096)
 def fold(name: str) -> str:
-    """One spelling for "Final Answer", "final-answer" and "final_answer"."""
+    """Gives one spelling for "Final Answer", "final-answer" and "final_answer"."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip()).casefold()
 
 

@@ -1,12 +1,6 @@
-"""Telling a data set's training part from its test part by name.
+"""Finds what a source names, be it a file, a folder or a Hub data set, and streams its rows.
 
-Choosing the reader for a file, and the files to read from a folder.
-
-Rows streamed from a Hugging Face Hub data set, named as `OWNER/NAME[:CONFIG][:SPLIT]`.
-
-The Arrow files of a folder that `save_to_disk` wrote, for a `Dataset` or a `DatasetDict`.
-
-Deciding whether a source is a file, a folder, a Hub data set or a mistyped path.
+To add a file format, add its suffix to `_SUFFIXES` and its reader to `_read_file`.
 """
 
 import difflib
@@ -35,15 +29,78 @@ WRITTEN_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _SUFFIXES = {*WRITTEN_SUFFIXES, *ARROW_SUFFIXES, *WORKBOOK_SUFFIXES}
 _FORMATS = "JSONL, JSON, CSV, TSV, Parquet, Arrow or Excel"
 _METADATA_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_HUB_PREFIX = "hf:"
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^:/]*))?(?::([^:/]+))?")
+
+
+def read_rows(
+    source: str | Path,
+    *,
+    split: Split | None = None,
+    expected: Collection[str] = (),
+    encoding: str | None = None,
+) -> Iterator[Row]:
+    """Stream the rows of a file, a folder or a Hub data set. There is at least one, or an error.
+
+    `split` picks the part of a source that has several and names none. `expected` holds column names
+    that the caller looks for; they tell a CSV header from a title above it. `encoding` is that of text
+    files whose bytes do not tell it.
+    """
+    if encoding is not None:
+        codec_named(encoding)
+    try:
+        rows = _rows(str(source), split, expected, encoding)
+        first = next(rows, None)
+        if first is None:
+            raise UserError(f"{source} has no rows. Check that it was saved or downloaded in full.")
+        yield first
+        yield from rows
+    except OSError as error:
+        raise UserError(f"{error.filename or source} cannot be read: {error.strerror or error}.") from None
+
+
+def _rows(source: str, split: Split | None, expected: Collection[str], encoding: str | None) -> Iterator[Row]:
+    if not source.strip():
+        raise UserError("The data source is empty. Name a file, a folder or a Hub data set.")
+    path = expanded(source)
+    if path.exists():
+        for file in _files_in(path, split) if path.is_dir() else [path]:
+            yield from _read_file(file, split, expected, encoding)
+        return
+    nearest = _nearest(path)
+    could_be_id = _HUB_ID.fullmatch(source) and not table_suffix(path)
+    if source.startswith(_HUB_PREFIX) or (could_be_id and not nearest and not path.parent.is_dir()):
+        yield from _read_hub(source, split)
+    else:
+        advice = f" Did you mean {nearest}?" if nearest else ""
+        if could_be_id:
+            advice += f" For the Hub data set, write {_HUB_PREFIX}{source}."
+        elif not path.suffix and not nearest:
+            advice += " A Hub data set is written OWNER/NAME."
+        raise UserError(f"{source}: no such file or folder.{advice}")
+
+
+def _nearest(path: Path) -> Path | None:
+    """The existing path that is closest to this one, step by step."""
+    found = Path()
+    for part in path.parts:
+        if not (found / part).exists():
+            names = {entry.name.lower(): entry.name for entry in found.glob("*")}
+            close = difflib.get_close_matches(part.lower(), names, n=1)
+            if not close:
+                return None
+            part = names[close[0]]
+        found /= part
+    return found
 
 
 def table_suffix(path: Path) -> str | None:
-    """Such as ".csv" for `Train.CSV.gz`; None if the name is not a table's."""
+    """Gives ".csv" for `Train.CSV.gz`, and None for a name that is not a table's."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     return suffix if suffix in _SUFFIXES else None
 
 
-def read_file(
+def _read_file(
     path: Path, split: Split | None, expected: Collection[str], encoding: str | None
 ) -> Iterator[Row]:
     if not path.is_file():
@@ -57,7 +114,7 @@ def read_file(
             yield from read_workbook(path, split, expected)
             return
         start = "".join(first_lines(path, 1, encoding))[:2]
-        if start.startswith(("{", "[{")) or start == "[" or "json" in (suffix or ""):
+        if start.startswith(("{", "[{")) or start == "[" or suffix in (".jsonl", ".ndjson", ".json"):
             yield from read_json(path, encoding)
         elif suffix or path.suffix.lower() in ("", ".txt", ".gz"):
             yield from read_delimited(path, expected, encoding)
@@ -67,9 +124,9 @@ def read_file(
         raise UserError(f"{path} is damaged or cut short ({error}). Download or export it again.") from None
 
 
-def files_in(folder: Path, split: Split | None) -> list[Path]:
+def _files_in(folder: Path, split: Split | None) -> list[Path]:
     """The folder's table files in name order; only those of `split` if their names tell splits apart."""
-    if saved := saved_shards(folder, split):
+    if saved := _saved_shards(folder, split):
         return saved
     parts: dict[str | None, list[Path]] = {}
     for path in _tables_in(folder):
@@ -106,28 +163,41 @@ def _tables_in(folder: Path) -> list[Path]:
     lesser: list[Path] = []
     for path in sorted(folder.rglob("*")):
         hidden = any(part.startswith((".", "__MACOSX", "~$")) for part in path.relative_to(folder).parts)
-        if (
-            (suffix := table_suffix(path))
-            and path.is_file()
-            and not hidden
-            and path.name not in _METADATA_FILES
-        ):
+        suffix = table_suffix(path)
+        if suffix and path.is_file() and not hidden and path.name not in _METADATA_FILES:
             (tables if suffix in WRITTEN_SUFFIXES else lesser).append(path)
     if tables and lesser:
         logger.warning("%s: leaving out %s. Name such a file to read it.", folder, _listed(lesser, folder))
     return tables or lesser
 
 
+def _saved_shards(folder: Path, split: Split | None) -> list[Path]:
+    """The files that a `save_to_disk` folder lists, without its caches. Any other folder gives none."""
+    try:
+        if (index := folder / "dataset_dict.json").is_file():
+            names = json.loads(index.read_bytes())["splits"]
+            is_lone = len(names) == 1 and names[0] not in SPLIT_NAMES
+            name = choose_split(names, None if is_lone else split)
+            if name is None:
+                trouble = f"has no {split} split" if split else "holds several splits"
+                raise UserError(
+                    f"{folder} {trouble}. Name one of {', '.join(str(folder / n) for n in names)}."
+                )
+            folder /= name
+        elif not ((folder / "state.json").is_file() and any(folder.glob("*.arrow"))):
+            return []
+        index = folder / "state.json"
+        return [folder / shard["filename"] for shard in json.loads(index.read_bytes())["_data_files"]]
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{index} is not as `save_to_disk` writes it. Save the data set again.") from None
+
+
 def _listed(paths: list[Path], folder: Path) -> str:
     return some_of([str(path.relative_to(folder)) for path in paths], ", ", 6)
 
 
-HUB_PREFIX = "hf:"
-HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^:/]*))?(?::([^:/]+))?")
-
-
-def read_hub(source: str, default_split: Split | None) -> Iterator[Row]:
-    parsed = HUB_ID.fullmatch(source.removeprefix(HUB_PREFIX))
+def _read_hub(source: str, default_split: Split | None) -> Iterator[Row]:
+    parsed = _HUB_ID.fullmatch(source.removeprefix(_HUB_PREFIX))
     if not parsed:
         raise UserError(f"{source}: write a Hub data set as OWNER/NAME[:CONFIG][:SPLIT].")
     name, config, split = parsed.groups("")
@@ -165,87 +235,3 @@ def read_hub(source: str, default_split: Split | None) -> Iterator[Row]:
             f"{place} could not be streamed from the Hub after {counted(number, 'row')}: {error}\n"
             "Check your connection, or download the data set and name its folder."
         ) from error
-
-
-def saved_shards(folder: Path, split: Split | None) -> list[Path]:
-    """Empty for any other folder. The folder's own list is followed, as `map` leaves its caches there too."""
-    try:
-        if (index := folder / "dataset_dict.json").is_file():
-            names = json.loads(index.read_bytes())["splits"]
-            is_lone = len(names) == 1 and names[0] not in SPLIT_NAMES
-            name = choose_split(names, None if is_lone else split)
-            if name is None:
-                trouble = f"has no {split} split" if split else "holds several splits"
-                raise UserError(
-                    f"{folder} {trouble}. Name one of {', '.join(str(folder / n) for n in names)}."
-                )
-            folder /= name
-        elif not ((folder / "state.json").is_file() and any(folder.glob("*.arrow"))):
-            return []
-        index = folder / "state.json"
-        return [folder / shard["filename"] for shard in json.loads(index.read_bytes())["_data_files"]]
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{index} is not as `save_to_disk` writes it. Save the data set again.") from None
-
-
-def read_rows(
-    source: str | Path,
-    *,
-    split: Split | None = None,
-    expected: Collection[str] = (),
-    encoding: str | None = None,
-) -> Iterator[Row]:
-    """Stream the rows of a file, a folder or a Hub data set. There is at least one, or an error.
-
-    `split` picks the part of a source that has several and names none. `expected` holds column names
-    that the caller looks for; they tell a CSV header from a title above it. `encoding` is that of text
-    files whose bytes do not tell it.
-    """
-    if encoding is not None:
-        codec_named(encoding)
-    try:
-        rows = _rows(str(source), split, expected, encoding)
-        first = next(rows, None)
-        if first is None:
-            raise UserError(f"{source} has no rows. Check that it was saved or downloaded in full.")
-        yield first
-        yield from rows
-    except OSError as error:
-        raise UserError(f"{error.filename or source} cannot be read: {error.strerror or error}.") from None
-
-
-def _rows(source: str, split: Split | None, expected: Collection[str], encoding: str | None) -> Iterator[Row]:
-    if not source.strip():
-        raise UserError("The data source is empty. Name a file, a folder or a Hub data set.")
-    path = expanded(source)
-    if path.exists():
-        for file in files_in(path, split) if path.is_dir() else [path]:
-            yield from read_file(file, split, expected, encoding)
-    elif source.startswith(HUB_PREFIX):
-        yield from read_hub(source, split)
-    else:
-        nearest = _nearest(path)
-        could_be_id = HUB_ID.fullmatch(source) and not table_suffix(path)
-        if could_be_id and not nearest and not path.parent.is_dir():
-            yield from read_hub(source, split)
-            return
-        advice = f" Did you mean {nearest}?" if nearest else ""
-        if could_be_id:
-            advice += f" For the Hub data set, write {HUB_PREFIX}{source}."
-        elif not path.suffix and not nearest:
-            advice += " A Hub data set is written OWNER/NAME."
-        raise UserError(f"{source}: no such file or folder.{advice}")
-
-
-def _nearest(path: Path) -> Path | None:
-    """The existing path that is closest to this one, step by step."""
-    found = Path()
-    for part in path.parts:
-        if not (found / part).exists():
-            names = {entry.name.lower(): entry.name for entry in found.glob("*")}
-            close = difflib.get_close_matches(part.lower(), names, n=1)
-            if not close:
-                return None
-            part = names[close[0]]
-        found /= part
-    return found

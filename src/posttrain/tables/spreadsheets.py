@@ -1,9 +1,4 @@
-"""Finds the header in the text cells of a CSV file or a sheet, and names the cells below it.
-
-Rows of CSV and TSV, with the separator found from the first lines.
-
-Rows of one sheet of an Excel or OpenDocument workbook, with each cell as text.
-"""
+"""Reads CSV, TSV and workbooks, whose cells are all text and whose header may lie below a title."""
 
 import csv
 import datetime
@@ -30,20 +25,29 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-HEADER_WITHIN = 50
+_HEADER_WITHIN = 50
 """How many lines are searched for the header."""
+PADDING = " \t"
+_SEPARATORS = ",;\t|"
+_FENCE = "```"
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+MAX_WORKBOOK_BYTES = 500_000_000
+MAX_SHEET_CELLS = 50_000_000
+_LAST_CELL = re.compile(rb'<dimension ref="\w+:([A-Z]{1,3})(\d{1,9})"')
 
 Record = tuple[str, list[str], str | None]
 """A record's place, its cells, and its text if the file is text."""
 
 
 class Header(NamedTuple):
-    evidence: tuple[int, bool, float]  # expected names in it; several columns; share of rows as wide
+    evidence: tuple[int, bool, float]
+    """How many expected names it has, whether it has several columns, and the share of rows as wide."""
     above: int
+    """How many lines come before it."""
 
 
-def find_header(numbered: Iterable[tuple[int, list[str]]], expected: Collection[str]) -> Header:
-    """The record with most of the expected names, or else the first that is as full as a usual row."""
+def _find_header(numbered: Iterable[tuple[int, list[str]]], expected: Collection[str]) -> Header:
+    """Picks the record with most expected names, or else the first that is as full as a usual row."""
     records = [record for record in numbered if _filled(record[1])]
     if not records:
         return Header((0, False, 0.0), 0)
@@ -61,7 +65,7 @@ def find_header(numbered: Iterable[tuple[int, list[str]]], expected: Collection[
     return Header((likelihood((start, names))[0], len(names) > 1, as_wide), start)
 
 
-def rows_under_header(records: Iterable[Record], path: Path, advice: str) -> Iterator[Row]:
+def _rows_under_header(records: Iterable[Record], path: Path, advice: str) -> Iterator[Row]:
     """The first record that is not empty is the header. `advice` is for a row that is wider than it."""
     names: list[str] = []
     for where, cells, text in records:
@@ -96,19 +100,14 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-PADDING = " \t"
-_SEPARATORS = ",;\t|"
-_FENCE = "```"
-
-
 def read_delimited(path: Path, expected: Collection[str], encoding: str | None) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = read_lines(path, encoding=encoding)
-    sample = list(islice(lines, HEADER_WITHIN))
+    sample = list(islice(lines, _HEADER_WITHIN))
     separators = _SEPARATORS
     if sample and (declared := re.fullmatch(r'"?sep=([^\w"\n])"?[,;\s]*', sample[0], re.IGNORECASE)):
         separators, sample[0] = declared[1], "\n"
-    headers = {separator: _header(sample, separator, expected) for separator in separators}
+    headers = {separator: _delimited_header(sample, separator, expected) for separator in separators}
     separator = max(headers, key=lambda each: headers[each].evidence)
     above = headers[separator].above
     if any(line.strip() for line in sample[:above]):
@@ -116,12 +115,12 @@ def read_delimited(path: Path, expected: Collection[str], encoding: str | None) 
 
     records = _records(chain(sample[above:], lines), separator, path, above)
     if any(line.startswith(_FENCE) for line in sample[:above]):
-        records = (record for record in records if (record[2] or "").strip() != _FENCE)
+        records = (record for record in records if record[2] is None or record[2].strip() != _FENCE)
     advice = f"Put double quotes around text that contains {separator!r}, and give every column a name."
-    return rows_under_header(records, path, advice)
+    return _rows_under_header(records, path, advice)
 
 
-def _header(sample: list[str], separator: str, expected: Collection[str]) -> Header:
+def _delimited_header(sample: list[str], separator: str, expected: Collection[str]) -> Header:
     reader = csv.reader(sample, delimiter=separator, skipinitialspace=True)
     records: list[tuple[int, list[str]]] = []
     start = 0
@@ -129,7 +128,7 @@ def _header(sample: list[str], separator: str, expected: Collection[str]) -> Hea
         for cells in reader:
             records.append((start, cells))
             start = reader.line_num
-    return find_header(records, expected)
+    return _find_header(records, expected)
 
 
 def _records(lines: Iterable[str], separator: str, path: Path, above: int) -> Iterator[Record]:
@@ -177,12 +176,6 @@ def _unpadded(cells: list[str], text: str) -> list[str]:
     return stripped
 
 
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-MAX_WORKBOOK_BYTES = 500_000_000
-MAX_SHEET_CELLS = 50_000_000
-_LAST_CELL = re.compile(rb'<dimension ref="\w+:([A-Z]{1,3})(\d{1,9})"')
-
-
 def read_workbook(path: Path, split: Split | None, expected: Collection[str]) -> Iterator[Row]:
     from python_calamine import CalamineError
 
@@ -200,7 +193,7 @@ def read_workbook(path: Path, split: Split | None, expected: Collection[str]) ->
         logger.warning("%s: row %d is the header; skipped the text above it.", path, above + 1)
     numbered = islice(enumerate(_cells(sheet), 1), above, None)
     records = ((f"{path} row {number}", cells, None) for number, cells in numbered)
-    yield from rows_under_header(records, path, "Give every column a name.")
+    yield from _rows_under_header(records, path, "Give every column a name.")
 
 
 def _refuse_huge(path: Path) -> None:
@@ -251,7 +244,7 @@ def _choose_sheet(path: Path, split: Split | None, expected: Collection[str]) ->
 
 def _sheet_header(sheet: "CalamineSheet", expected: Collection[str]) -> Header:
     first = sheet.start[0] if sheet.start else 0
-    return find_header(islice(enumerate(_cells(sheet)), first, first + HEADER_WITHIN), expected)
+    return _find_header(islice(enumerate(_cells(sheet)), first, first + _HEADER_WITHIN), expected)
 
 
 def _cells(sheet: "CalamineSheet") -> Iterator[list[str]]:
@@ -259,7 +252,7 @@ def _cells(sheet: "CalamineSheet") -> Iterator[list[str]]:
 
 
 def _text(value: Any) -> str:
-    """As a spreadsheet shows a cell that has no format: 5 and not 5.0, to 15 significant digits."""
+    """Spells a cell as a spreadsheet shows it with no format: 5 and not 5.0, to 15 significant digits."""
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, float):

@@ -1,4 +1,4 @@
-"""A file's text, whatever its compression, encoding and line ends."""
+"""Reads a file's text, whatever its compression, encoding and line ends."""
 
 import codecs
 import gzip
@@ -60,7 +60,7 @@ def first_lines(path: Path, count: int, encoding: str | None = None) -> list[str
 
 
 def read_pieces(path: Path, size: int, *, encoding: str | None = None, lossy: bool = False) -> Iterator[str]:
-    """Lines. One that is longer than `size` may come in pieces, each but the last longer than `size`."""
+    """Yields lines. A line longer than `size` may come in pieces, so that it is never held whole."""
     unfinished: list[str] = []
     length = 0
     for text in _decoded(path, encoding, lossy):

@@ -23,9 +23,9 @@ _ACTIVE_FORMULA = re.compile(r"\s*(=|[-+@](.*\w\w\(|[^|]*\|.*!))", re.DOTALL)
 
 
 def write_rows(rows: Sequence[Row], path: Path, *, for_people: bool = True) -> None:
-    """The format is the one that `path` is named for; if it names none, that of the rows.
+    """Writes the format that the suffix of `path` names, or else the rows' own.
 
-    People open CSV and TSV in a spreadsheet, so a file for them may hold no formula.
+    With `for_people`, CSV and TSV may hold no formula, because a spreadsheet would run it.
     """
     suffix = table_suffix(path) or own_suffix(rows[0])
     if suffix not in WRITTEN_SUFFIXES:
