@@ -15,8 +15,12 @@ import pytest
 import torch
 from accelerate import PartialState
 
-import posttrain.finetune.run
-import posttrain.reinforce.run  # noqa: F401 (these three are imported once here, and not in every child)
+import posttrain.train.loop
+import posttrain.train.memory
+import posttrain.train.optimizer
+import posttrain.train.rl
+import posttrain.train.rl_loss
+import posttrain.train.sft  # noqa: F401 (these are imported once here, and not in every child)
 from posttrain.cli import main
 
 PATIENCE = 300  # seconds, after which a process counts as hung

@@ -119,3 +119,10 @@ def plain_loss(model, prompt_ids, response_ids):
 
 def lines_of(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def loaded(trainer):
+    """The trainer, ready for its first step."""
+    trainer.prepare()
+    trainer.load()
+    return trainer

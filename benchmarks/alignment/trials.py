@@ -14,12 +14,9 @@ from typing import Any
 import torch
 
 from posttrain.core import durable, strict_json
+from posttrain.evaluation.samples import draw_samples
 from posttrain.quant import FULL_PRECISION, Scheme
-from posttrain.reinforce import samples, task
-from posttrain.reinforce.inputs import Inputs
-from posttrain.reinforce.job import Job
-from posttrain.reinforce.order import Order
-from posttrain.reinforce.trainer import Trainer
+from posttrain.train.rl import RLTrainer
 from posttrain.train.settings import RLSettings
 
 log = logging.getLogger("benchmarks.alignment")
@@ -68,24 +65,22 @@ class Ledger:
 
 def _run(trial: Trial) -> dict[str, Any]:
     given = RLSettings(**trial.flags, dry_run=True)  # no run folder
-    job = Job.of(given, Inputs.read(given))
-    trainer, settings = Trainer(job), job.settings
+    trainer = RLTrainer(given)
+    trainer.prepare()
+    trainer.load()
+    settings = trainer.settings
     history = []
     for _ in range(trial.steps):
         start = process_time()  # on one thread, this is the wall time of an idle machine
         history.append(trainer.step()[0] | {"seconds": process_time() - start})
-    assert job.held_out
-    unseen = Order(job.train.items, settings.seed, settings.shuffle).take(
-        trainer.counters.prompts_seen, trial.rows
-    )
-    items = unseen if trial.pilot else job.held_out.items[: trial.rows]
+    assert trainer.held_out
+    unseen = trainer.order.take(trainer.prompts_seen, trial.rows)
+    problems = unseen if trial.pilot else trainer.held_out.problems[: trial.rows]
 
     def correct(scheme: Scheme) -> list[int]:
-        greedy = replace(task.sampling(settings, trainer.policy.tokenizer, n=1), temperature=0)
-        return [
-            int(each.correct)
-            for each in samples.draw(replace(trainer.policy.sampler, scheme=scheme), items, greedy)
-        ]
+        trainer.policy.sampler.scheme = scheme
+        greedy = replace(trainer.task.sampling(1), temperature=0)
+        return [int(each.correct) for each in draw_samples(trainer.policy, problems, greedy)]
 
     policy = correct(trainer.policy.scheme)
     master = None if trial.pilot else policy if settings.quant == "none" else correct(FULL_PRECISION)

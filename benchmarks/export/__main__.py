@@ -21,9 +21,8 @@ from benchmarks.export import llama_server
 from posttrain.config import EvalSettings
 from posttrain.config.base import with_defaults
 from posttrain.core.statistics import with_interval
+from posttrain.evaluation.problems import PosedProblem, Task, read_problems
 from posttrain.model import ModelSource
-from posttrain.reinforce.inputs import read_problems
-from posttrain.reinforce.task import Item, Task
 from posttrain.runs import trained_settings
 
 _AS_TRAINED = ("column", "template", "prompt_format", "match", "max_new_tokens", "stop")
@@ -48,7 +47,7 @@ def main(argv: list[str] | None = None) -> int:
         settings = EvalSettings(model=options.run, data=options.data, limit=options.limit, **posed)
         data = read_problems(settings, options.data, "test")
         settings = with_defaults(settings, data.defaults)
-        items = Task.of(data, ModelSource(options.run).tokenizer, settings, options.limit).items
+        items = Task.of(data, ModelSource(options.run).tokenizer, settings).problems
         for compare, schemes in ((_in_llama_cpp, options.gguf), (_in_transformers, options.compressed)):
             rows = []
             for quant in schemes:
@@ -62,7 +61,7 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
-def _in_llama_cpp(settings: EvalSettings, items: list[Item], folder: Path) -> dict[str, str]:
+def _in_llama_cpp(settings: EvalSettings, items: list[PosedProblem], folder: Path) -> dict[str, str]:
     saved = folder / "responses.jsonl"
     ours = posttrain.eval(**settings.model_dump(exclude_unset=True), responses=saved)
     expected = [json.loads(line)["response"] for line in saved.read_bytes().splitlines()]
@@ -91,7 +90,7 @@ def _in_llama_cpp(settings: EvalSettings, items: list[Item], folder: Path) -> di
 
 
 @torch.no_grad()
-def _in_transformers(settings: EvalSettings, items: list[Item], folder: Path) -> dict[str, str]:
+def _in_transformers(settings: EvalSettings, items: list[PosedProblem], folder: Path) -> dict[str, str]:
     file = posttrain.export(
         settings.model, format="compressed-tensors", quant=settings.quant, out=folder / "m"
     )

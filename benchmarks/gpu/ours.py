@@ -7,9 +7,7 @@ import torch
 
 from benchmarks.gpu.workload import LEARNING_RATE, Step, Workload
 from benchmarks.speed import rewards
-from posttrain.reinforce.inputs import Inputs
-from posttrain.reinforce.job import Job
-from posttrain.reinforce.trainer import Trainer
+from posttrain.train.rl import RLTrainer
 from posttrain.train.settings import RLSettings
 
 
@@ -31,7 +29,9 @@ def steps(workload: Workload, quant: str) -> Iterator[Step]:
         lr=LEARNING_RATE,
         reward=f"{rewards.__file__}:{rewards.never_equal.__name__}",
     )
-    trainer = Trainer(Job.of(settings, Inputs.read(settings)))
+    trainer = RLTrainer(settings)
+    trainer.prepare()
+    trainer.load()
     for _ in range(workload.steps):
         metrics, _ = trainer.step()
         assert metrics["trained_tokens"] == workload.prompts * workload.group_size * workload.new_tokens

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import markdown
 from benchmarks.speed.machine import this_machine
-from posttrain.data import Conversation, Conversations
-from posttrain.model import ModelSource, Template, Transcript, verify
+from posttrain.data import Conversation, Conversations, Example
+from posttrain.model import ModelSource, Template, verify
 from posttrain.quant import UNPACKED
 from posttrain.selection.spectra import Spectra
 
@@ -52,7 +52,7 @@ def main(argv: list[str] | None = None) -> int:
         f"Up to {args.short[0]}": [row for row in rows if len(row) <= args.short[0]][: args.short[1]],
         f"{args.long[0]:,}": [row for row in rows if len(row) == args.long[0]][: args.long[1]],
     }
-    ours = Spectra(verify.faithful_network(source, UNPACKED, frozen=True), window=32)
+    ours = Spectra(verify.load_network(source, UNPACKED, frozen=True), window=32)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     warm_up = min(rows, key=len)
     ours([warm_up]), _reference(model, warm_up, lean=True)
@@ -61,7 +61,7 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
-def _compare(name: str, rows: list[Transcript], ours: Spectra, model: torch.nn.Module) -> dict[str, str]:
+def _compare(name: str, rows: list[Example], ours: Spectra, model: torch.nn.Module) -> dict[str, str]:
     seconds, errors = {"ours": 0.0, "full": 0.0, "lean": 0.0}, []
     for row in rows:  # interleaved, so that a slow spell of the machine falls on all three
         results = {}
@@ -86,7 +86,7 @@ def _compare(name: str, rows: list[Transcript], ours: Spectra, model: torch.nn.M
 
 
 def _reference(
-    model: torch.nn.Module, row: Transcript, *, lean: bool
+    model: torch.nn.Module, row: Example, *, lean: bool
 ) -> dict[tuple[int, str], dict[str, float]]:
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not lean or "self_attn" in name)

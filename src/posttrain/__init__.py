@@ -37,20 +37,22 @@ if TYPE_CHECKING:
     from posttrain.commands.export import export
     from posttrain.commands.grade import grade
     from posttrain.commands.report import report
-    from posttrain.commands.rl import rl
     from posttrain.commands.scaling import fit, forecast, plan
     from posttrain.commands.score import score
     from posttrain.commands.select import select
-    from posttrain.commands.sft import sft
     from posttrain.commands.sweep import sweep
     from posttrain.commands.trial import trial
+    from posttrain.data import Rollout
     from posttrain.policy import Policy
-    from posttrain.sampler import Rollout
+    from posttrain.train.rl import rl
+    from posttrain.train.sft import sft
 else:
     # Imported on first use, so that `import posttrain` and `--help` do not wait for torch.
     _MODULES = {
         "Policy": "posttrain.policy",
-        "Rollout": "posttrain.sampler",
+        "Rollout": "posttrain.data",
+        "rl": "posttrain.train.rl",
+        "sft": "posttrain.train.sft",
         **dict.fromkeys(("fit", "forecast", "plan"), "posttrain.commands.scaling"),
     }
 

@@ -1,8 +1,9 @@
-"""`Policy`: a model that samples and scores through one set of kernels."""
+"""`Policy`: one model that samples and learns through one set of kernels. Our own trainers call it too."""
 
 import logging
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -12,15 +13,29 @@ from torch import Tensor
 
 from posttrain import kernels
 from posttrain.core.errors import UserError, located
-from posttrain.data import UnusableRow
+from posttrain.data import Example, Rollout, UnusableRow
 from posttrain.kernels import memory
-from posttrain.model import Lora, ModelSize, ModelSource, Prompt, Template, verify
+from posttrain.model import (
+    ActivationCache,
+    Lora,
+    ModelSize,
+    ModelSource,
+    PackedBatch,
+    Prompt,
+    Template,
+    split_by_budget,
+    verify,
+)
 from posttrain.model.saving import save_folder
 from posttrain.quant import SCHEMES, fastest_scheme
 from posttrain.runs import trained_settings
-from posttrain.sampler import Rollout, Sampler, SamplingParams
+from posttrain.sampler import ActivationAllocator, Sampler, SamplingParams
 
 logger = logging.getLogger(__name__)
+
+Loss = Callable[[Sequence[Example], Tensor], Tensor]
+"""Takes a micro-batch of examples and the log-probabilities of their trained tokens, [tokens], end to end.
+Returns their part of the loss, as a scalar."""
 
 
 class Policy:
@@ -40,12 +55,22 @@ class Policy:
         self.template = Template.of(source.tokenizer, trained_settings(source.name) | {"template": "auto"})
         """Puts chat messages to the model, with the system turn and options that its run was trained with."""
         self.scheme = SCHEMES[quant] if exact else fastest_scheme(quant)
+        self.learner_scheme = self.scheme
+        """The precision of `logprobs` and `backward`, which `--align off` sets to fp32."""
         backend = kernels.backend()
+        self.micro_batch_tokens = backend.sizes.micro_batch_tokens
+        self.gradient_checkpointing = False
+        """Whether `backward` keeps only each layer's input, and computes the rest again."""
+        self.after_backward: Callable[[], None] = lambda: None
+        """Is called after each micro-batch, so that a sharded run can send off its gradients."""
+        self._caches: dict[str, ActivationCache] = {}
+        self._allocator: ActivationAllocator | None = None
+        self._kept: dict[int, tuple[list[int], list[int]]] = {}
         if self.scheme.floating and not backend.has_fp8:
             raise UserError(
                 "--quant fp8 needs an NVIDIA GPU of the Ada or Hopper generation, or later. Use w8a8."
             )
-        self.network = verify.faithful_network(source, self.scheme, lora, divide=divide)
+        self.network = verify.load_network(source, self.scheme, lora, divide=divide)
         token_bytes = ModelSize.of(self.network.model).cached_per_token * self.scheme.cache_dtype.itemsize
         cache_slots = memory.free_bytes(backend.device) // 4 // token_bytes
         self.sampler = Sampler(
@@ -113,7 +138,37 @@ class Policy:
             with located(f"prompts[{index}]"):
                 encoded.append(self._encode(prompt))
                 self.tokenizer.require_room(len(encoded[-1]), max_new_tokens)
-        return self.sampler.sample(encoded, sampling)
+        return self.generate(encoded, sampling)
+
+    def generate(
+        self,
+        prompt_ids: list[list[int]],
+        sampling: SamplingParams,
+        on_finished: Callable[[int], None] | None = None,
+    ) -> list[Rollout]:
+        """Is `sample` for prompts that are token ids. `on_finished` is told how many have just ended."""
+        sequences = self.sampler.generate(prompt_ids, sampling, self._allocator, on_finished)
+        rollouts = [self.sampler.rollout(each) for each in sequences]
+        for rollout, sequence in zip(rollouts, sequences, strict=True):
+            if rows := sequence.activation_rows:
+                # A copy of the rollout shares this list. Holding it keeps its id from being reused.
+                self._kept[id(rollout.token_ids)] = rollout.token_ids, rows
+        return rollouts
+
+    @contextmanager
+    def keeping_activations(self, tokens: int) -> Iterator[None]:
+        """Keeps the activations of up to this many sampled tokens, so that `backward` needs no forward pass.
+
+        They hold only for the weights that sampled them, so take one optimiser step at most in the block.
+        """
+        self._allocator = ActivationAllocator(self._cache("sampler", tokens)) if tokens else None
+        try:
+            yield
+        finally:
+            self._allocator, self._kept = None, {}
+
+    def has_activations(self, example: Example) -> bool:
+        return id(example.token_ids) in self._kept
 
     def _encode(self, prompt: Prompt) -> list[int]:
         try:
@@ -141,12 +196,67 @@ class Policy:
                     raise UserError("It needs a prompt, and token ids from this model's vocabulary.")
                 self.tokenizer.require_room(len(rollout.prompt_ids), len(rollout.token_ids))
         with torch.set_grad_enabled(grad):
-            return self.network.score(rollouts, self.scheme, self.network.backend.sizes.micro_batch_tokens)
+            return self.network.score(rollouts, self.learner_scheme, self.micro_batch_tokens)
+
+    @torch.no_grad()
+    def total_logprob(self, examples: Sequence[Example]) -> float:
+        """Returns the sum of the trained tokens' log-probabilities."""
+        batches = (PackedBatch(examples[span]) for span in split_by_budget(examples, self.micro_batch_tokens))
+        return sum(float(self.network.logprobs(each, self.learner_scheme).double().sum()) for each in batches)
+
+    @torch.enable_grad()
+    def backward(self, examples: Sequence[Example], loss: Loss | None = None, *, divisor: float = 1) -> float:
+        """Adds the gradient of a loss, over `divisor`, to the parameters' `.grad`, and returns that loss.
+
+        It takes one micro-batch at a time, so its memory does not grow with the examples. With no `loss`, it
+        is minus the sum of each trained token's log-probability times its advantage. An example without
+        advantages has 1 for each, which makes that the cross-entropy.
+        """
+        total, kept = 0.0, [each for each in examples if self.has_activations(each)]
+        for alike in (kept, [each for each in examples if not self.has_activations(each)]):
+            for span in split_by_budget(alike, self.micro_batch_tokens):
+                total += self._backward_micro_batch(alike[span], loss, divisor)
+                self.after_backward()
+        return total / divisor
+
+    def _backward_micro_batch(self, examples: Sequence[Example], loss: Loss | None, divisor: float) -> float:
+        cache: ActivationCache | None
+        if self._allocator and self.has_activations(examples[0]):
+            batch = PackedBatch(examples, [self._kept[id(each.token_ids)][1] for each in examples])
+            cache, sampled = self._allocator.activation_cache, per_token(examples, "logprobs").float()
+        else:
+            batch, sampled = PackedBatch(examples), None
+            rows = max(len(batch.tokens), self.micro_batch_tokens)
+            cache = None if self.gradient_checkpointing else self._cache("learner", rows)
+        if loss is None:
+            advantages = per_token(examples, "advantages", default=1.0)
+            logprobs = self.network.backward(batch, self.learner_scheme, -advantages / divisor, cache)
+            return -float((advantages * logprobs).sum())
+        value = loss(examples, self.network.logprobs(batch, self.learner_scheme, cache, sampled))
+        (value / divisor).backward()
+        return float(value.detach())
+
+    def _cache(self, user: str, rows: int) -> ActivationCache:
+        """Each activation cache is made once, and again only to grow."""
+        if user not in self._caches or self._caches[user].rows < rows:
+            self._caches[user] = self.network.activation_cache(rows, self.learner_scheme)
+        return self._caches[user]
+
+    def requantize(self) -> None:
+        """Packs the master weights into their low-bit copies. A pass repacks any that is outdated."""
+        for matrix in self.network.matrices:
+            matrix.refresh(self.scheme)
 
     def save(self, folder: str | Path) -> None:
         """Write the tokenizer, and the master weights for `transformers` or the adapters for `peft`."""
         Path(folder).mkdir(parents=True, exist_ok=True)
         save_folder(self.network.model, self.tokenizer, Path(folder), self.network.adapters)
+
+
+def per_token(examples: Sequence[Example], name: str, default: float = 0.0) -> Tensor:
+    """Returns the `logprobs` or `advantages` of the examples' trained tokens, [tokens], in float64."""
+    parts = (each.trained(getattr(each, name) or [default] * len(each.token_ids)) for each in examples)
+    return torch.tensor([value for part in parts for value in part], dtype=torch.float64)
 
 
 def _is_exact(sampler: Sampler) -> bool:

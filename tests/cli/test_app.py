@@ -173,12 +173,13 @@ def test_help_groups_flags_by_the_class_that_declares_them(run):
     text = " ".join(out.replace("│", " ").split())
     assert status == 0
     landmarks = [
-        "--config",
+        "Required",
+        "--model",
         "Sampling rule",
-        "as [/bold] might",
         "At most 1. Default: 0.9",
         "Job",
         "w8a16, none",
+        "--config",
     ]
     assert sorted(landmarks, key=text.index) == landmarks
 

@@ -13,12 +13,12 @@ from safetensors.torch import load_file
 import posttrain
 from posttrain import UserError
 from posttrain.cli import main
-from posttrain.learner import Optimizer
 from posttrain.model import ModelSource, ops
-from posttrain.objectives import OBJECTIVES
 from posttrain.quant import CPU_SCHEMES
-from posttrain.reinforce import samples
-from posttrain.reinforce.trainer import Trainer
+from posttrain.train import rl
+from posttrain.train.objectives import OBJECTIVES
+from posttrain.train.optimizer import Optimizer
+from posttrain.train.rl import RLTrainer
 from tests import tiny
 
 
@@ -61,8 +61,8 @@ def test_it_learns_with_no_mismatch(train, tiny_model, changes):
 
 
 def test_the_gradient_is_grpos_on_plain_transformers(train, job, reward, monkeypatch):
-    seen, draw = {}, samples.draw
-    monkeypatch.setattr(samples, "draw", lambda *given: seen.setdefault("samples", draw(*given)))
+    seen, draw = {}, rl.draw_samples
+    monkeypatch.setattr(rl, "draw_samples", lambda *given: seen.setdefault("samples", draw(*given)))
     monkeypatch.setattr(
         Optimizer,
         "step",
@@ -120,14 +120,14 @@ def test_the_run_folder(job, problems, tiny_model):
 def test_an_interrupted_run_resumes_to_the_same_bits(train, job, problems, tmp_path, monkeypatch, changes):
     changes = changes | {"eval_data": problems, "steps": 4}
     unbroken = train(**changes, out=tmp_path / "unbroken")
-    step = Trainer.step
+    step = RLTrainer.step
 
     def interrupted(self):
-        if self.counters.step == 1:
+        if self.steps_done == 1:
             os.kill(os.getpid(), signal.SIGINT)
         return step(self)
 
-    monkeypatch.setattr(Trainer, "step", interrupted)
+    monkeypatch.setattr(RLTrainer, "step", interrupted)
     with pytest.raises(KeyboardInterrupt, match="Saved step 2"):
         train(**changes)
     assert timeless(train(**changes)) == timeless(unbroken)

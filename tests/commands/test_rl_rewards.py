@@ -8,8 +8,8 @@ from scipy import stats
 
 import posttrain
 from posttrain import UserError
-from posttrain.reinforce.trainer import Trainer
 from posttrain.rewards import worker
+from posttrain.train.rl import RLTrainer
 from tests.jobs import outcome
 from tests.tiny import lines_of
 
@@ -118,8 +118,8 @@ def test_a_checkpoint_without_each_problems_reward_is_resumed_and_summarised(job
     old |= {"pass_at_k": {"1": 1.0}, "pass_at_k_intervals": {"1": [0.7, 1]}, "cut_off": 0, "no_answer": 0}
     job |= {"reward": own("grows"), "eval_data": job["data"]}
     with monkeypatch.context() as patch:
-        state = Trainer.state
-        patch.setattr(Trainer, "state", lambda self: state(self) | {"evaluations": {0: old, 1: old}})
+        state = RLTrainer.state
+        patch.setattr(RLTrainer, "state", lambda self: state(self) | {"evaluations": {0: old, 1: old}})
         posttrain.rl(**job | {"steps": 1})
     for steps, after in ((1, "4.000"), (2, "12.000")):
         summary = str(posttrain.rl(**job | {"steps": steps}))

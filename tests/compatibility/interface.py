@@ -103,7 +103,7 @@ def _functions(name, value):
 def _signature(function):
     signature = inspect.signature(function)
     members = {"returns": _spelt(signature.return_annotation)}
-    if hasattr(function, "__wrapped__"):  # a command, whose keywords are its flags
+    if hasattr(function, "__signature__"):  # a command, whose keywords are its flags
         return members
     parameters = [each for each in signature.parameters.values() if each.name not in ("self", "cls")]
     for position, each in enumerate(parameters, 1):
@@ -144,6 +144,8 @@ def _resolved(annotation, owner):
 def _spelt(annotation):
     """Without module names, which are not public, and alike in every version of Python."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if isinstance(annotation, list):  # The arguments of a Callable.
+        return f"[{', '.join(map(_spelt, annotation))}]"
     if origin is typing.Literal:
         return f"{{{' '.join(map(str, arguments))}}}"
     if origin in (typing.Union, type(int | str)):

@@ -11,7 +11,7 @@ import pytest
 import posttrain
 from posttrain import UserError
 from posttrain.distributed import current_group
-from posttrain.reinforce.trainer import Trainer
+from posttrain.train.rl import RLTrainer
 from tests.forks import arguments
 from tests.jobs import full_disk, outcome
 
@@ -99,14 +99,14 @@ def test_every_process_raises_the_fault_and_can_go_on(jobs, forks, tiny_model):
     [(ZeroDivisionError, 1, "failed"), (KeyboardInterrupt, 130, "was interrupted")],
 )
 def test_a_process_that_leaves_unannounced_hangs_nobody(jobs, forks, monkeypatch, error, status, message):
-    step = Trainer.step
+    step = RLTrainer.step
 
     def only_the_leader_steps(self):
         if not current_group().is_rank_zero:
             raise error
         return step(self)
 
-    monkeypatch.setattr(Trainer, "step", only_the_leader_steps)
+    monkeypatch.setattr(RLTrainer, "step", only_the_leader_steps)
     leader, other = forks.launch(arguments("rl", **jobs.rl("run")))
     assert (leader.wait(), other.wait()) == (status, status)
     assert f"Another process {message}" in leader.err and ("Traceback" in other.err) == (status == 1)

@@ -2,17 +2,17 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 from posttrain.distributed import current_group, in_process_group
-from posttrain.learner import Shards
-from posttrain.reinforce.inputs import Inputs
-from posttrain.reinforce.job import Job
-from posttrain.reinforce.trainer import Trainer
+from posttrain.train.rl import RLTrainer
 from posttrain.train.settings import RLSettings
+from posttrain.train.sharding import Shards
 from tests.forks import arguments
+from tests.tiny import loaded
 
 
 def held(tensors):
@@ -31,16 +31,16 @@ def test_each_of_three_processes_holds_a_third_of_the_matrices(jobs, forks, tiny
 
     @in_process_group()
     def work():
-        trainer = Trainer(Job.of(settings, Inputs.read(settings)))
+        trainer = loaded(RLTrainer(settings))
         assert trainer.step()[0]["updates"] == 1 and any(in_transit)
         matrices = {
-            name: trainer.learner.optimizer.parameters[name]
+            name: trainer.optimizer.local.parameters[name]
             for name in trainer.policy.network.hidden_matrices()
         }
         third = pytest.approx(4 * sum(each.numel() for each in matrices.values()) / 3, rel=0.01)
         assert held(matrices.values()) == third
         assert held(each.grad for each in matrices.values()) == third
-        assert held(trainer.learner.optimizer.state[name] for name in matrices) == third
+        assert held(trainer.optimizer.local.state[name] for name in matrices) == third
 
     monkeypatch.setattr(Shards, "_send", watched)
     forks.finish(work, processes=3)
@@ -52,15 +52,14 @@ def test_a_gradient_that_is_not_finite_on_one_process_reaches_nobodys_weights(jo
 
     @in_process_group()
     def work():
-        trainer = Trainer(Job.of(settings, Inputs.read(settings)))
-        learner, group = trainer.learner, current_group()
-        before, backward = [each.clone() for each in learner.collect()], learner.backward
-        factor = 1 if group.is_rank_zero else torch.nan
-        learner.backward = lambda rows, loss, kept: backward(rows, lambda *given: loss(*given) * factor, kept)
+        trainer = loaded(RLTrainer(settings))
+        optimizer, policy, group = trainer.optimizer, trainer.policy, current_group()
+        before, backward = [each.clone() for each in optimizer.collect()], policy.backward
+        policy.backward = partial(backward, divisor=1 if group.is_rank_zero else torch.nan)
         assert trainer.step()[0]["skipped_updates"] == 1
-        after = list(learner.collect())
+        after = list(optimizer.collect())
         assert not group.is_rank_zero or all(map(torch.equal, before, after))
-        learner.backward = backward
+        policy.backward = backward
         assert trainer.step()[0]["updates"] == 1
 
     forks.finish(work)

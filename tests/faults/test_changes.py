@@ -12,9 +12,9 @@ from transformers import GenerationConfig
 
 import posttrain
 from posttrain import UserError
-from posttrain.finetune.trainer import Trainer
 from posttrain.runs import trained_settings
 from posttrain.runs.checkpoints import RECORD
+from posttrain.train.sft import SFTTrainer
 from tests.forks import arguments
 from tests.jobs import metrics, weights
 
@@ -83,7 +83,7 @@ def test_the_model_and_its_export_sample_as_the_run_did(jobs):
 
 
 def test_a_closed_terminal_saves_the_run(jobs, forks, monkeypatch):
-    step, terminal = Trainer.step, []
+    step, terminal = SFTTrainer.step, []
 
     def hangs_up(self):
         os.close(terminal[0])
@@ -96,6 +96,6 @@ def test_a_closed_terminal_saves_the_run(jobs, forks, monkeypatch):
         os.dup2(terminal[1], 2)
         return posttrain.cli.main(arguments("sft", **jobs.sft("run")))
 
-    monkeypatch.setattr(Trainer, "step", hangs_up)
+    monkeypatch.setattr(SFTTrainer, "step", hangs_up)
     assert forks.start(work).wait() == 130
     assert weights(jobs.folder / "run") and len(metrics(jobs.folder / "run")) == 1

@@ -9,10 +9,9 @@ import torch
 
 import posttrain
 from posttrain.cli import main
-from posttrain.finetune.trainer import Trainer
-from posttrain.learner import Learner
-from posttrain.reinforce import trainer as reinforce
 from posttrain.selection.spectra import Spectra
+from posttrain.train.rl import RLTrainer
+from posttrain.train.sft import SFTTrainer
 from tests import tiny
 from tests.forks import arguments, wait_until
 from tests.jobs import full_disk, metrics, outcome, weights
@@ -31,7 +30,7 @@ def before_call(monkeypatch, owner, name, number, action):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_finishes_the_work_in_hand_and_saves_it(jobs, monkeypatch, capfd, number):
-    before_call(monkeypatch, Trainer, "step", 2, lambda: signal.raise_signal(number))
+    before_call(monkeypatch, SFTTrainer, "step", 2, lambda: signal.raise_signal(number))
     assert main(arguments("sft", **jobs.sft("run"))) == 130
     assert "Saved step 2" in capfd.readouterr().err and weights(jobs.folder / "run")
     assert [path.name[:11] for path in (jobs.folder / "run/checkpoints").iterdir()] == ["step-000002"]
@@ -62,7 +61,7 @@ def test_a_folder_is_refused_while_another_process_has_it_and_free_once_that_is_
 ):
     command_line, waiting = arguments("sft", **jobs.sft("run")), jobs.folder / "waiting"
     with monkeypatch.context() as patch:
-        before_call(patch, Trainer, "step", 2, lambda: (waiting.touch(), signal.pause()))
+        before_call(patch, SFTTrainer, "step", 2, lambda: (waiting.touch(), signal.pause()))
         first = forks.start(command_line)
     wait_until(waiting.exists)
     assert main(command_line) == 2
@@ -73,13 +72,11 @@ def test_a_folder_is_refused_while_another_process_has_it_and_free_once_that_is_
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_a_step_whose_gradient_is_not_finite_is_skipped_and_reported(jobs, monkeypatch, caplog, optimizer):
-    settings, imitate = {"schedule": "constant", "optimizer": optimizer}, Learner.imitate
+    settings, backward = {"schedule": "constant", "optimizer": optimizer}, SFTTrainer.backward
     posttrain.sft(**jobs.sft("run", steps=1, **settings))
     before = {name: each.clone() for name, each in weights(jobs.folder / "run").items()}
     with monkeypatch.context() as patch:
-        patch.setattr(
-            Learner, "imitate", lambda self, rows, tokens, **named: imitate(self, rows, torch.nan, **named)
-        )
+        patch.setattr(SFTTrainer, "backward", lambda self, rows, tokens: backward(self, rows, torch.nan))
         assert posttrain.sft(**jobs.sft("run", steps=2, **settings)).skipped_updates == 1
     assert all(before[name].equal(each) for name, each in weights(jobs.folder / "run").items())
     assert "was not finite" in caplog.text
@@ -89,7 +86,7 @@ def test_a_step_whose_gradient_is_not_finite_is_skipped_and_reported(jobs, monke
 
 @pytest.mark.slow
 def test_memory_stays_flat_over_300_steps(jobs, monkeypatch):
-    resident, step = {}, reinforce.Trainer.step
+    resident, step = {}, RLTrainer.step
 
     def measured(self):
         if self.steps_done in (99, 299):
@@ -98,7 +95,7 @@ def test_memory_stays_flat_over_300_steps(jobs, monkeypatch):
             resident[self.steps_done] = psutil.Process().memory_info().rss, tensors
         return step(self)
 
-    monkeypatch.setattr(reinforce.Trainer, "step", measured)
+    monkeypatch.setattr(RLTrainer, "step", measured)
     settings = {"steps": 300, "prompts_per_step": 2, "lr": 1e-5, "checkpoint_every": 50}
     assert posttrain.rl(**jobs.rl("run", **settings)).updates > 280
     (early, early_tensors), (late, late_tensors) = resident.values()

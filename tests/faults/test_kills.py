@@ -13,7 +13,7 @@ import pytest
 
 import posttrain.commands.sweep  # once here, and not in every child
 from posttrain.cli import main
-from posttrain.finetune.trainer import Trainer
+from posttrain.train.sft import SFTTrainer
 from tests.forks import arguments, wait_until
 from tests.jobs import outcome
 
@@ -141,7 +141,7 @@ def test_a_stopped_sweep_leaves_no_job_running_and_resumes(jobs, forks, sweep, m
         assert forks.start(traced(sweep(out), counts, moment)).wait() == -signal.SIGKILL
         resumes(out)
 
-    step = Trainer.step
+    step = SFTTrainer.step
     for number, status in ((signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)):
 
         def stops_the_sweep(self, number=number):
@@ -153,7 +153,7 @@ def test_a_stopped_sweep_leaves_no_job_running_and_resumes(jobs, forks, sweep, m
             return step(self)
 
         with monkeypatch.context() as patch:
-            patch.setattr(Trainer, "step", stops_the_sweep)
+            patch.setattr(SFTTrainer, "step", stops_the_sweep)
             assert forks.start(sweep(number.name)).wait() == status
         resumes(number.name)
         resumed_from = 2 if number == signal.SIGKILL else 3

@@ -13,8 +13,8 @@ from PIL import Image
 import posttrain
 from posttrain import Policy
 from posttrain.kernels.gpu.linear import BULK_ROWS
-from posttrain.learner import Optimizer
 from posttrain.model.verify import TESTED_FAMILIES
+from posttrain.train.optimizer import Optimizer
 from tests import tiny, tiny_vision
 
 _SHARED = {

@@ -58,7 +58,7 @@ def tokens_for(name):
 def trained_turns(template, transcripts):
     """Each run of trained text, with all the text before it."""
     for each in transcripts:
-        before, mask = "", bytes(len(each.prompt_ids)) + each.trained
+        before, mask = "", bytes(len(each.prompt_ids)) + each.mask
         for text, trained in template.show([*each.prompt_ids, *each.token_ids], mask):
             if trained:
                 yield before, text

@@ -65,7 +65,7 @@ def marked(template, conversation, limit=None):
         "".join(
             f"«{text}»" if trained else text
             for text, trained in template.show(
-                [*each.prompt_ids, *each.token_ids], bytes(len(each.prompt_ids)) + each.trained
+                [*each.prompt_ids, *each.token_ids], bytes(len(each.prompt_ids)) + each.mask
             )
         )
         for each in template.transcripts(conversation, limit)[0]
@@ -93,7 +93,7 @@ def test_assistant_turns_and_their_ends_are_found_without_generation_markers(tem
 def test_the_end_token_is_trained_when_it_is_also_the_pad_token(template):
     plain = template()
     transcript = only(plain, chat("q", "a"))
-    assert (transcript.token_ids[-1], transcript.trained[-1]) == (plain.tokenizer.hf.pad_token_id, 1)
+    assert (transcript.token_ids[-1], transcript.mask[-1]) == (plain.tokenizer.hf.pad_token_id, 1)
 
 
 @pytest.mark.parametrize("jinja", ["{{ bos_token }}" + NO_END, None])
@@ -110,7 +110,7 @@ def test_plain_text_for_scoring_and_after_a_prompt_format(template):
 
 def test_a_cut_forges_no_end_and_is_counted(template):
     assert marked(template(), chat("q", "abcdef"), 5) == "q\n«abc»"
-    assert only(template(), chat("q", "abcdef"), 5).cut == 4
+    assert only(template(), chat("q", "abcdef"), 5).cut_tokens == 4
     assert len(only(template(), chat("q", "a" * 999))) == 256  # the model's context
 
 
@@ -162,7 +162,7 @@ def test_a_huge_row_is_cut_without_being_tokenized(template, monkeypatch):
         plain.tokenizer.hf, "encode", lambda text, **k: lengths.append(len(text)) or encode(text, **k)
     )
     transcript = only(plain, chat("q", "ab " * 1_000_000), 100)
-    assert (len(transcript), transcript.cut) == (100, pytest.approx(3_000_000, rel=0.01))
+    assert (len(transcript), transcript.cut_tokens) == (100, pytest.approx(3_000_000, rel=0.01))
     assert max(lengths) < 10_000
 
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from posttrain.reinforce.samples import Sample
+from posttrain.evaluation.samples import Sample
 from posttrain.reporting.page import Sources
 from posttrain.reporting.samples import Samples
 from posttrain.sampler import Rollout

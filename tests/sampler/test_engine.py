@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from posttrain import Policy, UserError
-from posttrain.learner import Learner
+from posttrain.model import PackedBatch
+from posttrain.policy import per_token
 from posttrain.quant import SCHEMES
 from posttrain.sampler import ActivationAllocator, Request, SamplingParams
 from tests import tiny
@@ -51,8 +52,11 @@ def drawn(rollout):
 def gradient(policy, rollouts, kept=None):
     for parameter in policy.parameters():
         parameter.grad = None
-    learner = Learner(policy.network, policy.scheme, None, 1000)
-    learner.backward(rollouts, lambda _, logprobs: logprobs.sum(), kept)
+    if kept:
+        batch, sampled = PackedBatch(rollouts, kept[1]), per_token(rollouts, "logprobs").float()
+        policy.network.logprobs(batch, policy.scheme, kept[0], sampled).sum().backward()
+    else:
+        policy.backward(rollouts, lambda _, logprobs: logprobs.sum())
     return tiny.flat_gradient(policy.parameters())
 
 
@@ -77,7 +81,7 @@ def test_nothing_depends_on_timing_or_preemption(tiny_model, monkeypatch, quant)
     assert sum(each.mask is not None for each in expected) > 4
     with torch.no_grad():
         for rollout, scored in zip(expected, network.score(expected, policy.scheme, 1000), strict=True):
-            assert (scored * drawn(rollout)).tolist() == rollout.logprobs
+            assert scored.tolist() == rollout.trained(rollout.logprobs)
     assert tiny.relative_error(replayed, gradient(policy, expected[:6])) < (
         1e-12 if quant == "none" else 2e-2
     )

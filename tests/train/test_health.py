@@ -1,6 +1,6 @@
 import pytest
 
-from posttrain.reinforce.health import warnings
+from posttrain.train.rl_metrics import warnings
 
 HEALTHY = {"reward": 0.6, "entropy": 1.0, "equal_groups": 0.3, "cut_off": 0.1, "error_token_rate": 0.01}
 

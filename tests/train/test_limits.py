@@ -6,24 +6,22 @@ import posttrain
 from posttrain import UserError
 from posttrain.config.base import alternatives, flag
 from posttrain.model import ModelSource
-from posttrain.train.settings import RLSettings, SFTSettings
+from posttrain.train.settings import RLSettings
+from posttrain.train.sft import SFTSettings
 
 GIVEN = {"model": "m", "data": "d", "out": "o"}
 NUMBERS = [
     (settings, name)
     for settings in (RLSettings, SFTSettings)
-    for group in settings.__mro__
-    if group.__module__ == settings.__module__
-    for name in group.__annotations__
-    if name in settings.model_fields
-    and {int, float} & {*alternatives(settings.model_fields[name].annotation)}
+    for name, field in settings.model_fields.items()
+    if {int, float} & {*alternatives(field.annotation)}
 ]
 
 
 @pytest.mark.parametrize(("settings", "name"), NUMBERS)
 def test_every_number_has_a_limit(settings, name):
     with pytest.raises(UserError, match=f"{flag(name)} .*: should be less than"):
-        settings(**GIVEN, **{name: 10**23})
+        settings(**GIVEN, **{name: 10**31})
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ import posttrain
 from posttrain import Policy, UserError
 from posttrain.cli import main
 from posttrain.kernels import memory
-from posttrain.learner import Optimizer
 from posttrain.model import ModelSource, Network, verify
 from posttrain.quant import Matrix
+from posttrain.train.optimizer import Optimizer
 from tests import tiny
 
 # Large enough that the weights, and not Python, decide the peak.

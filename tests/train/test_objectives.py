@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from posttrain.objectives import OBJECTIVES, Responses, Totals, advantages, mismatch, ratios
-from posttrain.objectives.clips import Band, Ppo
+from posttrain.train import objectives
+from posttrain.train.objectives import OBJECTIVES, Band, Ppo, Responses, Totals
+from posttrain.train.rl_loss import mismatch
 
 PUBLISHED = replace(OBJECTIVES["tbpo"], clip=Band(scaled=False))
 DUAL = replace(OBJECTIVES["grpo"], clip=Ppo(0.2, 0.2, dual=3))
@@ -26,7 +27,12 @@ def run(objective, token_ratios, advantage, rhos=None, totals=None, references=N
     current = (old + logs(token_ratios)).requires_grad_()
     sampled, reference = old - logs(rhos) if rhos else old, references and old + logs(references)
     responses = Responses(
-        current, old, sampled, lengths, torch.tensor(advantage, dtype=torch.float64), reference
+        current,
+        old,
+        sampled,
+        lengths,
+        torch.tensor(advantage, dtype=torch.float64).repeat_interleave(lengths),
+        reference,
     )
     loss = objective.loss(responses, totals or Totals(len(lengths), len(old), int(lengths.max())))
     (-loss.value).backward()
@@ -114,7 +120,7 @@ def test_the_band_widens_for_short_responses_and_for_noise(length, noise, low, h
     ],
 )
 def test_corrections(name, weights):
-    objective = replace(ALL["grpo"], correction=ratios.CORRECTIONS[name])
+    objective = replace(ALL["grpo"], correction=objectives.CORRECTIONS[name])
     assert run(objective, [[1]] * 4, [4] * 4, rhos=[[0.01], [1.9], [2.9], [3.1]])[1] == pytest.approx(weights)
     assert run(objective, [[1]] * 4, [4] * 4)[1] == [1] * 4
 
@@ -125,19 +131,19 @@ def test_kl_to_the_starting_model():
 
 
 def test_advantages():
-    assert advantages.centred([1, 0, None, 0, 0]) == [0.75, -0.25, 0, -0.25, -0.25]
-    assert advantages.normalized([1, 0, None, 0, 0]) == pytest.approx([1.5, -0.5, 0, -0.5, -0.5], abs=1e-5)
+    assert objectives.centred([1, 0, None, 0, 0]) == [0.75, -0.25, 0, -0.25, -0.25]
+    assert objectives.normalized([1, 0, None, 0, 0]) == pytest.approx([1.5, -0.5, 0, -0.5, -0.5], abs=1e-5)
     for equal in ([0.9] * 7, [0.1] * 3, [None, 5], [None, None]):
-        assert advantages.normalized(equal) == [0] * len(equal)
+        assert objectives.normalized(equal) == [0] * len(equal)
 
 
 def test_the_length_penalty_is_dapos():
-    penalties = [advantages.length_penalty(length, 20480, 0.2) for length in (100, 16384, 18432, 20480)]
+    penalties = [objectives.length_penalty(length, 20480, 0.2) for length in (100, 16384, 18432, 20480)]
     assert penalties == pytest.approx([0, 0, -0.5, -1])
 
 
 def test_mismatch_measures():
-    assert mismatch.measure(torch.tensor([0.2, 0.1]).log(), torch.tensor([0.1, 0.4]).log()) == pytest.approx(
+    assert mismatch(torch.tensor([0.2, 0.1]).log(), torch.tensor([0.1, 0.4]).log()) == pytest.approx(
         {
             "mismatch_max": math.log(4),
             "mismatch_tokens": 2,

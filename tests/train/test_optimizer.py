@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from posttrain import kernels
-from posttrain.learner import Optimizer
+from posttrain.train.optimizer import Optimizer
 from tests.tiny import relative_error
 
 

@@ -8,13 +8,11 @@ from transformers import AutoTokenizer
 
 import posttrain
 from posttrain import UserError
-from posttrain.finetune.inputs import Inputs
-from posttrain.finetune.job import Job
-from posttrain.finetune.result import loss_spikes
-from posttrain.finetune.trainer import Trainer
-from posttrain.learner import Optimizer
-from posttrain.train.settings import SFTSettings
+from posttrain.train.optimizer import Optimizer
+from posttrain.train.sft import SFTSettings, SFTTrainer
+from posttrain.train.summary import loss_spikes
 from tests import tiny
+from tests.tiny import loaded
 
 PAIRS = [("2 + 2", "4"), ("Name a colour", "Green, or blue"), ("2 + 2", "four"), ("Hi", "Hello there")]
 
@@ -48,8 +46,8 @@ def plain_loss(model, folder, pairs=PAIRS):
 )
 def test_loss_and_gradients_are_those_of_transformers(job, tiny_model, tmp_path, family, changes):
     settings = SFTSettings(**job | {"model": tiny_model(family), "batch_size": 4} | changes)
-    trainer = Trainer(Job.of(settings, Inputs.read(settings), tmp_path))
-    trainer.learner.optimizer.step = lambda lr: 0.0  # which would clear the gradients
+    trainer = loaded(SFTTrainer(settings))
+    trainer.optimizer.local.step = lambda lr: 0.0  # which would clear the gradients
     loss = trainer.step()[0]["loss"]
 
     model = tiny.plain(settings.model)
@@ -158,11 +156,12 @@ def test_evaluations_can_be_spaced_by_the_log_of_tokens(job):
     assert [line["step"] for line in lines if "eval_loss" in line] == [0, 1, 2, 4, 8, 16]
 
 
-def test_gradient_checkpointing_comes_on_when_memory_is_short(job, tmp_path):
+def test_gradient_checkpointing_comes_on_when_memory_is_short(job, monkeypatch):
     def plan(**changes):
-        settings = SFTSettings(**job, **changes)
-        return Job.of(settings, Inputs.read(settings), tmp_path).plan
+        (trainer := SFTTrainer(SFTSettings(**job, **changes))).prepare()
+        return trainer.plan
 
+    monkeypatch.setattr("posttrain.train.memory.surplus", lambda: 0)
     roomy = plan()
     assert not roomy.gradient_checkpointing
     assert plan(memory_gb=(roomy.peak_bytes - 1000) / 1e9).gradient_checkpointing

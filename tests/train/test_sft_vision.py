@@ -11,13 +11,11 @@ from transformers import AutoTokenizer
 
 import posttrain
 from posttrain import UserError
-from posttrain.finetune.inputs import Inputs
-from posttrain.finetune.job import Job
-from posttrain.finetune.trainer import Trainer
 from posttrain.model import verify
 from posttrain.model.vision import ImageStore
-from posttrain.train.settings import SFTSettings
+from posttrain.train.sft import SFTSettings, SFTTrainer
 from tests import tiny, tiny_vision
+from tests.tiny import loaded
 
 ROWS = [
     {"images": ["0.png"], "question": "Colour?", "answer": "red"},
@@ -56,8 +54,8 @@ def plain_loss(model, processor, folder, written=" {}<turn>"):
 )
 def test_loss_and_gradients_are_those_of_transformers(job, tmp_path, changes):
     settings = SFTSettings(**job | changes)
-    trainer = Trainer(Job.of(settings, Inputs.read(settings), tmp_path))
-    trainer.learner.optimizer.step = lambda lr: 0.0
+    trainer = loaded(SFTTrainer(settings))
+    trainer.optimizer.local.step = lambda lr: 0.0
     metrics, _ = trainer.step()
 
     model, processor = tiny_vision.plain(settings.model)

@@ -19,7 +19,7 @@ import typer
 from rich.console import Console
 
 import posttrain
-from posttrain.cli.commands import COMMANDS, Command, parameters, settle
+from posttrain.cli.commands import COMMANDS, GENERAL, Command, parameters, settle
 from posttrain.cli.display import printable, reporting_to, say
 from posttrain.config.base import flag
 from posttrain.core import strict_json
@@ -127,7 +127,10 @@ _AS_JSON = inspect.Parameter(
     inspect.Parameter.KEYWORD_ONLY,
     default=False,
     annotation=Annotated[
-        bool, typer.Option("--json", metavar="", help="Print the result as one JSON document.")
+        bool,
+        typer.Option(
+            "--json", metavar="", help="Print the result as one JSON document.", rich_help_panel=GENERAL
+        ),
     ],
 )
 
@@ -141,7 +144,15 @@ def _show_help(context: typer.Context, wanted: bool) -> None:
 # In place of typer's own, which is listed as if it took a value.
 _Help = Annotated[
     bool,
-    typer.Option("--help", "-h", metavar="", help="Show this and exit.", callback=_show_help, is_eager=True),
+    typer.Option(
+        "--help",
+        "-h",
+        metavar="",
+        help="Show this and exit.",
+        callback=_show_help,
+        is_eager=True,
+        rich_help_panel=GENERAL,
+    ),
 ]
 _HELP = inspect.Parameter("wants_help", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_Help)
 

@@ -1,6 +1,7 @@
-"""The table of commands. It names its code as `module:name`, so that only what a user runs is imported.
+"""The table of commands, and the flags that each one's settings class gives it.
 
-Derives a command's flags from its settings class. Values stay text; the settings class parses them.
+The table names its code as `module:name`, so that only what a user runs is imported. A flag's value stays
+text here, and the settings class parses it.
 """
 
 import inspect
@@ -13,6 +14,14 @@ import typer
 from rich.markup import escape
 
 from posttrain.config.base import Settings, alternatives, describe, flag, is_repeatable
+
+GENERAL = "General"
+_GROUPS = (
+    *("Required", "The task and its reward", "How long to train", None, "Measuring progress", "The model"),
+    *("Reading the data", "Sampling", "The objective", "The optimiser", "Speed and memory", "The run folder"),
+    GENERAL,
+)
+"""The order of the headings in `--help`. A command's own headings come where None is."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +41,13 @@ COMMANDS = (
         "rl",
         "Train a model by reinforcement learning on its own graded responses.",
         settings="posttrain.train.settings:RLSettings",
-        function="posttrain.commands.rl:rl",
+        function="posttrain.train.rl:rl",
     ),
     Command(
         "sft",
         "Fine-tune a text or vision-language model on conversations.",
-        settings="posttrain.train.settings:SFTSettings",
-        function="posttrain.commands.sft:sft",
+        settings="posttrain.train.sft:SFTSettings",
+        function="posttrain.train.sft:sft",
     ),
     Command(
         "eval",
@@ -147,7 +156,7 @@ def parameters(settings_class: type[Settings], positional: str | None) -> list[i
             default=None,
             annotation=(_argument if name == positional else _option)(settings_class, name),
         )
-        for name in settings_class.model_fields
+        for name in sorted(settings_class.model_fields, key=lambda name: _rank(_group(settings_class, name)))
     ]
 
 
@@ -219,8 +228,16 @@ def help_of(settings_class: type[Settings], name: str) -> str:
     return " ".join(sentences).strip()
 
 
-def _group(settings_class: type[Settings], name: str) -> str | None:
-    """The first class to declare the field, in words: `RewardModelSettings` gives "Reward model"."""
+def _group(settings_class: type[Settings], name: str) -> str:
+    """Returns a flag's heading: "Required", or that of the first class to declare it."""
+    field = settings_class.model_fields[name]
+    if field.is_required() or "Required" in (field.description or ""):
+        return "Required"
     owner = next(base for base in reversed(settings_class.__mro__) if name in inspect.get_annotations(base))
-    title = re.sub(r"(?<=[a-z])[A-Z]", lambda m: " " + m[0].lower(), owner.__name__.removesuffix("Settings"))
-    return title or None
+    # A class with no heading of its own is named for it, so `RewardModelSettings` gives "Reward model".
+    words = re.sub(r"(?<=[a-z])[A-Z]", lambda m: " " + m[0].lower(), owner.__name__.removesuffix("Settings"))
+    return vars(owner).get("help_group") or words or GENERAL
+
+
+def _rank(group: str) -> int:
+    return _GROUPS.index(group) if group in _GROUPS else _GROUPS.index(None)

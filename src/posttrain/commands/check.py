@@ -19,7 +19,7 @@ from posttrain.data.messages import images_in, is_trained, text_of
 from posttrain.data.problems import DecimalCommas
 from posttrain.data.rejected import summarise
 from posttrain.runs.prompting import as_trained
-from posttrain.train.settings import SFTSettings
+from posttrain.train.sft import SFTSettings
 
 if TYPE_CHECKING:
     from posttrain.model import Template
@@ -228,12 +228,15 @@ def _measured(
         is_cut = prompt.length > max_tokens
         return _Measured(prompt.length, 0, lambda: template.show(prompt.ids), prompt.notes, is_cut)
     transcripts, notes = template.transcripts(row, max_tokens)
-    trained, cut = sum(each.trained_tokens for each in transcripts), sum(each.cut for each in transcripts)
+    trained, cut = (
+        sum(each.trained_tokens for each in transcripts),
+        sum(each.cut_tokens for each in transcripts),
+    )
 
     def view() -> list[tuple[str, bool]]:
         spans = []
         for each in transcripts:
-            mask = bytes(len(each.prompt_ids)) + each.trained
+            mask = bytes(len(each.prompt_ids)) + (each.mask or b"")
             spans += [(_NEXT_SEQUENCE, False), *template.show([*each.prompt_ids, *each.token_ids], mask)]
         return spans[1:]
 

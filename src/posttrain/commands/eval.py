@@ -12,9 +12,9 @@ from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.files import expanded
 from posttrain.data import Dataset, Problem
 from posttrain.distributed import current_group, in_process_group
-from posttrain.reinforce.benchmarks import Benchmark
-from posttrain.reinforce.evaluation import Evaluation
-from posttrain.reinforce.inputs import read_problems, read_reward
+from posttrain.evaluation.problems import Task, read_problems, read_reward
+from posttrain.evaluation.samples import Rewarder, draw_samples
+from posttrain.evaluation.scores import Benchmark, Evaluation
 from posttrain.rewards import Reward
 from posttrain.runs import trained_settings
 from posttrain.runs.prompting import as_trained
@@ -70,7 +70,7 @@ def _evaluate(
 ) -> EvalResult:
     from posttrain.model import ModelSize, ModelSource
     from posttrain.policy import Policy
-    from posttrain.reinforce import budget, shared, task
+    from posttrain.train.memory import plan_sampling
 
     settings = with_defaults(settings, _defaults(settings))
     source = ModelSource.of(settings)
@@ -78,18 +78,18 @@ def _evaluate(
     planned = []
     for data, read in sets.items():
         own = with_defaults(settings, read.reader.layout.defaults)
-        problems = task.Task.of(read, source.tokenizer, own)
-        planned.append((data, own, problems.items, budget.for_sampling(size, own, problems.longest_prompt)))
+        task = Task.of(read, source.tokenizer, own)
+        planned.append((data, task, plan_sampling(size, own, task.longest_prompt)))
 
     with progress.task(f"Loading {settings.model}"):
         policy = Policy(source, settings.quant)
     evaluations, benchmarks, records = [], [], list[object]()
-    for data, own, items, plan in planned:
-        sampler = replace(policy.sampler, cache_slots=plan.cache_slots)
-        answers = shared.draw(sampler, items, task.sampling(own, policy.tokenizer, settings.samples))
-        shared.judge(reward, settings.samples, items=items).reward_held_out(answers, settings.samples, 0)
+    for data, task, plan in planned:
+        plan.apply_to(policy)
+        answers = draw_samples(policy, task.problems, task.sampling(settings.samples))
+        Rewarder(reward, settings.samples, task.problems).reward_held_out(answers, settings.samples, {})
         evaluations.append(evaluation := Evaluation.of(answers, settings.samples))
-        benchmark = Benchmark.measured(data, items, evaluation.rates)
+        benchmark = Benchmark.measured(data, task.problems, evaluation.rates)
         if reward:
             benchmark = replace(
                 benchmark, reward=evaluation.reward, reward_interval=evaluation.reward_interval

@@ -25,7 +25,8 @@ from posttrain.runs.jobs import MAX_WORKERS, Job, JobOutcome, Runner
 from posttrain.scaling.result import Fit, GroupedFit
 from posttrain.scaling.settings import FitSettings
 from posttrain.scaling.sources import LABELS
-from posttrain.train.settings import RLSettings, SFTSettings
+from posttrain.train.settings import RLSettings
+from posttrain.train.sft import SFTSettings
 
 logger = logging.getLogger(__name__)
 

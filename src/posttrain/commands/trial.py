@@ -24,7 +24,7 @@ from posttrain.runs import OutputFolder
 from posttrain.runs.jobs import MAX_WORKERS, Job, Runner
 from posttrain.selection.store import StoredScores
 from posttrain.tables import own_suffix, write_rows
-from posttrain.train.settings import SFTSettings
+from posttrain.train.sft import SFTSettings
 
 Result = Mapping[str, Any]
 """Of `posttrain sft`."""

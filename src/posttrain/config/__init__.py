@@ -7,7 +7,6 @@ from posttrain.config.common import (
     EncodingSettings,
     ModelSettings,
     ReadingSettings,
-    TrainingSettings,
 )
 from posttrain.config.task import EvalSettings, SamplingSettings, TaskSettings
 
@@ -21,5 +20,4 @@ __all__ = [
     "ReadingSettings",
     "SamplingSettings",
     "TaskSettings",
-    "TrainingSettings",
 ]

@@ -1,7 +1,4 @@
-"""The base of every command's settings: each is declared once, and is a flag, a TOML key and a keyword.
-
-Reads TOML files as editors on any system save them.
-"""
+"""The base of every command's settings. Each is declared once, and is a flag, a TOML key and a keyword."""
 
 import difflib
 import functools
@@ -24,7 +21,7 @@ from posttrain.core.files import WESTERN, detect_encoding, expanded
 
 
 class Settings(BaseModel):
-    """Frozen settings. A field's docstring is its help, and the class that declares it is its help group.
+    """Frozen settings. A field's docstring is its help.
 
     Values are laid over those of the `config` file, and `model_fields_set` names what either one gave.
     Whatever is wrong with them is raised as one `UserError`.
@@ -39,6 +36,8 @@ class Settings(BaseModel):
         defer_build=True,
     )
 
+    help_group: ClassVar[str | None] = None
+    """The heading in `--help` of the fields that this class is the first to declare."""
     rivals: ClassVar[frozenset[str]] = frozenset()
     """Ways to say one thing. Giving any of them overrides whichever the `config` file has."""
 
@@ -110,6 +109,12 @@ def with_defaults(settings: S, defaults: Mapping[str, object]) -> S:
         and (name not in settings.model_fields_set or getattr(settings, name) is None)
     }
     return settings.model_copy(update=unset)
+
+
+def require(rules: Mapping[str, object]) -> None:
+    """In a validator, refuses the settings with the message of each rule whose condition is false."""
+    if broken := [message for message, holds in rules.items() if not holds]:
+        raise ValueError("\n".join(broken))
 
 
 def defaults_of(settings: Settings) -> dict[str, Any]:

@@ -12,16 +12,22 @@ Quant = Literal["w8a16", "w4a16", "w8a8", "w4a8", "fp8", "none"]
 
 
 class DeviceSettings(Settings):
+    help_group = "Speed and memory"
+
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is an NVIDIA GPU if there is one, else the CPU."""
 
 
 class CodeSettings(Settings):
+    help_group = "The model"
+
     trust_remote_code: bool = False
     """Run the Python that a model ships with. It can do all that you can, so read it first."""
 
 
 class ModelSettings(CodeSettings, DeviceSettings):
+    help_group = "The model"
+
     model: str = Field(min_length=1)
     """A Hugging Face Hub id, a model's folder, or a run folder."""
     quant: Quant = "w8a16"
@@ -33,11 +39,15 @@ class ModelSettings(CodeSettings, DeviceSettings):
 
 
 class EncodingSettings(Settings):
+    help_group = "Reading the data"
+
     encoding: str | None = Field(default=None, min_length=1)
     """The encoding of text files, such as cp1250 or shift_jis, where it cannot be told from their bytes."""
 
 
 class ReadingSettings(EncodingSettings):
+    help_group = "Reading the data"
+
     column: tuple[str, ...] = ()
     """Where a role is under another name, as in `prompt=task` or `answer=gold`."""
     template: Literal["auto", "chat", "plain"] = "auto"
@@ -74,52 +84,3 @@ class ReadingSettings(EncodingSettings):
 class DataSettings(ReadingSettings):
     data: str = Field(min_length=1)
     """A file, a folder, a Hub data set, or builtin:arithmetic."""
-
-
-class OptimiserSettings(Settings):
-    lr: float | None = Field(default=None, gt=0, le=1)
-    """The learning rate. Default: 3e-6, or 1e-5 for builtin:arithmetic; ten times that with LoRA."""
-    warmup_steps: int = Field(default=0, ge=0, le=10**9)
-    """Steps over which the learning rate rises to its full value."""
-    optimizer: Literal["adamw", "muon"] = "adamw"
-    """Muon takes the decoder's matrices, and leaves the rest to AdamW."""
-    optimizer_state: Literal["bf16", "fp32"] = "bf16"
-    """AdamW's moments. In bf16 they take half the memory, and are rounded stochastically."""
-    weight_decay: float = Field(default=0.0, ge=0, le=1000)
-    """Decoupled, on matrices only."""
-    max_grad_norm: float = Field(default=1.0, ge=0, le=1e30)
-    """Clip the gradient to this norm; 0 never clips."""
-    lora_rank: int | None = Field(default=None, ge=0, le=65536)
-    """Train adapters of this rank instead of every weight. 0 is off."""
-    lora_alpha: float | None = Field(default=None, gt=0, le=1e6)
-    """Adapters are scaled by this over their rank. Default: twice the rank."""
-
-    @field_validator("lora_rank")
-    @classmethod
-    def _zero_is_off(cls, rank: int | None) -> int | None:
-        return rank or None
-
-
-class RunSettings(Settings):
-    eval_data: str | None = Field(default=None, min_length=1)
-    """Held-out rows, evaluated before and after training."""
-    eval_every: int | None = Field(default=None, ge=1, le=10**12)
-    """Also evaluate every this many steps."""
-    eval_limit: int | None = Field(default=None, ge=1, le=10**12)
-    """Use only the first this many held-out rows."""
-    checkpoint_every: int | None = Field(default=None, ge=1, le=10**12)
-    """Steps between checkpoints. Default: every ten minutes, and always at the end."""
-    shuffle: bool = True
-    """Draw the rows in a random order, new for each pass over the data."""
-    limit: int | None = Field(default=None, ge=1, le=10**12)
-    """Train on only the first this many rows."""
-    check_rows: int | None = Field(default=None, ge=1, le=10**12)
-    """Rows to tokenize and check before the first step. The rest wait until drawn. Default: 10,000."""
-    log_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
-    """Also send the metrics to tensorboard (in the run folder) or wandb."""
-    shard: bool = False
-    """With several processes, each holds only its share of the master weights and gradients."""
-
-
-class TrainingSettings(OptimiserSettings, RunSettings):
-    """What `rl` and `sft` share."""

@@ -14,6 +14,8 @@ MAX_TEMPERATURE = 100
 
 
 class ProblemSettings(Settings):
+    help_group = "The task and its reward"
+
     max_prompt_tokens: int | None = Field(default=None, ge=1, lt=2**63)
     """Leave out the rows whose prompts are longer, and say how many."""
     match: Match = "auto"
@@ -47,6 +49,8 @@ class ProblemSettings(Settings):
 
 
 class SamplingSettings(Settings):
+    help_group = "Sampling"
+
     max_new_tokens: int = Field(default=256, ge=1, le=1_000_000)
     """The most tokens in a response, up to a million."""
     temperature: float = Field(default=0.8, ge=0, le=MAX_TEMPERATURE)

@@ -5,6 +5,7 @@ Start at `layout.py`, which both `Problems` and `Conversations` use to take a ro
 
 from posttrain.data.conversations import Conversation, Conversations
 from posttrain.data.dataset import Dataset, Tokenized
+from posttrain.data.example import Example, Rollout
 from posttrain.data.layout import Reading
 from posttrain.data.problems import Problem, Problems, ProblemSet, Response, load_problems, load_responses
 from posttrain.data.rejected import Notes, Rejected, UnusableRow
@@ -13,6 +14,7 @@ __all__ = [
     "Conversation",
     "Conversations",
     "Dataset",
+    "Example",
     "Notes",
     "Problem",
     "ProblemSet",
@@ -20,6 +22,7 @@ __all__ = [
     "Reading",
     "Rejected",
     "Response",
+    "Rollout",
     "Tokenized",
     "UnusableRow",
     "load_problems",

@@ -1,11 +1,12 @@
 """Holds a data set of any size, whose rows are fetched in any order and tokenized when needed."""
 
+import functools
 import hashlib
 import json
 import logging
 import pickle
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from tempfile import SpooledTemporaryFile
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -176,3 +177,11 @@ def _hashed(value: Any) -> str:
 
 
 _CANONICAL = json.JSONEncoder(sort_keys=True, default=_hashed)
+
+
+@functools.lru_cache(maxsize=2)
+def epoch_order(rows: int, seed: int, epoch: int, shuffle: bool) -> Sequence[int]:
+    """Returns the order of one pass over the rows. It needs no state, so a resumed run has the same one."""
+    if not shuffle:
+        return range(rows)
+    return array("q", np.random.default_rng([seed, epoch]).permutation(rows).tobytes())

@@ -1,18 +1,17 @@
 """A `transformers` model running on our kernels."""
 
 from posttrain.model.activation_cache import ActivationCache
-from posttrain.model.batch import Example, PackedBatch, split_by_budget
+from posttrain.model.batch import PackedBatch, split_by_budget
 from posttrain.model.kv_cache import KVCache
 from posttrain.model.lora import Lora
 from posttrain.model.network import Network
 from posttrain.model.size import ModelSize
 from posttrain.model.source import ModelSource
-from posttrain.model.template import Template, Transcript
+from posttrain.model.template import Template
 from posttrain.model.tokenizer import Prompt, Tokenizer
 
 __all__ = [
     "ActivationCache",
-    "Example",
     "KVCache",
     "Lora",
     "ModelSize",
@@ -22,6 +21,5 @@ __all__ = [
     "Prompt",
     "Template",
     "Tokenizer",
-    "Transcript",
     "split_by_budget",
 ]

@@ -3,25 +3,13 @@
 import copy
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Protocol, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from posttrain.data import Example
 from posttrain.kernels import round_up
-
-
-class Example(Protocol):
-    """A prompt, and the tokens after it that are to be scored."""
-
-    @property
-    def prompt_ids(self) -> Sequence[int]: ...
-    @property
-    def token_ids(self) -> Sequence[int]: ...
-    @property
-    def temperature(self) -> float: ...
-    @property
-    def supports(self) -> Sequence[bytes] | None: ...
 
 
 class PackedBatch:
@@ -30,7 +18,7 @@ class PackedBatch:
     def __init__(
         self, examples: Sequence[Example], activation_rows: Sequence[Sequence[int]] | None = None
     ) -> None:
-        """`activation_rows` gives, for each example, where its prompt's and its own rows are on a tape."""
+        """`activation_rows` says where each example's tokens are in an activation cache, prompt first."""
         tokens: list[int] = []
         slot_mapping: list[tuple[int, int, int, int]] = []
         logit_indices: list[int] = []
@@ -48,7 +36,7 @@ class PackedBatch:
             prompt_end = append(prompt, 0, 0)[-1]
             for member, (index, example) in enumerate(family):
                 own_rows = append(example.token_ids[:-1], prompt_slot, len(prompt))
-                logit_indices += [prompt_end, *own_rows][: len(example.token_ids)]
+                logit_indices += example.trained([prompt_end, *own_rows][: len(example.token_ids)])
                 if activation_rows is not None:
                     kept += activation_rows[index][len(prompt) if member else 0 :]
 
@@ -56,17 +44,17 @@ class PackedBatch:
         self.slot_mapping = torch.tensor(slot_mapping, dtype=torch.int32)
         self.longest_sequence = longest_sequence_of(self.slot_mapping)
         self.activation_rows = None if activation_rows is None else torch.tensor(kept)
-        self.lengths = [len(example.token_ids) for example in examples]
-        # The rest have one entry for each scored token. A source is the row whose logits predict it.
+        self.lengths = [example.trained_tokens for example in examples]
+        # The rest have an entry for each trained token. Its logit index is the row whose logits predict it.
         self.logit_indices = torch.tensor(logit_indices, dtype=torch.int64)
-        self.targets = torch.tensor(
-            [token for each in examples for token in each.token_ids], dtype=torch.int64
-        )
-        self.temperatures = torch.tensor(
-            [each.temperature or 1.0 for each in examples for _ in each.token_ids], dtype=torch.float32
-        )
+        targets = [token for each in examples for token in each.trained(each.token_ids)]
+        self.targets = torch.tensor(targets, dtype=torch.int64)
+        temperatures = [each.temperature or 1.0 for each in examples for _ in range(each.trained_tokens)]
+        self.temperatures = torch.tensor(temperatures, dtype=torch.float32)
         self.supports = [
-            support for each in examples for support in each.supports or [b""] * len(each.token_ids)
+            support
+            for each in examples
+            for support in each.trained(each.supports or [b""] * len(each.token_ids))
         ]
 
     def to(self, device: torch.device) -> Self:
@@ -75,13 +63,6 @@ class PackedBatch:
             {name: each.to(device) for name, each in vars(self).items() if torch.is_tensor(each)}
         )
         return moved
-
-    def only(self, scored: Tensor) -> Self:
-        """Feed every token as before, but score only those that the mask keeps. `lengths` no longer holds."""
-        self.logit_indices, self.targets = self.logit_indices[scored], self.targets[scored]
-        self.temperatures = self.temperatures[scored]
-        self.supports = list(itertools.compress(self.supports, scored.tolist()))
-        return self
 
 
 def longest_sequence_of(slot_mapping: Tensor) -> int:

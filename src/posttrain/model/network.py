@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from posttrain import kernels
+from posttrain.data import Example
 from posttrain.model import ops, patch, support
 from posttrain.model.activation_cache import ActivationCache, ColumnLayout, LayoutProbe, Recording, Replaying
-from posttrain.model.batch import Example, PackedBatch, longest_sequence_of, split_by_budget
+from posttrain.model.batch import PackedBatch, longest_sequence_of, split_by_budget
 from posttrain.model.kv_cache import Graphs, KVCache
 from posttrain.model.lora import Adapters, Lora
 from posttrain.model.ops import Pass
@@ -80,7 +81,7 @@ class Network:
         return [name for name, each in named if each.dim() > 1 and id(each) not in covered]
 
     def probe_layout(self, scheme: Scheme) -> LayoutProbe:
-        """Run one token, and note each costly operation. This comes before any tape is made."""
+        """Run one token, and note each costly operation. Activation caches need this."""
         activations, place = LayoutProbe(), torch.zeros(1, 4, dtype=torch.int32, device=self.backend.device)
         with torch.no_grad():
             self._hidden(place[:, 0].long(), Pass(self.backend, scheme, activations, None, place, KVCache(1)))
@@ -132,45 +133,58 @@ class Network:
         return cache.graphs.run((scheme, activation_cache, longest_sequence), run, inputs)
 
     def logprobs(
-        self, batch: PackedBatch, scheme: Scheme, activation_cache: ActivationCache | None = None
+        self,
+        batch: PackedBatch,
+        scheme: Scheme,
+        activation_cache: ActivationCache | None = None,
+        sampled: Tensor | None = None,
     ) -> Tensor:
-        """Of the batch's scored tokens, on the CPU. Their gradient goes straight to the parameters' `.grad`.
+        """Returns [trained tokens], on the CPU. Their gradient goes straight to the parameters' `.grad`.
 
-        A batch that has `activation_rows` is replayed from `activation_cache`. Its values are known already,
-        so zeros stand in for them. Any other is computed, and written over `activation_cache`.
+        A batch that has `activation_rows` is replayed from `activation_cache`, with no forward pass, and its
+        values are the `sampled` ones. Any other is computed, and written to `activation_cache` for its own
+        backward pass. With no cache, that pass computes each layer again.
         """
-        if torch.is_grad_enabled():
-            activation_cache = activation_cache or self.activation_cache(len(batch.tokens), scheme)
         batch, chunks = batch.to(self.backend.device), []
         with Pass(self.backend, scheme).running():
             # Logits are too large to keep, so each chunk's are computed again on the way back.
             for span, states in self._chunks(self._states(batch, scheme, activation_cache)):
-                known = None if batch.activation_rows is None else states.new_zeros(len(states))
+                known = None if sampled is None else sampled[span].to(states.device, copy=True)
                 chunks.append(ops.replayed(partial(self._score, batch, span), states, known))
         return torch.cat(chunks).cpu() if chunks else torch.empty(0)
 
     @torch.enable_grad()
     def backward(
-        self, batch: PackedBatch, scheme: Scheme, weight: float, activation_cache: ActivationCache | None
+        self,
+        batch: PackedBatch,
+        scheme: Scheme,
+        weights: float | Tensor,
+        activation_cache: ActivationCache | None,
     ) -> Tensor:
-        """Add the gradient of `weight` times the sum of the log-probabilities, and return them.
+        """Adds the gradient of a weighted sum of the log-probabilities, and returns them.
 
-        The weight being known, logits are computed only once. With no tape, each layer is computed twice.
+        The `weights`, one for all or [trained tokens], are known in advance, so logits are computed once.
         """
         batch = batch.to(self.backend.device)
+        weights = (
+            torch.as_tensor(weights, dtype=torch.float32).to(batch.targets.device).expand(len(batch.targets))
+        )
         hidden, chunks, gradients = self._states(batch, scheme, activation_cache), [], list[Tensor]()
         with Pass(self.backend, scheme).running():
             for span, states in self._chunks(hidden.detach()):
                 values = self._score(batch, span, states.requires_grad_())
-                gradients += torch.autograd.grad(values, states, torch.full_like(values, weight))
+                gradients += torch.autograd.grad(values, states, weights[span].contiguous())
                 chunks.append(values.detach())
         hidden.backward(torch.cat(gradients))
         return torch.cat(chunks).cpu()
 
     def score(self, examples: Sequence[Example], scheme: Scheme, budget: int) -> list[Tensor]:
-        """The log-probabilities of each example, computed at most `budget` tokens at a time."""
-        batches = (PackedBatch(examples[span]) for span in split_by_budget(examples, budget))
-        return [part for batch in batches for part in self.logprobs(batch, scheme).split(batch.lengths)]
+        """Returns the log-probabilities of each example, computed at most `budget` tokens at a time."""
+        parts: list[Tensor] = []
+        for batch in (PackedBatch(examples[span]) for span in split_by_budget(examples, budget)):
+            cache = self.activation_cache(len(batch.tokens), scheme) if torch.is_grad_enabled() else None
+            parts += self.logprobs(batch, scheme, cache).split(batch.lengths)
+        return parts
 
     @contextmanager
     def perturbed(self, scheme: Scheme, size: float) -> Iterator[None]:

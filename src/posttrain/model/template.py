@@ -3,19 +3,16 @@
 import json
 import re
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
 from itertools import groupby
 from typing import Any, Self
 
-import torch
-
 from posttrain.core.errors import UserError
-from posttrain.data import Conversation, UnusableRow
+from posttrain.data import Conversation, Example, UnusableRow
 from posttrain.data.messages import Message, as_messages, images_in, text_of
-from posttrain.model.batch import PackedBatch, split_by_budget
 from posttrain.model.tokenizer import Prompt, Tokenizer
 from posttrain.model.turns import MARKER, RESERVED_KWARGS, Draft, Rendering, opens_thought
 
@@ -60,35 +57,6 @@ def plain_template(
         "END": "eos_token" if ends and tokenizer.hf.eos_token else "''",
     }
     return FLATTEN_PARTS + re.sub("|".join(words), lambda word: words[word[0]], _PLAIN)
-
-
-@dataclass(frozen=True)
-class Transcript:
-    """An example for the learner."""
-
-    prompt_ids: Sequence[int]
-    token_ids: Sequence[int]
-    """From the first trained token to the last."""
-    trained: bytes
-    """1 or 0 for each of `token_ids`."""
-    cut: int = 0
-    """The tokens that did not fit."""
-    image_tokens: int = 0
-    temperature = 1.0
-    supports = None
-
-    def __len__(self) -> int:
-        return len(self.prompt_ids) + len(self.token_ids)
-
-    @property
-    def trained_tokens(self) -> int:
-        return self.trained.count(1)
-
-
-def packed(transcripts: Sequence[Transcript], budget: int) -> Iterator[PackedBatch]:
-    for span in split_by_budget(transcripts, budget):
-        mask = b"".join(each.trained for each in transcripts[span])
-        yield PackedBatch(transcripts[span]).only(torch.tensor(list(mask), dtype=torch.bool))
 
 
 @dataclass(frozen=True)
@@ -175,7 +143,7 @@ class Template:
 
     def transcripts(
         self, conversation: Conversation, max_tokens: int | None = None
-    ) -> tuple[list[Transcript], list[str]]:
+    ) -> tuple[list[Example], list[str]]:
         """The sequences that train every assistant turn, and notes on what was lost. Raises UnusableRow.
 
         Turns share a sequence for as long as each one's prompt continues the text before it. A template that
@@ -190,7 +158,7 @@ class Template:
             drafts = row.drafts()
         notes = row.losses("".join(draft.text for draft in drafts))
 
-        transcripts, failure = list[Transcript](), UnusableRow("nothing to train on")
+        transcripts, failure = list[Example](), UnusableRow("nothing to train on")
         for draft in drafts:
             if self._ends and not draft.is_ended and (eos := self.tokenizer.hf.eos_token):
                 draft.parts[-1] = (draft.parts[-1][0] + eos, True)
@@ -268,7 +236,7 @@ class Template:
         row.also_shown = row.escape(prompt) + text_of(row.messages[-1])
         return Draft([(prompt, False), (reply + ending, True)], [], self._start_ids(prompt), bool(ending))
 
-    def _transcript(self, draft: Draft, max_tokens: int | None) -> Transcript:
+    def _transcript(self, draft: Draft, max_tokens: int | None) -> Example:
         limit = min(filter(None, (max_tokens, self.tokenizer.context)), default=None)
         ids, trained, length = self._tokenize(draft, limit)
         kept = min(len(ids), limit or len(ids))
@@ -283,8 +251,7 @@ class Template:
             self.tokenizer.decode(ids[-1:], True)
         ):
             self.end_ids.add(ids[-1])
-        images = sum(each < 0 for each in ids[:end]) if self.tokenizer.image_store else 0
-        return Transcript(ids[:first], ids[first:end], trained[first:end], length - end, images)
+        return Example(ids[:first], ids[first:end], mask=trained[first:end], cut_tokens=length - end)
 
     def _tokenize(self, draft: Draft, limit: int | None) -> tuple["array[int]", bytes, int]:
         """The ids, whether each is trained, and the whole length. Text far past `limit` is not tokenized."""

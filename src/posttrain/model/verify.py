@@ -1,8 +1,8 @@
-"""Start-up checks on the loaded model: that our ops compute it, and that sampler and learner agree."""
+"""Loads a model onto our kernels, and checks an unfamiliar one against plain `transformers`."""
 
 import gc
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from posttrain.core.errors import UserError
+from posttrain.data import Example
 from posttrain.kernels import memory
 from posttrain.model import Lora, ModelSource, Network, PackedBatch, patch
-from posttrain.model.template import Transcript
 from posttrain.quant import UNPACKED, Scheme
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ Divide = Callable[[Network, Scheme], None]
 
 @memory.explaining_shortage()
 @memory.without_holes()
-def faithful_network(
+def load_network(
     source: ModelSource,
     scheme: Scheme,
     lora: Lora | None = None,
@@ -80,7 +80,7 @@ def _compare_with_transformers(source: ModelSource, model: Any) -> None:
             image_store.dummy_input() if image_store else (ids[:4], {"input_ids": torch.tensor([ids[:4]])})
         )
         # Two responses to one prompt: a layer that mixes tokens outside attention would leak between them.
-        examples = [Transcript(prompt, part, b"\1" * len(part)) for part in (ids[4:8], ids[8:])]
+        examples = [Example(prompt, part) for part in (ids[4:8], ids[8:])]
         with _in_fp32_by_turns(model):
             expected = torch.cat([_plain_logprobs(model, inputs, each.token_ids) for each in examples])
         network = Network(model, frozen=True, image_store=image_store)
@@ -126,7 +126,7 @@ def _in_fp32_by_turns(model: Any) -> Iterator[None]:
         yield
 
 
-def _plain_logprobs(model: Any, prompt: Mapping[str, Any], response: list[int]) -> torch.Tensor:
+def _plain_logprobs(model: Any, prompt: Mapping[str, Any], response: Sequence[int]) -> torch.Tensor:
     targets = torch.tensor([response])
     logits = model(**{**prompt, "input_ids": torch.cat([prompt["input_ids"], targets], dim=1)}).logits
     return logits[0, -len(response) - 1 : -1].log_softmax(1).gather(1, targets.T)[:, 0]

@@ -20,10 +20,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from posttrain.core.statistics import CONFIDENCE, Estimate, mean_estimate
-from posttrain.reinforce.health import WINDOW
 from posttrain.reporting.blocks import Chart, Charts, Pen
 from posttrain.reporting.outcomes import ACCURACY, HELD_OUT_LOSS, Measure, evaluations
 from posttrain.reporting.runs import Run
+from posttrain.train.rl_metrics import WINDOW
 
 SMALL, MEDIUM, LARGE = (2.7, 2.1), (4.2, 2.6), (4.8, 4.1)
 """In inches. Each chart is drawn alone, so that the page can wrap them and their text stays legible."""

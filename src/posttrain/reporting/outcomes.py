@@ -14,11 +14,11 @@ from safetensors import SafetensorError, safe_open
 
 from posttrain.core.statistics import CONFIDENCE, Estimate, Interval, mean_estimate, paired_interval
 from posttrain.core.text import counted
-from posttrain.reinforce.benchmarks import mean_of
-from posttrain.reinforce.health import WINDOW
+from posttrain.evaluation.scores import mean_of
 from posttrain.reporting.blocks import Finding
 from posttrain.reporting.runs import MetricsLine, Run
 from posttrain.runs.checkpoints import CheckpointStore
+from posttrain.train.rl_metrics import WINDOW
 
 
 @dataclass(frozen=True)

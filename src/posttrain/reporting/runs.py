@@ -16,8 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from posttrain.core import strict_json
 from posttrain.core.errors import UserError
 from posttrain.core.statistics import Interval
-from posttrain.reinforce.benchmarks import Benchmark
-from posttrain.reinforce.evaluation import RewardChange
+from posttrain.evaluation.scores import Benchmark, RewardChange
 from posttrain.runs.output import Manifest, StepLog, is_finished
 
 Number = Annotated[float, Field(gt=-1e100, lt=1e100)] | None

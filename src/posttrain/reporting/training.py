@@ -5,11 +5,11 @@ from pathlib import Path
 
 from posttrain.core.statistics import Estimate
 from posttrain.core.text import counted
-from posttrain.reinforce import health
 from posttrain.reporting.blocks import Bar, Bars, Block, Chart, Finding, Remarks, Section, Stat, Table, cell
 from posttrain.reporting.charts import Overlay
 from posttrain.reporting.outcomes import ACCURACY, HELD_OUT_LOSS, HELD_OUT_REWARD, Measure, Outcome
 from posttrain.reporting.runs import Run
+from posttrain.train import rl_metrics
 
 _READ_BY_HEALTH = {"equal_groups", "cut_off", "error_token_rate", "entropy"}
 
@@ -73,7 +73,7 @@ def warnings(runs: Sequence[Run]) -> Remarks:
     for run in runs:
         history = [line.model_dump(exclude_none=True) for line in run.lines if line.step]
         if history and all(line.keys() >= _READ_BY_HEALTH for line in history):
-            lines += [f"{run.name}: {warning}" for warning in health.warnings(history).values()]
+            lines += [f"{run.name}: {warning}" for warning in rl_metrics.warnings(history).values()]
         if skipped := round(run.total("skipped_updates")):
             lines.append(f"{run.name}: skipped {counted(skipped, 'update')}, as the gradient was not finite.")
     return Remarks(lines, warning=True)

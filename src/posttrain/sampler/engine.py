@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from posttrain.data import Rollout
 from posttrain.kernels import BLOCK
 from posttrain.model import KVCache, Network, Tokenizer
 from posttrain.quant import Scheme
-from posttrain.sampler.sampling import Rollout, SamplingParams, TokenSampler, random_streams
+from posttrain.sampler.sampling import SamplingParams, TokenSampler, random_streams
 from posttrain.sampler.scheduler import ActivationAllocator, Batch, Group, Scheduler, Sequence
 
 
@@ -52,7 +53,7 @@ class Sampler:
         prompts: list[list[int]],
         sampling: SamplingParams,
         activations: ActivationAllocator | None = None,
-        on_finished: Callable[[int], None] = lambda count: None,
+        on_finished: Callable[[int], None] | None = None,
     ) -> list[Sequence]:
         """Runs `sampling.n` sequences for each prompt to their ends, and returns them in order."""
         sequences, samples = list[Sequence](), Counter[tuple[int, ...]]()
@@ -61,7 +62,9 @@ class Sampler:
                 sequences += self.add(Request(prompt, sampling, first_sample=samples[tuple(prompt)]))
                 samples[tuple(prompt)] += sampling.n  # A repeated prompt gets new samples.
             while self.has_work:
-                on_finished(len(self.step()))
+                finished = self.step()
+                if on_finished:
+                    on_finished(len(finished))
         return sequences
 
     @contextmanager

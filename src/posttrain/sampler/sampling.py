@@ -7,17 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from posttrain.core.errors import UserError
+from posttrain.data.example import FinishReason, Rollout
 from posttrain.kernels import Backend
 from posttrain.model import Tokenizer, support
-
-FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
@@ -62,25 +60,6 @@ class SamplingParams:
 
 def _is_count(value: object) -> bool:
     return isinstance(value, Integral) and int(value) >= 1
-
-
-@dataclass(frozen=True)
-class Rollout:
-    prompt_ids: list[int]
-    token_ids: list[int]
-    """Exactly what was drawn or given, with the token that stopped it. No end token is ever added."""
-    logprobs: list[float]
-    """Each is a float32, at `temperature` (at 1 if that is 0). A given token has 0.0."""
-    text: str
-    """Without special tokens, and up to but not including a stop string in the last turn."""
-    finish_reason: FinishReason
-    temperature: float
-    entropy: float
-    """The mean over its drawn tokens."""
-    supports: list[bytes] | None = None
-    """With top-k or top-p, the tokens that were allowed at each position. A given token's is empty."""
-    mask: bytes | None = None
-    """A byte for each token: 1 if the model drew it, and 0 if it was given. None if all were drawn."""
 
 
 def random_streams(prompt_ids: list[int], samples: range, seed: tuple[int, ...]) -> list[np.random.Generator]:

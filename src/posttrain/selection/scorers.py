@@ -7,7 +7,6 @@ A judge that runs on our sampler.
 Each metric as a function from rows to their values. A model loads only when it is needed.
 """
 
-import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -22,40 +21,37 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from posttrain import kernels
 from posttrain.core.errors import UserError
 from posttrain.core.files import expanded
-from posttrain.data import Conversation, UnusableRow
+from posttrain.data import Conversation, Example, UnusableRow
 from posttrain.data.messages import text_of
-from posttrain.model import ModelSize, ModelSource, Network, Template, Transcript, verify
+from posttrain.model import ModelSize, ModelSource, Network, PackedBatch, Template, verify
 from posttrain.model.source import explaining_load, require_model_folder
-from posttrain.model.template import packed
 from posttrain.policy import Policy
 from posttrain.quant import UNPACKED
 from posttrain.sampler import SamplingParams
 from posttrain.selection.judge import QUESTIONS, Question
 from posttrain.selection.settings import ScoreSettings
 from posttrain.selection.spectra import Spectra
-from posttrain.training import memory
+from posttrain.train import memory
 
 logger = logging.getLogger(__name__)
 
 
-def ifd(
-    network: Network, transcripts: Sequence[Transcript], start_ids: list[int]
-) -> tuple[float, float | None]:
+def ifd(network: Network, transcripts: Sequence[Example], start_ids: list[int]) -> tuple[float, float | None]:
     """The loss, and the response's perplexity after its instruction over its perplexity alone.
 
     Alone, a response's first token is scored only if a start token comes before it. If that leaves none, the
     ratio is None.
     """
-    response = [token for each in transcripts for token in itertools.compress(each.token_ids, each.trained)]
+    response = [token for each in transcripts for token in each.trained(each.token_ids)]
     first, *rest = [*start_ids, *response]
     loss = _loss(network, transcripts)
-    alone = Transcript([first], rest, b"\1" * len(rest))
+    alone = Example([first], rest)
     return loss, math.exp(loss - _loss(network, [alone])) if rest else None
 
 
 @torch.no_grad()
-def _loss(network: Network, transcripts: Sequence[Transcript]) -> float:
-    [batch] = packed(transcripts, sum(map(len, transcripts)))
+def _loss(network: Network, transcripts: Sequence[Example]) -> float:
+    batch = PackedBatch(transcripts)
     return -float(network.logprobs(batch, UNPACKED).double().mean())
 
 
@@ -216,7 +212,7 @@ class Scorers:
         tokens = min(self._settings.max_tokens, source.tokenizer.context or math.inf)
         needed = memory.PROGRAM + 4 * size.parameters + 2 * tokens * memory.kept_row(size, UNPACKED)
         memory.require(needed, None, "Use a lower --max-tokens, or a smaller model.")
-        return verify.faithful_network(source, UNPACKED, frozen=True)
+        return verify.load_network(source, UNPACKED, frozen=True)
 
 
 def _judged(judge: Judge, question: Question, rows: Sequence[Conversation]) -> list[Values]:

@@ -88,7 +88,7 @@ def score_into_folder(settings: ScoreSettings) -> ScoreResult:
                 notes.add(row.where, losses, row.unused_columns)
             trained = sum(each.trained_tokens for each in transcripts)
             lengths = {"prompt_tokens": sum(map(len, transcripts)) - trained, "response_tokens": trained}
-            yield row, {**lengths, "cut_tokens": sum(each.cut for each in transcripts)}
+            yield row, {**lengths, "cut_tokens": sum(each.cut_tokens for each in transcripts)}
         if notes:
             notes.warn(settings.data)
 

@@ -20,9 +20,8 @@ import torch
 from torch import Tensor
 
 from posttrain.core.errors import UserError
-from posttrain.data import UnusableRow
-from posttrain.model import ActivationCache, Network, Transcript
-from posttrain.model.template import packed
+from posttrain.data import Example, UnusableRow
+from posttrain.model import ActivationCache, Network, PackedBatch
 from posttrain.quant import UNPACKED, Weight
 from posttrain.selection.store import ATTENTION
 
@@ -130,10 +129,10 @@ class Spectra:
         for weight, projection in find(network.weights, config, mlp=mlp).items():
             weight.observer = partial(self._observe, projection)
 
-    def __call__(self, transcripts: Sequence[Transcript]) -> dict[str, Any]:
+    def __call__(self, transcripts: Sequence[Example]) -> dict[str, Any]:
         """Of the gradient of one row, which is one transcript unless the template rewrites earlier turns."""
         tokens = sum(map(len, transcripts))
-        [batch] = packed(transcripts, tokens)
+        batch = PackedBatch(transcripts)
         if self._activation_cache is None or self._activation_cache.rows < tokens:
             self._activation_cache = self._network.activation_cache(tokens, UNPACKED)
         count = sum(each.trained_tokens for each in transcripts)

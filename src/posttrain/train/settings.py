@@ -1,33 +1,138 @@
-"""The settings of `rl`.
+"""The settings that trainers share, and those of `rl`. Each class's `help_group` is a heading in `--help`."""
 
-The settings of `sft`.
-"""
+import math
+from typing import TYPE_CHECKING, Literal, Self
 
-from typing import Literal, Self
+from pydantic import Field, field_validator, model_validator
 
-from pydantic import Field, model_validator
-
-from posttrain.config.base import Settings
-from posttrain.config.common import DataSettings, ModelSettings, Quant, TrainingSettings
+from posttrain.config.base import Settings, flag, require
+from posttrain.config.common import DataSettings, ModelSettings, Quant
 from posttrain.config.task import Match, TaskSettings
 from posttrain.core import limits
+from posttrain.train.objectives import OBJECTIVES
+
+if TYPE_CHECKING:
+    ObjectiveName = str
+else:
+    ObjectiveName = Literal[tuple(OBJECTIVES)]
+
+_FINAL_LR_SHARE = 0.1
 
 
-class RLStepSettings(Settings):
+class RunSettings(Settings):
+    help_group = "The run folder"
+
     out: str | None = Field(default=None, min_length=1)
     """The run folder. The same command on the same folder resumes. Required, except with --dry-run."""
+    dry_run: bool = False
+    """Try one short step, report on the data and on the run's time and memory, and write nothing."""
+    checkpoint_every: int | None = Field(default=None, ge=1, le=10**12)
+    """Steps between checkpoints. Default: every ten minutes, and always at the end."""
+    log_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Also send the metrics to tensorboard (in the run folder) or wandb."""
+
+
+class RowSettings(Settings):
+    help_group = "Reading the data"
+
+    shuffle: bool = True
+    """Draw the rows in a random order, new for each pass over the data."""
+    limit: int | None = Field(default=None, ge=1, le=10**12)
+    """Train on only the first this many rows."""
+    check_rows: int | None = Field(default=None, ge=1, le=10**12)
+    """Rows to tokenize and check before the first step. The rest wait until drawn. Default: 10,000."""
+
+
+class HeldOutSettings(Settings):
+    help_group = "Measuring progress"
+
+    eval_data: str | None = Field(default=None, min_length=1)
+    """Held-out rows, evaluated before and after training."""
+    eval_every: int | None = Field(default=None, ge=1, le=10**12)
+    """Also evaluate every this many steps."""
+    eval_limit: int | None = Field(default=None, ge=1, le=10**12)
+    """Use only the first this many held-out rows."""
+
+
+class OptimiserSettings(Settings):
+    help_group = "The optimiser"
+
+    lr: float | None = Field(default=None, gt=0, le=1)
+    """The learning rate. Default: 3e-6, or 1e-5 for builtin:arithmetic; ten times that with LoRA."""
+    warmup_steps: int = Field(default=0, ge=0, le=10**9)
+    """Steps over which the learning rate rises to its full value."""
+    schedule: Literal["cosine", "linear", "constant"] = "constant"
+    """How the learning rate falls, to a tenth, after the warm-up."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """Muon takes the decoder's matrices, and leaves the rest to AdamW."""
+    optimizer_state: Literal["bf16", "fp32"] = "bf16"
+    """AdamW's moments. In bf16 they take half the memory, and are rounded stochastically."""
+    weight_decay: float = Field(default=0.0, ge=0, le=1000)
+    """Decoupled, on matrices only."""
+    max_grad_norm: float = Field(default=1.0, ge=0, le=1e30)
+    """Clip the gradient to this norm; 0 never clips."""
+    lora_rank: int | None = Field(default=None, ge=0, le=65536)
+    """Train adapters of this rank instead of every weight. 0 is off."""
+    lora_alpha: float | None = Field(default=None, gt=0, le=1e6)
+    """Adapters are scaled by this over their rank. Default: twice the rank."""
+
+    @field_validator("lora_rank")
+    @classmethod
+    def _zero_is_off(cls, rank: int | None) -> int | None:
+        return rank or None
+
+    def learning_rate(self, step: int, steps: int) -> float:
+        peak, warmup = self.lr or 0, max(1, self.warmup_steps or 0)
+        if step <= warmup or self.schedule == "constant":
+            return peak * min(1, step / warmup)
+        done = (step - warmup) / (steps - warmup)
+        left = (1 + math.cos(math.pi * done)) / 2 if self.schedule == "cosine" else 1 - done
+        return peak * (_FINAL_LR_SHARE + (1 - _FINAL_LR_SHARE) * left)
+
+
+class MemorySettings(Settings):
+    help_group = "Speed and memory"
+
+    micro_batch_tokens: int | None = Field(default=None, ge=1, le=limits.MAX_PASS_TOKENS)
+    """Tokens in one backward pass. Default: 1,024 (16,384 on a GPU), or fewer if memory is short."""
+    shard: bool = False
+    """With several processes, each holds only its share of the master weights and gradients."""
+
+
+class TrainerSettings(
+    MemorySettings, OptimiserSettings, HeldOutSettings, RowSettings, RunSettings, DataSettings, ModelSettings
+):
+    help_group = "How long to train"
+
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    """Fixes the order of the data, every sample, and any new weights."""
+
+    @model_validator(mode="after")
+    def _shared_rules(self) -> Self:
+        require(
+            {
+                "--out is required. It names the run folder.": self.out or self.dry_run,
+                "--lora-alpha needs --lora-rank.": self.lora_rank or not self.lora_alpha,
+            }
+        )
+        return self
+
+
+class RLSizeSettings(Settings):
+    help_group = "How long to train"
+
     steps: int = Field(default=100, ge=1, le=limits.MAX_STEPS)
     """Rounds of sampling and learning. A larger number continues a finished run."""
     prompts_per_step: int = Field(default=8, ge=1, le=limits.MAX_BATCH)
     """Problems drawn for each step. A step has at most 1,000,000 responses in all."""
     group_size: int = Field(default=8, le=limits.MAX_GROUP_SIZE)
     """Responses to each problem, which are ranked against each other. From 2 to 4,096."""
-    dry_run: bool = False
-    """Try one short step, report on the task and on the run's time and memory, and write nothing."""
 
 
 class ObjectiveSettings(Settings):
-    objective: Literal["tbpo", "grpo", "dr-grpo", "dapo", "gspo", "cispo"] = "grpo"
+    help_group = "The objective"
+
+    objective: ObjectiveName = "grpo"
     """The loss."""
     align: Literal["exact", "off"] = "exact"
     """`exact`: the learner computes the sampler's bits. `off`: it runs in fp32 on quantized rollouts."""
@@ -52,62 +157,56 @@ class ObjectiveSettings(Settings):
     length_penalty: float | None = Field(default=None, ge=0, le=1)
     """Reward falls by up to 1 over this last share of the length limit. Default: 0.2 for dapo, else 0."""
 
+    @model_validator(mode="after")
+    def _flags_suit_the_objective(self) -> Self:
+        for name in (name for each in OBJECTIVES.values() for name in each.clip.flags):
+            is_changed = getattr(self, name) != type(self).model_fields[name].default
+            if is_changed and name not in OBJECTIVES[self.objective].clip.flags:
+                takers = ", ".join(key for key, each in OBJECTIVES.items() if name in each.clip.flags)
+                raise ValueError(f"{flag(name)} is for --objective {takers}.")
+        return self
 
-class SpeedSettings(Settings):
+
+class RLSpeedSettings(Settings):
+    help_group = "Speed and memory"
+
     keep_activations: bool | None = None
     """Keep the sampler's activations, to skip a forward pass. Default: on, except with LoRA."""
-    micro_batch_tokens: int | None = Field(default=None, ge=1, le=limits.MAX_PASS_TOKENS)
-    """Tokens in one backward pass. Default: 1,024 (16,384 on a GPU), or fewer if memory is short."""
     backward: Literal["integer", "fp32"] = "integer"
     """The arithmetic of the backward pass of a low-bit learner."""
 
 
-class RLSettings(
-    SpeedSettings, TrainingSettings, ObjectiveSettings, RLStepSettings, TaskSettings, DataSettings
-):
+class RLSettings(RLSpeedSettings, ObjectiveSettings, RLSizeSettings, TrainerSettings, TaskSettings):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        samples = self.prompts_per_step * self.group_size
-        own_clip = (self.clip_low, self.clip_high, self.dual_clip) != (None, None, None)
-        faults = []
-        if self.out is None and not self.dry_run:
-            faults.append("--out is required. It names the run folder.")
-        if self.group_size < 2:
-            faults.append(
-                "--group-size must be 2 or more: a response is judged against the rest of its group."
-            )
-        elif self.updates_per_rollout > samples:
-            faults.append(f"--updates-per-rollout cannot exceed a step's {samples} samples.")
-        if samples > limits.MAX_BATCH:
-            faults.append(
+        samples, most = self.prompts_per_step * self.group_size, limits.MAX_EVALUATIONS
+        require(
+            {
+                "--group-size must be 2 or more: a response is judged against the rest of its group.": (
+                    self.group_size >= 2
+                ),
+                f"--updates-per-rollout cannot exceed a step's {samples} samples.": (
+                    self.group_size < 2 or self.updates_per_rollout <= samples
+                ),
                 f"--prompts-per-step times --group-size is {samples:,} responses a step, and the limit is "
-                f"{limits.MAX_BATCH:,}."
-            )
-        if self.eval_every and self.steps // self.eval_every > limits.MAX_EVALUATIONS:
-            faults.append(
-                f"A run has at most {limits.MAX_EVALUATIONS:,} evaluations. "
-                "Raise --eval-every, or lower --steps."
-            )
-        if self.temperature == 0 or self.top_k == 1:
-            faults.append(
-                "Raise --temperature above 0 and --top-k above 1, or a group's responses are all one."
-            )
-        if (self.eval_every or self.eval_limit) and not self.eval_data:
-            faults.append("--eval-every and --eval-limit need --eval-data.")
-        if self.lora_alpha and not self.lora_rank:
-            faults.append("--lora-alpha needs --lora-rank.")
-        if own_clip and self.objective in ("tbpo", "cispo"):
-            faults.append("--clip-low, --clip-high and --dual-clip are for grpo, dr-grpo, dapo and gspo.")
-        if self.band != "scaled" and self.objective != "tbpo":
-            faults.append("--band is for --objective tbpo.")
-        if faults:
-            raise ValueError("\n".join(faults))
+                f"{limits.MAX_BATCH:,}.": samples <= limits.MAX_BATCH,
+                f"A run has at most {most:,} evaluations. Raise --eval-every, or lower --steps.": (
+                    not self.eval_every or self.steps // self.eval_every <= most
+                ),
+                "Raise --temperature above 0 and --top-k above 1, or a group's responses are all one.": (
+                    self.temperature > 0 and self.top_k != 1
+                ),
+                "--eval-every and --eval-limit need --eval-data.": (
+                    self.eval_data or not (self.eval_every or self.eval_limit)
+                ),
+            }
+        )
         return self
 
 
-class SFTStepSettings(Settings):
-    out: str | None = Field(default=None, min_length=1)
-    """The run folder. The same command on the same folder resumes. Required, except with --dry-run."""
+class BatchSettings(Settings):
+    help_group = "How long to train"
+
     steps: int | None = Field(default=None, ge=1, le=limits.MAX_STEPS)
     """Optimiser steps. A larger number continues a finished run."""
     epochs: float | None = Field(default=None, gt=0, le=limits.MAX_EPOCHS)
@@ -116,32 +215,11 @@ class SFTStepSettings(Settings):
     """Examples in each step, up to 1,000,000."""
     max_tokens: int = Field(default=2048, ge=2, le=limits.MAX_EXAMPLE_TOKENS)
     """Longer examples are cut here, or at the model's context, and counted in a warning."""
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    """How the learning rate falls, to a tenth, after the warm-up."""
-    seed: int = Field(default=0, ge=0, lt=2**63)
-    """Fixes the order of the data, and any new weights."""
-    micro_batch_tokens: int | None = Field(default=None, ge=1, le=limits.MAX_PASS_TOKENS)
-    """Tokens packed into one pass. Default: 1,024 (16,384 on a GPU), or fewer if memory is short."""
-    gradient_checkpointing: bool | None = None
-    """Compute each layer again in place of keeping its activations. Default: only if memory is short."""
-    dry_run: bool = False
-    """Try one short step, report on the rows and on the run's time and memory, and write nothing."""
-
-
-class VisionSettings(Settings):
-    vision_tower: str | None = Field(default=None, min_length=1)
-    """An image encoder, such as facebook/dinov2-small, to join to a text --model through a new projector."""
-    image_tokens: int | None = Field(default=None, ge=1, le=limits.MAX_IMAGE_TOKENS)
-    """With --vision-tower, pool each image to this many tokens, such as 16 or 64. Default: one a patch."""
-    vision_lr: float = Field(default=0.0, ge=0, le=1)
-    """The tower's learning rate. At 0 it is frozen, and each image's features are computed once."""
-    projector_lr: float | None = Field(default=None, ge=0, le=1)
-    """0 freezes it. Default: --lr; 1e-3 for a new one; 0 with LoRA."""
-    language_lr: float | None = Field(default=None, ge=0, le=1)
-    """The language model's learning rate. 0 freezes it. Default: --lr."""
 
 
 class BenchmarkSettings(Settings):
+    help_group = "Measuring progress"
+
     benchmark: tuple[str, ...] = ()
     """Problems with known answers, answered greedily at each evaluation."""
     match: Match = "auto"
@@ -154,9 +232,10 @@ class BenchmarkSettings(Settings):
     """Also evaluate at this many token counts, up to 10,000, evenly spaced in their logarithm."""
 
 
-class SFTSettings(
-    BenchmarkSettings, VisionSettings, TrainingSettings, SFTStepSettings, DataSettings, ModelSettings
-):
+class OfflineSettings(BenchmarkSettings, BatchSettings, TrainerSettings):
+    """The settings of every trainer that learns from given rows."""
+
+    help_group = "The optimiser"
     rivals = frozenset({"steps", "epochs"})
 
     quant: Quant = "none"
@@ -165,26 +244,20 @@ class SFTSettings(
     """The peak learning rate. Default: 5e-5, or 5e-4 with LoRA."""
     warmup_steps: int | None = Field(default=None, ge=0, le=limits.MAX_STEPS)  # type: ignore[assignment]
     """Steps over which the learning rate rises to its peak. Default: a twentieth of the run."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the learning rate falls, to a tenth, after the warm-up."""
+    gradient_checkpointing: bool | None = None
+    """Compute each layer again in place of keeping its activations. Default: only if memory is short."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        rules = {
-            "--out is required. It names the run folder.": self.out is None and not self.dry_run,
-            "Give --steps or --epochs, not both.": self.steps and self.epochs,
-            "--eval-every, --eval-points and --eval-limit need --eval-data or --benchmark.": (
-                (self.eval_every or self.eval_points or self.eval_limit)
-                and not (self.eval_data or self.benchmark)
-            ),
-            "--lora-alpha needs --lora-rank.": self.lora_alpha and not self.lora_rank,
-            "--shard divides what trains the language model, so it cannot take --language-lr 0.": (
-                self.shard and self.language_lr == 0
-            ),
-            "--image-tokens needs --vision-tower.": self.image_tokens and not self.vision_tower,
-            "LoRA trains only the language model, so it cannot take --vision-tower, --vision-lr or "
-            "--projector-lr. To train a projector alone, use --language-lr 0.": (
-                self.lora_rank and (self.vision_tower or self.vision_lr or self.projector_lr)
-            ),
-        }
-        if faults := [rule for rule, broken in rules.items() if broken]:
-            raise ValueError("\n".join(faults))
+        evaluates = self.eval_every or self.eval_points or self.eval_limit
+        require(
+            {
+                "Give --steps or --epochs, not both.": not (self.steps and self.epochs),
+                "--eval-every, --eval-points and --eval-limit need --eval-data or --benchmark.": (
+                    self.eval_data or self.benchmark or not evaluates
+                ),
+            }
+        )
         return self

@@ -1,1 +1,0 @@
-"""Supervised fine-tuning, of text and vision-language models. Start at `trainer.py`."""

@@ -1,1 +1,0 @@
-"""Reinforcement learning: tasks, graded samples, updates, and the loop over them."""

@@ -1,0 +1,350 @@
+"""Plans a job's memory from the model's config alone. The same budget always gives the same plan.
+
+The `plan_` functions choose sizes that fit, and the functions after them estimate each part, in bytes.
+"""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+
+from posttrain.config import TaskSettings
+from posttrain.core.errors import UserError
+from posttrain.distributed import current_group
+from posttrain.kernels import backend, memory, round_up
+from posttrain.model import ModelSize
+from posttrain.model.size import logit_rows
+from posttrain.policy import Policy
+from posttrain.quant import FULL_PRECISION, SCHEMES, Scheme, fastest_scheme
+from posttrain.train.settings import OfflineSettings, RLSettings, TrainerSettings
+
+logger = logging.getLogger(__name__)
+
+GB = 1e9
+PROGRAM = 0.7 * GB  # Python, torch, transformers and a little data
+_IMPORTED_LATER = 0.1 * GB
+_HEAP = 0.3 * GB  # freed activations, which the C allocator keeps for the next pass
+_RESPONSE_TOKEN = 200  # its id, log-probability and text, as Python objects
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    cache_slots: int
+    """The tokens that the sampler's KV cache may hold."""
+    peak_bytes: float
+    """An upper bound from loading to saving, which holds even if every response runs to the length limit."""
+    micro_batch_tokens: int = 0
+    kept_rows: int = 0
+    """The sampled tokens whose activations are kept for the learner."""
+    gradient_checkpointing: bool = False
+    learner_scheme: Scheme | None = None
+
+    def apply_to(self, policy: Policy) -> None:
+        policy.sampler.cache_slots = self.cache_slots
+        policy.micro_batch_tokens = self.micro_batch_tokens or policy.micro_batch_tokens
+        policy.gradient_checkpointing = self.gradient_checkpointing
+        policy.learner_scheme = self.learner_scheme or policy.scheme
+
+    def __str__(self) -> str:
+        processes = current_group().size
+        return f"{self.peak_bytes / GB:.1f} GB" + (
+            f" in each of {processes} processes" if processes > 1 else ""
+        )
+
+
+def plan_offline(size: ModelSize, settings: OfflineSettings, longest: int) -> MemoryPlan:
+    """Fits a run first by smaller micro-batches, then by gradient checkpointing. `longest` is in tokens."""
+    scheme, sizes = fastest_scheme(settings.quant), backend().sizes
+    fixed = (
+        program(size)
+        + trained_weights(size, settings, scheme, current_group().size)
+        + packed(size, scheme)
+        + updating(size, settings)
+        + (widened_head(size) if settings.lora_rank and scheme.on_masters else 0)
+    )
+    slot = size.cached_per_token * scheme.cache_dtype.itemsize
+    sequence = round_up(longest) + round_up(settings.max_new_tokens) if settings.benchmark else 0
+    if settings.benchmark:
+        fixed += sequence * slot + sampling_pass(size, sizes.prefill_tokens + longest, sizes.sequences)
+
+    def with_choices(micro_batch: int, checkpointing: bool) -> MemoryPlan:
+        rows = max(min(micro_batch, settings.batch_size * longest), longest)
+        kept = 0 if checkpointing else learner_activations(size, scheme, rows, micro_batch)
+        # Held-out rows fill whole micro-batches, however small a step is.
+        largest_pass = max(rows, micro_batch) if settings.eval_data else rows
+        running = fixed + kept + learning_pass(size, scheme, largest_pass)
+        return MemoryPlan(
+            0,
+            max(running, loading(size, settings, scheme)),
+            micro_batch,
+            gradient_checkpointing=checkpointing,
+        )
+
+    chosen = settings.gradient_checkpointing
+    plans = [
+        with_choices(micro_batch, checkpointing)
+        for checkpointing in ((False, True) if chosen is None else (chosen,))
+        for micro_batch in micro_batches(settings.micro_batch_tokens)
+    ]
+    lora = "" if settings.lora_rank else "--lora-rank 16, "
+    shard = "--shard, " if would_gain_by_sharding(settings) else ""
+    budget = require(
+        plans[-1].peak_bytes,
+        settings.memory_gb,
+        f"Try {shard}{lora}a lower --max-tokens, or a smaller model.",
+    )
+    best = next(each for each in plans if each.peak_bytes <= budget)
+    more = int(min((sizes.sequences - 1) * sequence, (budget - best.peak_bytes) / slot))
+    return replace(best, peak_bytes=best.peak_bytes + more * slot + surplus(), cache_slots=sequence + more)
+
+
+def _learner_scheme(settings: RLSettings) -> Scheme:
+    scheme = SCHEMES[settings.quant] if settings.align == "exact" else FULL_PRECISION
+    return scheme if settings.backward == "integer" else replace(scheme, integer_backward=False)
+
+
+def plan_sampling(size: ModelSize, settings: TaskSettings, longest_prompt: int) -> MemoryPlan:
+    scheme = SCHEMES[settings.quant]
+    sequence = round_up(longest_prompt) + round_up(settings.max_new_tokens)
+    slot = size.cached_per_token * scheme.cache_dtype.itemsize
+    sizes, loaded = backend().sizes, loaded_in_fp32(size)
+    least = (
+        program(size)
+        + 4 * size.parameters
+        + packed(size, scheme)
+        + sampling_pass(size, sizes.prefill_tokens + longest_prompt + sizes.sequences, sizes.sequences)
+        + sequence * slot
+    )
+    budget = require(
+        max(least, loaded),
+        settings.memory_gb,
+        "Use a lower-bit --quant, a lower --max-new-tokens, or a smaller model.",
+    )
+    more = int(min((sizes.sequences - 1) * sequence, (budget - least) / slot))
+    return MemoryPlan(sequence + more, max(least + more * slot, loaded) + surplus())
+
+
+def plan_rl(size: ModelSize, settings: RLSettings, longest_prompt: int) -> MemoryPlan:
+    """Gives the budget first to the micro-batch, then to the KV cache, and last to kept activations."""
+    sampler, learner = SCHEMES[settings.quant], _learner_scheme(settings)
+    slot = size.cached_per_token * sampler.cache_dtype.itemsize
+    row = kept_row(size, learner)
+    prompt, response = round_up(longest_prompt), round_up(settings.max_new_tokens)
+    group_rows = longest_prompt + settings.group_size * (settings.max_new_tokens - 1)
+    prompts = math.ceil(settings.prompts_per_step / current_group().size)
+    step_rows = prompts * group_rows * (1 + (settings.redraws or 0))
+    sequences = min(backend().sizes.sequences, prompts * settings.group_size)
+    samples = settings.prompts_per_step * settings.group_size * (1 + (settings.redraws or 0))
+    loaded = loading(size, settings, sampler)
+    fixed = (
+        program(size)
+        + _weights(size, settings)
+        + updating(size, settings)
+        + responses(samples, longest_prompt, settings.max_new_tokens)
+        + (prompt + response) * slot
+    )
+
+    def rows_at_once(micro_batch: int) -> int:
+        return max(min(micro_batch, step_rows), longest_prompt + settings.max_new_tokens)
+
+    def own_activations(micro_batch: int) -> float:
+        return learner_activations(size, learner, rows_at_once(micro_batch), micro_batch)
+
+    def least(micro_batch: int) -> float:
+        learning = learning_pass(size, learner, rows_at_once(micro_batch))
+        sampling = _sampling_pass(size, settings, longest_prompt, prompts)
+        # The kernels keep the head's backward operand for the next step, so it is there while sampling.
+        return fixed + own_activations(micro_batch) + max(learning, sampling + 2 * size.head)
+
+    choices = micro_batches(settings.micro_batch_tokens)
+    budget = require(max(least(choices[-1]), loaded), settings.memory_gb, _advice(settings))
+    micro_batch = next(each for each in choices if least(each) <= budget)
+    spare = budget - least(micro_batch)
+
+    wanted_slots = math.ceil(sequences / settings.group_size) * prompt + (sequences - 1) * response
+    more_slots = int(min(wanted_slots, spare / slot))
+    spare -= more_slots * slot
+
+    kept_rows = 0
+    if (
+        settings.keep_activations
+        and settings.updates_per_rollout == 1
+        and learner.weight_bits == sampler.weight_bits
+    ):
+        kept_rows = int(min(step_rows, spare / row))
+        spare -= kept_rows * row
+        if kept_rows == step_rows:  # The learner then never writes activations of its own.
+            spare += own_activations(micro_batch)
+    peak = max(budget - spare, loaded) + surplus()
+    if peak > free_bytes():
+        logger.warning("This run may take %.1f GB, and only %.1f GB is free.", peak / GB, free_bytes() / GB)
+    return MemoryPlan(prompt + response + more_slots, peak, micro_batch, kept_rows, learner_scheme=learner)
+
+
+def _sampling_pass(size: ModelSize, settings: RLSettings, longest_prompt: int, prompts: int) -> float:
+    sizes = backend().sizes
+    if settings.eval_data:  # an evaluation may fill the sampler, however small a step is
+        prompts = sizes.sequences
+    sequences = min(sizes.sequences, prompts * settings.group_size)
+    prefill = min(sizes.prefill_tokens + longest_prompt, prompts * longest_prompt)
+    return sampling_pass(size, prefill + sequences, sequences)
+
+
+def _weights(size: ModelSize, settings: RLSettings) -> float:
+    sampler, learner = SCHEMES[settings.quant], _learner_scheme(settings)
+    total = trained_weights(size, settings, learner, current_group().size)
+    total += packed(size, sampler)
+    if learner.weight_bits != sampler.weight_bits:
+        total += packed(size, learner)
+    if settings.kl:  # The reference model is packed in the first update, when all the rest is there.
+        total += frozen_weights(size) + packed(size, learner) + widened_head(size)
+    return total
+
+
+def _advice(settings: RLSettings) -> str:
+    changes = {
+        "--shard": would_gain_by_sharding(settings),
+        "--lora-rank 16": not settings.lora_rank,
+        "--optimizer-state bf16": settings.optimizer_state != "bf16",
+        "--kl 0": settings.kl,
+        "--align exact": settings.align != "exact",
+        "--quant w4a8": SCHEMES[settings.quant].weight_bits > 4,
+        "a lower --micro-batch-tokens": settings.micro_batch_tokens,
+        "a lower --max-new-tokens": True,
+    }
+    return f"Try {', '.join(change for change, helps in changes.items() if helps)}, or a smaller model."
+
+
+def free_bytes() -> int:
+    return memory.free_bytes(backend().device)
+
+
+def on_cpu() -> bool:
+    return backend().device == memory.CPU
+
+
+def program(size: ModelSize) -> float:
+    return PROGRAM + min(_HEAP, size.parameters)
+
+
+def surplus() -> float:
+    """What the process holds beyond `PROGRAM` before any weight loads: a large data set, or a caller's own.
+
+    It varies between launches, so it is added to an estimate and never decides a plan.
+    """
+    return max(0, memory.resident_bytes() + _IMPORTED_LATER - PROGRAM) if on_cpu() else 0
+
+
+def micro_batches(chosen: int | None) -> list[int]:
+    """The sizes to try, fastest first."""
+    fastest = backend().sizes.micro_batch_tokens
+    return [chosen] if chosen else [fastest >> halvings for halvings in range((fastest // 128).bit_length())]
+
+
+def default_gb() -> float:
+    return round(0.9 * free_bytes() / GB, 1)
+
+
+def frozen_weights(size: ModelSize) -> float:
+    """The matrices as they were saved, and the rest in fp32."""
+    matrices = size.body + (0 if size.head_is_tied else size.head)
+    return size.saved_bytes * matrices + 4 * (size.parameters - matrices) + _copied_from(size, matrices)
+
+
+def _copied_from(size: ModelSize, unconverted: int) -> float:
+    """The mapped file's pages behind weights that were copied. They stay for as long as the file is open."""
+    copied = size.rearranged + (0 if size.saved_bytes == 4 else size.parameters - unconverted)
+    return size.saved_bytes * min(copied, size.parameters) if on_cpu() else 0
+
+
+def loaded_in_fp32(size: ModelSize) -> float:
+    """The peak of loading every weight as a master. Experts are converted first, and stacked afterwards."""
+    return program(size) + 4 * (size.parameters + size.rearranged) + _copied_from(size, 0)
+
+
+def widened_head(size: ModelSize) -> float:
+    """A frozen head is copied to fp32 to be packed, checked or multiplied by."""
+    return 0 if size.head_is_tied or size.saved_bytes == 4 else 4 * size.head
+
+
+def loading(size: ModelSize, settings: TrainerSettings, scheme: Scheme) -> float:
+    """The peak of loading a model to train, and of comparing it with `transformers`."""
+    if not (settings.lora_rank or settings.shard):
+        return loaded_in_fp32(size)
+    copies = packed(size, scheme) + max(widened_head(size), _merging(size))
+    return program(size) + frozen_weights(size) + copies
+
+
+def _merging(size: ModelSize) -> float:
+    """Two frozen matrices with their adapters added, and one more on its way to fp32."""
+    return 12 * size.largest_matrix
+
+
+def updating(size: ModelSize, settings: TrainerSettings) -> float:
+    """What an optimiser step, the packing that follows it, or saving takes for a moment."""
+    if settings.lora_rank:
+        return _merging(size)
+    return max(24 * size.largest_matrix if settings.optimizer == "muon" else 0, 4 * size.rearranged)
+
+
+def trained_weights(size: ModelSize, settings: TrainerSettings, scheme: Scheme, processes: int) -> float:
+    """One process's masters, gradients and moments, and the frozen base under any adapters."""
+    # Matrices are dealt out whole, so a share may be too large by one, and one more may be in transit.
+    elsewhere = max(0, size.body * (1 - 1 / processes - 1 / size.layers)) if settings.shard else 0
+    moments = (4 if settings.optimizer_state == "bf16" else 8) / processes
+    masters_elsewhere = 0 if scheme.on_masters else elsewhere
+    if settings.lora_rank:
+        base = frozen_weights(size) - size.saved_bytes * masters_elsewhere
+        return base + size.adapters_per_rank * settings.lora_rank * (4 + 4 + moments)
+    return size.parameters * (4 + 4 + moments) - 4 * (elsewhere + masters_elsewhere)
+
+
+def would_gain_by_sharding(settings: TrainerSettings) -> bool:
+    return current_group().size > 1 and not settings.shard
+
+
+def kept_row(size: ModelSize, scheme: Scheme) -> float:
+    """A token's row of the activation cache. Sixteen-bit values have a scale for every 64."""
+    return size.kept_per_token * (2.0625 if scheme.integer_backward else 4)
+
+
+def learner_activations(size: ModelSize, scheme: Scheme, rows: int, micro_batch: int) -> float:
+    """It has room for a whole micro-batch, but on the CPU only the `rows` that are written take memory."""
+    return (rows if on_cpu() else max(rows, micro_batch)) * kept_row(size, scheme)
+
+
+def responses(count: int, prompt: int, new_tokens: int) -> float:
+    """A step's samples, which stay in the host's memory."""
+    return count * (8 * prompt + _RESPONSE_TOKEN * new_tokens) if on_cpu() else 0
+
+
+def packed(size: ModelSize, scheme: Scheme) -> float:
+    if scheme.on_masters:
+        return 0
+    return (size.body * (scheme.weight_bits + 0.5) + size.head * (scheme.head_bits + 0.5)) / 8
+
+
+def sampling_pass(size: ModelSize, rows: int, sequences: int) -> float:
+    """One layer's activations, and each sequence's logits with the copies that top-p makes of them."""
+    return 10 * rows * size.kept_per_token / size.layers + 16 * sequences * size.vocabulary
+
+
+def learning_pass(size: ModelSize, scheme: Scheme, rows: int) -> float:
+    """Each layer's input, one layer's activations and their gradients, and a chunk of logits."""
+    layer, chunk = size.kept_per_token / size.layers, logit_rows(size.vocabulary, backend())
+    # The gradient passes through the head as 16-bit integers, or else through an unpacked copy.
+    head = 0 if scheme.on_masters else 2 if scheme.integer_backward else 4
+    return (
+        rows * (4 * size.layers * size.width + 20 * layer)
+        + 14 * min(rows, chunk) * size.vocabulary
+        + head * size.head
+    )
+
+
+def require(needed: float, memory_gb: float | None, advice: str) -> float:
+    """The budget in bytes, if what is `needed` fits in it."""
+    budget = (memory_gb or default_gb()) * GB
+    if needed > min(budget, free_bytes()):
+        limit = f"{free_bytes() / GB:.1f} GB is free"
+        limit += f", of which --memory-gb allows {budget / GB:.1f}" if needed > budget else ""
+        raise UserError(f"This needs about {needed / GB:.1f} GB of memory, and {limit}. {advice}")
+    return budget

@@ -1,0 +1,290 @@
+"""The base of trainers that learn from given rows. A subclass says what its loss is, in `backward`.
+
+By default rows are conversations, and the assistant's turns are trained. For other rows, a subclass
+overrides `reader` and `encode`. `sft.py` is the first such trainer.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+import numpy as np
+
+from posttrain.config import TaskSettings
+from posttrain.config.base import with_defaults
+from posttrain.core import limits
+from posttrain.core.errors import UserError
+from posttrain.core.statistics import known_mean
+from posttrain.core.text import counted
+from posttrain.data import Conversations, Dataset, Example, Problems, Reading, Tokenized
+from posttrain.data.dataset import Reader, epoch_order
+from posttrain.distributed import current_group
+from posttrain.evaluation.problems import Task
+from posttrain.evaluation.samples import draw_samples
+from posttrain.evaluation.scores import Benchmark
+from posttrain.runs import Checkpoint
+from posttrain.tables import Split
+from posttrain.train.dry_run import SFTDryRunResult, try_offline
+from posttrain.train.settings import OfflineSettings
+from posttrain.train.summary import SFTResult
+from posttrain.train.trainer import Metrics, Trainer, warn_of_overlap
+
+if TYPE_CHECKING:
+    from posttrain.model import ModelSource
+    from posttrain.train.logger import RunLogger
+
+logger = logging.getLogger(__name__)
+
+_WARMUP_SHARE = 0.05
+_BENCHMARK_SETTINGS = {"model", "match", "max_new_tokens", "system", "template_kwargs", "template_date"}
+
+S = TypeVar("S", bound=OfflineSettings)
+
+
+@dataclass
+class Counters:
+    step: int = 0
+    examples_seen: int = 0
+    tokens_seen: int = 0
+    image_tokens_seen: int = 0
+
+
+class OfflineTrainer(Trainer[S]):
+    default_lr: ClassVar[float] = 5e-5
+    default_lora_lr: ClassVar[float] = 5e-4
+    may_change = (*Trainer.may_change, "epochs", "benchmark", "eval_points", "gradient_checkpointing")
+
+    @abstractmethod
+    def backward(self, examples: Sequence[Example], tokens: int) -> float:
+        """Adds the gradient of the loss on `examples`, through `self.policy.backward`, and returns the loss.
+
+        They are this process's share of the batch, and `tokens` counts the trained tokens of all of it.
+        """
+
+    def reader(self, source: str, split: Split) -> Reader[Any]:
+        return Conversations(source, split, Reading.of(vars(self.settings)))
+
+    def encode(self, row: Any) -> tuple[list[Example], list[str]]:
+        """Returns a row's examples, and notes on whatever they leave out. Raises UnusableRow."""
+        examples, notes = self.template.transcripts(row, self.settings.max_tokens)
+        if any(each.cut_tokens for each in examples):
+            notes.append("the text is over --max-tokens or the model's context, and loses its end")
+        return examples, notes
+
+    def step(self) -> tuple[Metrics, tuple[()]]:
+        step, start = self.steps_done + 1, perf_counter()
+        batch, lr = self.batch(step), self.settings.learning_rate(step, self.steps)
+        trained = sum(each.trained_tokens for each in batch)
+        loss = self.backward(_own_share(batch), trained)
+        norm = self.optimizer.step(lr)
+        self.policy.requantize()
+
+        counters, tokens = self._counters, sum(map(len, batch))
+        self.steps_done = counters.step = step
+        counters.examples_seen += len(self.row_numbers(step))
+        counters.tokens_seen += tokens
+        if self.source.is_multimodal:  # An image's tokens have negative ids.
+            counters.image_tokens_seen += sum(
+                t < 0 for each in batch for t in (*each.prompt_ids, *each.token_ids)
+            )
+        return {
+            "step": step,
+            "loss": sum(current_group().gather(loss)),
+            "grad_norm": norm,
+            "skipped_updates": 0 if math.isfinite(norm) else 1,
+            "lr": lr,
+            "tokens": tokens,
+            "trained_tokens": trained,
+            "seconds": perf_counter() - start,
+        } | self.totals(), ()
+
+    def row_numbers(self, step: int) -> Sequence[int]:
+        """Steps count from 1. An epoch's last batch may be short."""
+        settings, size = self.settings, self.settings.batch_size
+        epoch, number = divmod(step - 1, math.ceil(len(self.train) / size))
+        order = epoch_order(len(self.train), settings.seed, epoch, settings.shuffle)
+        return order[number * size : (number + 1) * size]
+
+    def batch(self, step: int) -> list[Example]:
+        """If every row of the batch proves unusable, one that was checked at the start stands in."""
+        batch = [each for number in self.row_numbers(step) for each in self.train[number] or ()]
+        return batch or self.train.checked[step % len(self.train.checked)]
+
+    def totals(self) -> Metrics:
+        counters = self._counters
+        return {
+            "params": self.policy.network.size,
+            "epoch": counters.examples_seen / len(self.train),
+            "examples_seen": counters.examples_seen,
+            "tokens_seen": counters.tokens_seen,
+            "text_tokens_seen": counters.tokens_seen - counters.image_tokens_seen,
+            "image_tokens_seen": counters.image_tokens_seen,
+            "flops": 6.0 * self.size.active_parameters * counters.tokens_seen,
+        }
+
+    # Evaluating.
+
+    def evaluate(self) -> Metrics:
+        """Returns the cross-entropy of the held-out rows, and greedy scores on the benchmarks."""
+        metrics: Metrics = {}
+        if self.held_out:
+            examples = _checked(self.held_out)
+            total = sum(current_group().gather(self.policy.total_logprob(_own_share(examples))))
+            metrics["eval_loss"] = -total / sum(each.trained_tokens for each in examples)
+        scores = []
+        for name, task in self.benchmarks.items():
+            answers = draw_samples(
+                self.policy, task.problems, task.sampling(1, stop_ids=self.template.end_ids)
+            )
+            scores.append(Benchmark.measured(name, task.problems, [float(bool(a.correct)) for a in answers]))
+        if scores:
+            metrics["eval_accuracy"] = known_mean(each.accuracy for each in scores)
+            metrics["eval_benchmarks"] = [asdict(each) for each in scores]
+        return metrics
+
+    def evaluated_steps(self) -> set[int]:
+        steps = super().evaluated_steps()
+        if count := self.settings.eval_points:
+            sizes = (sum(map(len, self.batch(step))) for step in range(1, self.steps + 1))
+            seen = np.log(list(itertools.accumulate(sizes)))
+            steps |= {1 + int(np.abs(seen - mark).argmin()) for mark in np.linspace(seen[0], seen[-1], count)}
+        return steps if self.settings.eval_before else steps - {0}
+
+    # Setting up.
+
+    def read(self) -> None:
+        settings, reading = self.settings, Reading.of(vars(self.settings))
+        train = self.reader(settings.data, "train")
+        held_out = self.reader(settings.eval_data, "test") if settings.eval_data else None
+        self._data = Dataset(
+            train, limit=settings.limit, limit_counts_rejected=True, check_rows=settings.check_rows
+        )
+        self._eval_data = held_out and Dataset(
+            held_out, limit=settings.eval_limit, limit_counts_rejected=True
+        )
+        self._benchmark_data = {
+            source: Dataset(Problems(source, "test", reading), limit=settings.eval_limit)
+            for source in settings.benchmark
+        }
+
+    def open_model(self) -> ModelSource:
+        from posttrain.model import ModelSource
+
+        return ModelSource.of(self.settings)
+
+    def prepare(self) -> None:
+        from posttrain.model import ModelSize, Template
+        from posttrain.train import memory
+
+        self.use_defaults(
+            {
+                "lr": self.default_lora_lr if self.settings.lora_rank else self.default_lr,
+                "epochs": None if self.settings.steps else 1.0,
+                "warmup_steps": self.stored.get("warmup_steps"),
+            }
+        )
+        self.use_shared_defaults()
+        self.source, settings = self.open_model(), self.settings
+        tokenizer = self.source.tokenizer
+        self.template = Template.of(tokenizer, vars(settings), spaced=self._data.reader.layout.formatted)
+        if self.template.jinja:  # It is saved with the model, which is then prompted as it was trained.
+            tokenizer.hf.chat_template = self.template.jinja
+
+        self.train, self.held_out = Tokenized(self._data, self.encode), None
+        self.rows = {"--data": self.train}
+        if self._eval_data:
+            self.held_out = self.rows["--eval-data"] = Tokenized(self._eval_data, self.encode)
+            warn_of_overlap(_token_ids(self.train), _token_ids(self.held_out), "rows")
+        self.benchmarks = {}
+        posing = TaskSettings(
+            **settings.model_dump(include=_BENCHMARK_SETTINGS & settings.model_fields_set), temperature=0
+        )
+        for number, (name, problems) in enumerate(self._benchmark_data.items(), 1):
+            self.benchmarks[name] = Task.of(
+                problems, tokenizer, with_defaults(posing, problems.reader.layout.defaults)
+            )
+            self.rows[f"--benchmark {number}"] = self.benchmarks[name].rows
+
+        steps_per_epoch = math.ceil(len(self.train) / settings.batch_size)
+        self.steps = settings.steps or max(1, round((settings.epochs or 1) * steps_per_epoch))
+        self.size = ModelSize.of(self.source.skeleton())
+        self.plan = memory.plan_offline(self.size, settings, max(map(len, _checked(self.train))))
+        self._require_within_limits()
+        self.record_choices()
+        warmup, checkpointing = round(_WARMUP_SHARE * self.steps), self.plan.gradient_checkpointing
+        self.use_defaults({"warmup_steps": warmup, "gradient_checkpointing": checkpointing})
+
+    def _require_within_limits(self) -> None:
+        """With --epochs, the steps are known only once the rows have been counted."""
+        settings, most = self.settings, {"a run": limits.MAX_STEPS}
+        if settings.eval_points:
+            most["a run with --eval-points"] = limits.MAX_STEPS_WITH_EVAL_POINTS
+        if settings.eval_every:
+            most["a run with this --eval-every"] = settings.eval_every * limits.MAX_EVALUATIONS
+        for kind, limit in most.items():
+            if self.steps > limit:
+                raise UserError(
+                    f"This is {self.steps:,} steps, and {kind} has at most {limit:,}. "
+                    f"Lower {'--steps' if settings.steps else '--epochs'}."
+                )
+
+    def load(self) -> None:
+        super().load()
+        self.policy.stop_also_at(self.template.end_ids)
+        self._counters = Counters()
+
+    def state(self) -> dict[str, Any]:
+        return {"counters": asdict(self._counters)}
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self._counters = Counters(**checkpoint.state["counters"])
+
+    # What the user is told.
+
+    def announce(self) -> None:
+        trained = sum(each.numel() for each in self.policy.parameters())
+        logger.info(
+            f"Training {trained / 1e6:,.1f}M of {self.policy.network.size / 1e6:,.1f}M parameters on "
+            f"{counted(len(self.train), 'row')}, in "
+            f"{'plain text' if self.template.is_plain else 'the chat template'}, "
+            f"{'with gradient checkpointing, ' if self.plan.gradient_checkpointing else ''}"
+            f"in at most about {self.plan}."
+        )
+
+    def status(self, metrics: Metrics) -> str:
+        return f"loss {metrics['loss']:.3f}  {metrics['tokens'] / metrics['seconds']:,.0f} tokens/s"
+
+    def warnings(self, history: Sequence[Metrics]) -> dict[str, str]:
+        if not history[-1]["skipped_updates"]:
+            return {}
+        step = history[-1]["step"]
+        return {
+            "skipped": f"The gradient of step {step} was not finite, so it was skipped. Try a lower --lr."
+        }
+
+    def summary(self, run: RunLogger) -> SFTResult:
+        return SFTResult.of(run, len(self.train), len(self.train.rejected))
+
+    def dry_run(self) -> SFTDryRunResult:
+        return try_offline(self)
+
+
+def _own_share(examples: Sequence[Example]) -> list[Example]:
+    group = current_group()
+    return group.share(examples, group.partition([len(each) for each in examples]))
+
+
+def _checked(rows: Tokenized[list[Example]]) -> list[Example]:
+    """Returns the examples of the rows that were checked at the start, which in held-out data is all."""
+    return [each for row in rows.checked for each in row]
+
+
+def _token_ids(rows: Tokenized[list[Example]]) -> list[list[int]]:
+    return [[*each.prompt_ids, *each.token_ids] for each in _checked(rows)]

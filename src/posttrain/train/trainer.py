@@ -1,0 +1,231 @@
+"""What every trainer shares: set-up, the policy and its optimiser, the run folder, and resuming.
+
+A run goes through four stages, each slower than the last, so that a fault is reported as early as it can be:
+`read` takes in the user's files, `prepare` tokenizes them and plans the memory, `load` reads the weights, and
+then the loop calls `step`. Importing torch takes seconds, so a trainer's module leaves that to `prepare`.
+
+To write a trainer that learns from given rows, subclass `OfflineTrainer`, as `sft.py` does.
+"""
+
+from __future__ import annotations
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+from posttrain.config.base import with_defaults
+from posttrain.data import Dataset, Tokenized
+from posttrain.distributed import current_group
+from posttrain.runs import Checkpoint, trained_settings
+from posttrain.runs.prompting import as_trained, stored_settings
+from posttrain.train.settings import TrainerSettings
+
+if TYPE_CHECKING:
+    from posttrain.model import ModelSize, ModelSource, Template
+    from posttrain.policy import Policy
+    from posttrain.train.logger import Logged, RunLogger
+    from posttrain.train.memory import MemoryPlan
+    from posttrain.train.optimizer import DistributedOptimizer
+
+logger = logging.getLogger(__name__)
+
+Metrics = dict[str, Any]
+S = TypeVar("S", bound=TrainerSettings)
+
+
+class Trainer(ABC, Generic[S]):
+    command: ClassVar[str]
+    needs_exact_policy: ClassVar[bool] = False
+    """Whether it learns from its own samples, so that sampler and learner must give the same bits."""
+    may_change: ClassVar[tuple[str, ...]] = (
+        *("steps", "eval_every", "checkpoint_every", "check_rows", "log_to", "template_date"),
+        *("device", "trust_remote_code", "memory_gb", "micro_batch_tokens", "shard"),
+        *(
+            "model",
+            "vision_tower",
+            "data",
+            "eval_data",
+            "image_folder",
+            "encoding",
+            "reward",
+            "reward_timeout",
+        ),
+    )
+    """The settings that a resumed run may change. Those in the second row change only the order of sums.
+    Those in the third say where something is or how to get at it, and what they lead to is fingerprinted."""
+
+    # `prepare` sets these.
+    source: ModelSource
+    size: ModelSize
+    template: Template
+    plan: MemoryPlan
+    steps: int
+    rows: dict[str, Tokenized[Any]]
+    """Every data set of the run, by the flag that names it."""
+    # `load` sets these.
+    policy: Policy
+    optimizer: DistributedOptimizer
+
+    def __init__(self, settings: S) -> None:
+        self.stored = stored_settings(None if settings.dry_run else settings.out)
+        """The settings of the run that is being resumed, if there is one."""
+        self.settings = as_trained(settings, settings.model, settings.data, "train", self.stored)
+        self.steps_done = 0
+        self.cleanup = ExitStack()
+        """Whatever is put here is closed when the run ends."""
+        self.read()
+
+    def run(self) -> Any:
+        """Starts or resumes the run, and returns its summary."""
+        from posttrain import kernels
+        from posttrain.kernels.memory import explaining_shortage
+        from posttrain.train.loop import train
+
+        with self.cleanup, kernels.on(self.settings.device), explaining_shortage():
+            self.prepare()
+            if self.settings.dry_run:
+                return self.dry_run()
+            with self.open_run(self.fingerprints()) as run:
+                train(self, run)
+                return self.summary(run)
+
+    # Setting up.
+
+    @abstractmethod
+    def read(self) -> None:
+        """Reads the user's files, without importing torch."""
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Settles all that needs no weights: every default, the tokenized rows and the memory plan."""
+
+    def load(self) -> None:
+        """Loads the policy, and builds its optimiser."""
+        from posttrain.model import Lora
+        from posttrain.policy import Policy
+        from posttrain.train.optimizer import DistributedOptimizer
+        from posttrain.train.sharding import Shards
+
+        settings, shards, lora = self.settings, Shards(), None
+        if settings.lora_rank and settings.lora_alpha:
+            lora = Lora(settings.lora_rank, settings.lora_alpha, settings.seed)
+        divide = shards.divide if settings.shard else None
+        self.policy = Policy(self.source, settings.quant, lora, exact=self.needs_exact_policy, divide=divide)
+        self.plan.apply_to(self.policy)
+        self.policy.after_backward = shards.end_pass
+        self.optimizer = DistributedOptimizer(self.policy, shards, settings, self.learning_rate_factors())
+
+    def learning_rate_factors(self) -> Mapping[str, float]:
+        """Returns a multiple of --lr for each parameter that has a learning rate of its own."""
+        return {}
+
+    def use_defaults(self, defaults: Mapping[str, object]) -> None:
+        """Fills in the settings that the user left alone."""
+        self.settings = with_defaults(self.settings, defaults)
+
+    def use_shared_defaults(self) -> None:
+        from posttrain.train import memory
+
+        settings = self.settings
+        # The budget decides the order in which gradients are added, so a resumed run keeps its own.
+        budget = self.stored.get("memory_gb") or min(current_group().gather(memory.default_gb()))
+        self.use_defaults(
+            {
+                "lora_alpha": 2.0 * settings.lora_rank if settings.lora_rank else None,
+                "split_images": trained_settings(settings.model).get("split_images", False),
+                "memory_gb": budget,
+            }
+        )
+
+    def record_choices(self) -> None:
+        """Puts what `prepare` chose into the settings, so that a resumed run chooses the same."""
+        day = self.template.today.isoformat() if self.template.shows_date else None
+        self.use_defaults({"micro_batch_tokens": self.plan.micro_batch_tokens, "template_date": day})
+
+    # What the loop calls.
+
+    @abstractmethod
+    def step(self) -> tuple[Metrics, Sequence[Logged]]:
+        """Takes one step, and returns a line of metrics.jsonl and the lines of samples.jsonl."""
+
+    @abstractmethod
+    def totals(self) -> Metrics:
+        """Returns the counts over the run so far, which scaling laws are fitted to."""
+
+    @abstractmethod
+    def evaluate(self) -> Metrics: ...
+
+    def evaluated_steps(self) -> set[int]:
+        """Returns the steps after which to evaluate. Step 0 is the start."""
+        if len(self.rows) == 1:
+            return set()
+        return {*range(0, self.steps, self.settings.eval_every or self.steps), self.steps}
+
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """Returns all that resuming needs besides the optimiser's tensors, in a form that JSON can hold."""
+
+    @abstractmethod
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Is the inverse of `state`."""
+
+    # What the user is told.
+
+    @abstractmethod
+    def announce(self) -> None:
+        """Logs what is about to be trained."""
+
+    @abstractmethod
+    def status(self, metrics: Metrics) -> str:
+        """Returns the words beside the progress bar."""
+
+    def warnings(self, history: Sequence[Metrics]) -> Mapping[str, str]:
+        """Returns warnings by kind, from the steps so far. Each kind is given once."""
+        return {}
+
+    def fault(self, history: Sequence[Metrics]) -> str | None:
+        """Returns why the run cannot go on, from the steps since it was started or resumed."""
+        return None
+
+    @abstractmethod
+    def summary(self, run: RunLogger) -> object: ...
+
+    @abstractmethod
+    def dry_run(self) -> object: ...
+
+    # Telling this run from another.
+
+    @property
+    def datasets(self) -> dict[str, Dataset[Any]]:
+        return {flag: rows.dataset for flag, rows in self.rows.items()}
+
+    def fingerprints(self) -> dict[str, str]:
+        """Returns a digest of each input that decides the result."""
+        return {flag: each.digest for flag, each in self.datasets.items()} | self.model_fingerprints()
+
+    def model_fingerprints(self) -> dict[str, str]:
+        return self.source.fingerprints()
+
+    def first_release_fingerprints(self, stored: Mapping[str, str]) -> dict[str, str]:
+        """Returns the fingerprints as version 0.1.0 took them."""
+        from posttrain.train.upgrade import first_release_digests
+
+        return first_release_digests(stored, self.datasets, self.template, self.settings.model_dump())
+
+    def open_run(self, fingerprints: Mapping[str, str]) -> AbstractContextManager[RunLogger]:
+        from posttrain.train.logger import RunLogger
+
+        released = self.first_release_fingerprints
+        return RunLogger.open(self.command, self.settings, fingerprints, self.may_change, released)
+
+
+def warn_of_overlap(train: Iterable[Sequence[int]], held_out: Iterable[Sequence[int]], what: str) -> None:
+    """Warns if rows that are meant to be held out are trained on. Rows are given as their token ids."""
+    trained = {hash(tuple(ids)) for ids in train}
+    seen = [hash(tuple(ids)) in trained for ids in held_out]
+    if any(seen):
+        logger.warning(
+            f"{sum(seen)} of {len(seen)} {what} in --eval-data are also in --data, so they are not held out."
+        )
