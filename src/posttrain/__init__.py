@@ -1,6 +1,7 @@
 """Post-train Hugging Face models on your own machine. Every command is also a function here."""
 
 import importlib
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from posttrain.core.errors import UserError
@@ -49,17 +50,16 @@ if TYPE_CHECKING:
 else:
     # Imported on first use, so that `import posttrain` and `--help` do not wait for torch.
     _MODULES = {
-        "Policy": "posttrain.policy",
-        "Rollout": "posttrain.data",
-        "rl": "posttrain.train.rl",
-        "sft": "posttrain.train.sft",
-        **dict.fromkeys(("fit", "forecast", "plan"), "posttrain.commands.scaling"),
+        "Policy": "policy",
+        "Rollout": "data",
+        **dict.fromkeys(("fit", "forecast", "plan"), "commands.scaling"),
     }
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_MODULES.get(name, f"posttrain.commands.{name}")), name)
+        package = "commands" if find_spec(f"posttrain.commands.{name}") else "train"
+        return getattr(importlib.import_module("posttrain." + _MODULES.get(name, f"{package}.{name}")), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

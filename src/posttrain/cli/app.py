@@ -27,8 +27,6 @@ from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.interrupts import STDOUT, die_with_parent, hang_ups, stdout_sent_to_stderr
 from posttrain.distributed import current_group, in_process_group, was_launched
 
-_SHARED_COMMANDS = ("rl", "sft", "score", "eval")
-
 
 @contextmanager
 def sigterm_as_interrupt() -> Iterator[None]:
@@ -86,7 +84,7 @@ def _silence(descriptor: int) -> None:
 
 
 @contextmanager
-def among_peers(command: str, console: Console) -> Iterator[None]:
+def among_peers(command: Command, console: Console) -> Iterator[None]:
     """Under a launcher, join the other processes first, so that even a typo is reported once."""
     if not was_launched():
         yield
@@ -98,8 +96,8 @@ def among_peers(command: str, console: Console) -> Iterator[None]:
             console.quiet = True
             logging.getLogger("posttrain").addHandler(handler := _ToLeader(logging.WARNING))
             stack.callback(logging.getLogger("posttrain").removeHandler, handler)
-        if command not in _SHARED_COMMANDS:
-            raise UserError(f"`{command}` runs in one process. Start it without a launcher.")
+        if not command.is_distributed:
+            raise UserError(f"`{command.name}` runs in one process. Start it without a launcher.")
         yield
 
 
@@ -220,7 +218,7 @@ def _callback(command: Command, console: Console) -> Callable[..., int]:
         try:
             with (
                 sigterm_as_interrupt(),
-                among_peers(command.name, console),
+                among_peers(command, console),
                 explaining_storage_errors("continue"),
             ):
                 settings = settings_class(**typed)  # first, so that a typo need not wait for torch to load

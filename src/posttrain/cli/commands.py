@@ -35,6 +35,11 @@ class Command:
     positional: str | None = None
     """The setting that is typed without a flag."""
 
+    @property
+    def is_distributed(self) -> bool:
+        """Whether several processes can share its work, as they can for every trainer."""
+        return self.function.startswith("posttrain.train.") or self.name in ("score", "eval")
+
 
 COMMANDS = (
     Command(
