@@ -16,6 +16,7 @@ from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, Union, cast, get_
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
 
+from posttrain.core import objects
 from posttrain.core.errors import CONFIG, MANIFEST, UserError
 from posttrain.core.files import WESTERN, detect_encoding, expanded
 
@@ -80,7 +81,8 @@ def command(
             if args and (not positional or positional in kwargs):
                 raise TypeError(f"{run.__name__}() takes its settings as keyword arguments")
             unnamed = {positional: args[0] if len(args) == 1 else args} if args and positional else {}
-            return run(cast(Callable[..., S], settings_class)(**unnamed, **kwargs))
+            with objects.holding({**unnamed, **kwargs}) as given:
+                return run(cast(Callable[..., S], settings_class)(**given))
 
         parameters = [
             inspect.Parameter(
