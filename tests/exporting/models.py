@@ -2,7 +2,49 @@
 
 import torch
 
+from tests import tiny
+
 WHOLE_GROUPS = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
+DENSE_GRANITE_4 = {
+    **tiny.FAMILIES["granite"],
+    "layer_types": ["attention"] * 2,
+    "position_embedding_type": "rope",
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 128,
+    "mamba_n_heads": 8,
+}
+_PARAMETERS = {
+    "city": {"type": "string", "description": 'Such as "Zürich" or <none> & so on.'},
+    "days": {"type": "array", "items": {"type": "integer"}, "description": "From today."},
+    "unit": {"type": "string", "enum": ["C", "F"], "description": "Of temperature."},
+}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": name,
+            "description": f"Gives the {name} in a city.",
+            "parameters": {"type": "object", "properties": _PARAMETERS, "required": ["city", "unit"]},
+        },
+    }
+    for name in ("weather", "temperature")
+]
+_CALLS = [
+    {
+        "type": "function",
+        "function": {"name": name, "arguments": {"city": "Oslo", "days": [0, 1], "unit": "C"}},
+    }
+    for name in ("weather", "temperature")
+]
+TOOL_CHAT = [
+    {"role": "user", "content": "What is the weather in Oslo?"},
+    {"role": "assistant", "content": "", "tool_calls": _CALLS},
+    {"role": "tool", "content": "Rain"},
+    {"role": "tool", "content": "4"},
+    {"role": "assistant", "content": "Once more.", "tool_calls": _CALLS[:1]},
+    {"role": "tool", "content": "Snow"},
+]
 
 
 def packed_values(policy):

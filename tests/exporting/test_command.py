@@ -15,7 +15,7 @@ from posttrain import UserError
 from posttrain.cli import main
 from posttrain.exporting.destination import Destination
 from tests import tiny
-from tests.exporting.models import WHOLE_GROUPS
+from tests.exporting.models import DENSE_GRANITE_4, WHOLE_GROUPS
 
 _YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 128}
 
@@ -45,7 +45,7 @@ def test_the_command(run, tmp_path, capfd):
     assert main(["export", str(run), "--format", "gguf", "--out", str(out), "--json"]) == 0
     result = json.loads(capfd.readouterr().out)
     assert (result["weights"], result["notes"], result["bytes"]) == ("Q4_0", [], out.stat().st_size)
-    assert names_in(out.parent) == ["policy.gguf", "policy.gguf.md"]
+    assert names_in(out.parent) == ["policy.gguf", "policy.gguf.Modelfile", "policy.gguf.md"]
     card = (out.parent / "policy.gguf.md").read_text()
     settings = tomllib.loads(card.partition("```toml")[2].partition("```")[0])
     assert (settings["quant"], settings["group_size"]) == ("w4a8", 2)
@@ -113,6 +113,8 @@ def test_a_scheme_that_the_format_cannot_hold(run, settings, message, tmp_path):
         ("gguf", "llama", {"rope_parameters": _YARN}, "yarn"),
         ("gguf", "qwen2", {"head_dim": 32}, "add up to its hidden size"),
         ("gguf", "qwen3", {"attention_bias": True}, "no attention biases"),
+        ("gguf", "granitemoehybrid", DENSE_GRANITE_4 | {"layer_types": ["mamba", "attention"]}, "Mamba"),
+        ("gguf", "granitemoehybrid", DENSE_GRANITE_4 | {"num_local_experts": 2}, "mixture of experts"),
     ],
 )
 def test_a_model_that_the_format_cannot_hold(format, family, changes, cause, tmp_path):

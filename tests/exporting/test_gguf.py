@@ -10,7 +10,7 @@ import posttrain
 from posttrain import Policy, UserError
 from tests import tiny
 from tests.exporting import vocabularies
-from tests.exporting.models import WHOLE_GROUPS, packed_values
+from tests.exporting.models import DENSE_GRANITE_4, WHOLE_GROUPS, packed_values
 
 
 @pytest.fixture
@@ -45,6 +45,16 @@ def test_blocks_hold_the_policys_weights(exportable, exported, family, quant, ki
         assert torch.equal(values_of(tensors[names.get_name(name, (".weight", ".bias"))]), values), name
     kinds = [tensors[f"{name}.weight"].tensor_type.name for name in ("token_embd", "blk.0.ffn_up", "output")]
     assert (fields["general.architecture"], kinds) == (family, ["F32", kind, "Q8_0"])
+
+
+def test_granite_has_its_multipliers_and_a_gate_of_its_own(exported, tmp_path):
+    folder = tiny.save(tmp_path / "model", "granitemoehybrid", **WHOLE_GROUPS | DENSE_GRANITE_4)
+    fields, tensors, _ = exported(folder)
+    scales = ("logit_scale", "embedding_scale", "residual_scale", "attention.scale", "feed_forward_length")
+    assert [fields[f"granite.{name}"] for name in scales] == pytest.approx([3, 2, 0.5, 0.1, 128])
+    [stacked] = packed_values(Policy.load(folder, "w8a8"))["model.layers.1.shared_mlp.input_linear.weight"]
+    halves = [values_of(tensors[f"blk.1.ffn_{name}.weight"]) for name in ("gate", "up")]
+    assert torch.equal(torch.cat(halves), stacked)
 
 
 def test_a_rounded_embedding_is_also_the_tied_head(exportable, exported):

@@ -9,9 +9,10 @@ import posttrain
 from benchmarks.export import llama_server
 from benchmarks.export.__main__ import main
 from posttrain import Policy
+from posttrain.model import Template
 from tests import tiny
 from tests.exporting import vocabularies
-from tests.exporting.models import WHOLE_GROUPS
+from tests.exporting.models import DENSE_GRANITE_4, WHOLE_GROUPS
 
 pytestmark = [
     pytest.mark.slow,
@@ -38,6 +39,8 @@ _FULL_ATTENTION = {"use_sliding_window": False, "layer_types": None}
         ("mistral", "tekken", "w4a8", {"sliding_window": None, "head_dim": 32}),
         ("qwen2", "qwen2", "w4a8", _FULL_ATTENTION),
         ("qwen3", "dbrx", "w8a8", {"head_dim": 32, "tie_word_embeddings": True}),
+        ("granite", "smollm", "w8a8", {"attention_bias": True}),
+        ("granitemoehybrid", "dbrx", "w4a8", DENSE_GRANITE_4),
     ],
 )
 def test_it_reads_the_same_ids_and_predicts_the_same(family, vocabulary, quant, changes, tmp_path):
@@ -45,12 +48,12 @@ def test_it_reads_the_same_ids_and_predicts_the_same(family, vocabulary, quant, 
     posttrain.export(folder, format="gguf", quant=quant, out=tmp_path / "m.gguf")
     posttrain.export(folder, format="hf", quant=quant, out=tmp_path / "hf")
     tokens, text = Policy.load(folder, quant).tokenizer, vocabularies.TEXT
-    ids, chat = tokens.encode(text), [{"role": "user", "content": "<think>Hi"}]
+    ids, chat = tokens.hf.encode(text), [{"role": "user", "content": "<think>Hi"}]
     with llama_server.serving(tmp_path / "m.gguf", context=200) as ask:
         assert ask("tokenize", content=text, add_special=True)["tokens"] == ids
         if tokens.has_chat_template:
             prompt = ask("apply-template", messages=chat)["prompt"]
-            assert ask("tokenize", content=prompt)["tokens"] == tokens.encode(chat)
+            assert ask("tokenize", content=prompt)["tokens"] == Template(tokens).prompt(chat).ids
         letter = [[tokens.hf.convert_tokens_to_ids("a"), 100]]  # half a character would be held back
         reply = ask("completion", prompt=ids, n_predict=1, n_probs=vocabularies.SIZE, logit_bias=letter)
     theirs = {each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]}

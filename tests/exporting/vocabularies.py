@@ -20,15 +20,15 @@ _BYTES = pre_tokenizers.ByteLevel(False, use_regex=False)
 _WORDS = pre_tokenizers.ByteLevel(False)
 
 
-def _split(pattern):
-    return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), _BYTES])
+def _split(pattern, behavior="isolated", invert=False):
+    return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), behavior, invert), _BYTES])
 
 
 SPLITTERS = {
     "gpt-2": _WORDS,
     "smollm": pre_tokenizers.Sequence([pre_tokenizers.Digits(True), _WORDS]),
     "qwen2": _split(QWEN),
-    "dbrx": _split(TikTokenConverter("").pattern),
+    "dbrx": _split(TikTokenConverter("").pattern, "removed", invert=True),  # as Granite 4 spells it
     "llama-bpe": _split(TikTokenConverter("").pattern),
     "tekken": _split(_TEKKEN),
 }

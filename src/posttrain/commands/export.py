@@ -62,10 +62,17 @@ def export(settings: ExportSettings) -> ExportResult:
 
     source = ModelSource(settings.folder, trust_remote_code=settings.trust_remote_code, flag="the model")
     quant = _choose_scheme(settings, trained)
-    writer = format.writer(source, SCHEMES[quant], settings)
+    writer = format.writer(source, SCHEMES[quant], out.path, settings)
     notes = [*(history.notes() if history else []), *format.notes(quant, trained), *writer.notes]
     result = ExportResult(
-        settings.folder, str(out.path), str(out.card), format.name, quant, writer.weights, notes
+        settings.folder,
+        str(out.path),
+        str(out.card),
+        format.name,
+        quant,
+        writer.weights,
+        notes,
+        modelfile=writer.modelfile,
     )
     with out.writing() as unfinished:
         with progress.task(f"Loading {settings.folder}"):

@@ -75,6 +75,8 @@ class ExportResult:
     notes: list[str]
     """Each says where the export may behave otherwise than the policy that was trained."""
     bytes: int = 0
+    modelfile: str | None = None
+    """This file is for `ollama create`."""
 
     def contents(self) -> str:
         if self.quant == "none":
@@ -88,6 +90,7 @@ class ExportResult:
             [
                 f"Wrote {self.out} ({self.bytes / 1e6:,.1f} MB). It holds {self.contents()}.",
                 f"Its model card is {self.card}",
+                *([f"Its Modelfile for Ollama is {self.modelfile}"] if self.modelfile else []),
                 *(f"Note: {note}" for note in self.notes),
             ]
         )
@@ -114,10 +117,17 @@ def model_card(result: ExportResult, history: History | None, *, is_multimodal: 
         f"# {name}",
         f"This is {origin}. It holds {result.contents()}.",
         format.usage.format(auto_class=auto_class, name=name, quoted=shlex.quote(name)),
+        _ollama_usage(result.modelfile),
         "\n".join(f"- {note}" for note in result.notes),
         *([*_results(history), *_settings(history)] if history else []),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _ollama_usage(modelfile: str | None) -> str:
+    if not modelfile:
+        return ""
+    return f"```sh\nollama create my-model --file {shlex.quote(Path(modelfile).name)}\n```"
 
 
 def _results(history: History) -> list[str]:

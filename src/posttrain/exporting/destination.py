@@ -1,5 +1,7 @@
 """Puts an export in its place, whole or not at all, and never over something else."""
 
+import hashlib
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -9,6 +11,27 @@ from filelock import FileLock, Timeout
 
 from posttrain.core import durable
 from posttrain.core.errors import UserError, explaining_storage_errors
+
+_MAX_SIGNED_BYTES = 1 << 24
+
+
+def signed(text: str) -> bytes:
+    """Puts a comment first, by which a later export can tell that nobody has edited the file."""
+    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+    return f"# Written by `posttrain export`, which replaces it only if unedited: {digest}\n{text}".encode()
+
+
+def is_replaceable(path: Path) -> bool:
+    """It is if nothing is there, or a file that is still as `signed` made it."""
+    if not os.path.lexists(path):
+        return True
+    try:
+        if path.is_symlink() or not path.is_file() or path.stat().st_size > _MAX_SIGNED_BYTES:
+            return False
+        contents = path.read_bytes()
+        return contents == signed(contents.partition(b"\n")[2].decode())
+    except (OSError, UnicodeDecodeError):
+        return False
 
 
 @dataclass(frozen=True)
@@ -40,8 +63,12 @@ class Destination:
                 unfinished = Destination(draft / self.path.name, is_file=True)
                 yield unfinished
                 self.require_free()  # writing can take minutes
-                durable.publish(unfinished.path, self.path)
-                durable.publish(unfinished.card, self.card)
+                others = sorted({*draft.iterdir()} - {unfinished.path, unfinished.card})
+                for path in (self.path.with_name(each.name) for each in others):
+                    if not is_replaceable(path):
+                        raise UserError(f"{path} already exists. Move it, or use another --out.")
+                for path in (unfinished.path, unfinished.card, *others):
+                    durable.publish(path, self.path.with_name(path.name))
             else:
                 yield Destination(stack.enter_context(durable.replacing_folder(self.path)), is_file=False)
                 self.require_free()

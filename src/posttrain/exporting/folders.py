@@ -16,7 +16,7 @@ from posttrain.quant import Scheme
 _COMPRESSED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
-def prepare_hf(source: ModelSource, scheme: Scheme, weights: str | None) -> Writer:
+def prepare_hf(source: ModelSource, scheme: Scheme, out: Path, weights: str | None) -> Writer:
     """The `weights` that were asked for have already chosen the scheme."""
     tokenizer, is_low_bit = source.tokenizer, scheme.weight_bits != 32
 
@@ -40,7 +40,7 @@ def _round_head(model: Any, scheme: Scheme) -> None:
     head_of(model, scheme).round_in_place()
 
 
-def prepare_compressed(source: ModelSource, scheme: Scheme) -> Writer:
+def prepare_compressed(source: ModelSource, scheme: Scheme, out: Path) -> Writer:
     skeleton = source.skeleton()
     require_family(skeleton.config, _COMPRESSED_FAMILIES)
     require_whole_groups(skeleton, scheme)

@@ -25,6 +25,7 @@ class Writer(NamedTuple):
     notes: list[str]
     write: Callable[[Any, Path], None]
     """It is called with the fp32 model, which it may change, and the path to write."""
+    modelfile: str | None = None
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Format:
     """This is the program that runs the export, as `--help` names it."""
     prepare: str
     """This `module:function` is imported only when it is needed, as it needs torch. It is given the model's
-    source, the scheme and the values of `flags`, and returns a `Writer` or raises `Unsupported`."""
+    source, the scheme, `--out` and the values of `flags`. It returns a `Writer`, or raises `Unsupported`."""
     schemes: tuple[str, ...]
     usage: str
     """The model card shows this Markdown, which says how to run the export."""
@@ -43,11 +44,11 @@ class Format:
     is_file: bool = False
     rounds_activations: bool = False
 
-    def writer(self, source: "ModelSource", scheme: "Scheme", settings: object) -> Writer:
+    def writer(self, source: "ModelSource", scheme: "Scheme", out: Path, settings: object) -> Writer:
         """Checks the model before its weights are read."""
         flags = {name: getattr(settings, name) for name in self.flags}
         try:
-            return resolve_name(self.prepare)(source, scheme, **flags)
+            return resolve_name(self.prepare)(source, scheme, out, **flags)
         except Unsupported as reason:
             raise UserError(
                 f"--format {self.name} cannot hold {source.name}: {reason}. Use --format hf."

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from gguf import GGMLQuantizationType as Kind
 from gguf import TokenType
 from torch import Tensor
 
+from posttrain.exporting.destination import is_replaceable, signed
 from posttrain.exporting.formats import Unsupported, Writer
 from posttrain.exporting.matrices import (
     LowBit,
@@ -21,36 +23,55 @@ from posttrain.exporting.matrices import (
     require_whole_groups,
     with_progress,
 )
+from posttrain.exporting.ollama import Modelfile, is_quotable
 from posttrain.model import ModelSource, Tokenizer
 from posttrain.quant import Scheme, Weight
+from posttrain.runs import trained_settings
+from posttrain.runs.prompting import prompting_of
 
 ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
     "mistral": gguf.MODEL_ARCH.LLAMA,
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "granite": gguf.MODEL_ARCH.GRANITE,
+    "granitemoehybrid": gguf.MODEL_ARCH.GRANITE,
 }
 _KINDS = {8: Kind.Q8_0, 4: Kind.Q4_0}
 _FILE_TYPES = {8: gguf.LlamaFileType.MOSTLY_Q8_0, 4: gguf.LlamaFileType.MOSTLY_Q4_0}
 _EMBEDDING = "model.embed_tokens.weight"
 
 
-def prepare(source: ModelSource, scheme: Scheme, round_embedding: bool) -> Writer:
+def prepare(source: ModelSource, scheme: Scheme, out: Path, round_embedding: bool) -> Writer:
     notes, vocabulary = check(source.skeleton(), scheme), Vocabulary(source.tokenizer)
     notes += vocabulary.notes()
     if round_embedding:
         notes.append("The embedding is rounded to Q8_0, which it was not in training.")
+    beside, modelfile = out.with_name(f"{out.name}.Modelfile"), None
+    if not is_replaceable(beside):
+        notes.append(
+            f"No Modelfile for Ollama was written, as {beside.name} is your own. Move it to get one."
+        )
+    elif not is_quotable(out.name):
+        notes.append("No Modelfile for Ollama was written, as one cannot hold this file's name.")
+    else:
+        modelfile = Modelfile(source.tokenizer, prompting_of(source.name), trained_settings(source.name))
+        notes += modelfile.notes
 
     def write(model: Any, path: Path) -> None:
         write_gguf(model, vocabulary, scheme, path, round_embedding=round_embedding)
+        if modelfile:
+            path.with_name(beside.name).write_bytes(signed(modelfile.text(out.name, model.generation_config)))
 
-    return Writer(_KINDS[scheme.weight_bits].name, notes, write)
+    return Writer(_KINDS[scheme.weight_bits].name, notes, write, str(beside) if modelfile else None)
 
 
 def check(skeleton: Any, scheme: Scheme) -> list[str]:
     """Raises `Unsupported`, or returns what a user must know."""
     config = skeleton.config
     require_family(config, ARCHITECTURES)
+    if config.model_type == "granitemoehybrid":
+        _require_plain_granite(skeleton)
     require_whole_groups(skeleton, scheme)
     family, rotary = config.model_type, config.rope_parameters["rope_type"]
     if config.hidden_act not in ("silu", "swish"):
@@ -66,18 +87,33 @@ def check(skeleton: Any, scheme: Scheme) -> list[str]:
     return []
 
 
+def _require_plain_granite(skeleton: Any) -> None:
+    """With only attention layers and no experts, the hybrid is the older Granite under other names."""
+    if any(layer.self_attn is None for layer in skeleton.base_model.layers):
+        raise Unsupported("it has Mamba layers, and posttrain writes only attention layers")
+    if skeleton.config.num_local_experts:
+        raise Unsupported("it is a mixture of experts, and posttrain writes only dense models")
+    if skeleton.config.position_embedding_type != "rope":
+        raise Unsupported("it has no rotary positions, and posttrain writes only models that do")
+
+
 def _describe_architecture(writer: gguf.GGUFWriter, model: Any) -> None:
     config = model.config
     writer.add_block_count(len(model.base_model.layers))
     writer.add_context_length(_context(config))
     writer.add_vocab_size(config.vocab_size)
     writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_feed_forward_length(getattr(config, "shared_intermediate_size", config.intermediate_size))
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     for add in (writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count):
         add(_head_width(config))
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    if ARCHITECTURES[config.model_type] == gguf.MODEL_ARCH.GRANITE:
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
 
     rotary = config.rope_parameters
     writer.add_rope_freq_base(rotary["rope_theta"])
@@ -91,14 +127,15 @@ def _describe_architecture(writer: gguf.GGUFWriter, model: Any) -> None:
 
 
 def _in_rotary_order(config: Any, name: str, rows: Tensor) -> Tensor:
-    """transformers turns a head's channel i with i + width / 2, and llama.cpp's Llama turns neighbours."""
+    """transformers turns a head's channel i with i + width / 2, and llama.cpp may turn neighbours."""
     if not _is_llama(config) or name.split(".")[-2] not in ("q_proj", "k_proj"):
         return rows
     return rows.unflatten(0, (-1, 2, _head_width(config) // 2)).transpose(1, 2).flatten(0, 2)
 
 
 def _is_llama(config: Any) -> bool:
-    return ARCHITECTURES[config.model_type] == gguf.MODEL_ARCH.LLAMA
+    """llama.cpp runs Granite as a Llama with four multipliers."""
+    return ARCHITECTURES[config.model_type] in (gguf.MODEL_ARCH.LLAMA, gguf.MODEL_ARCH.GRANITE)
 
 
 def _head_width(config: Any) -> int:
@@ -156,7 +193,17 @@ def _tensors(model: Any, scheme: Scheme, round_embedding: bool) -> dict[str, tup
         matrices.append(head)
     rounded = {each.name: (_blocks(each), _KINDS[each.bits]) for each in with_progress(matrices)}
     rest = {name: _unrounded(each.detach()) for name, each in model.named_parameters() if name not in rounded}
-    return rest | rounded
+    return dict(_as_llama(rest | rounded))
+
+
+def _as_llama(tensors: dict[str, tuple[Tensor, Kind]]) -> Iterator[tuple[str, tuple[Tensor, Kind]]]:
+    """Granite 4 stacks the gate's rows on the up projection's. Blocks lie within rows, so none is cut."""
+    for name, (rows, kind) in tensors.items():
+        if "shared_mlp.input_linear" in name:
+            for part, half in zip(("gate", "up"), rows.chunk(2), strict=True):
+                yield name.replace("shared_mlp.input_linear", f"mlp.{part}_proj"), (half, kind)
+        else:
+            yield name.replace("shared_mlp.output_linear", "mlp.down_proj"), (rows, kind)
 
 
 def _blocks(matrix: LowBit) -> Tensor:
@@ -300,6 +347,8 @@ def _meaning(step: dict[str, Any]) -> str:
             return "digits"
         case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
             return pattern
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True}:
+            return pattern  # It drops what the pattern misses, and those in `_SPLITTERS` miss nothing.
         case {"type": "Metaspace", "replacement": "▁", "split": False}:
             return "spaces" if step["prepend_scheme"] == "never" else "leading space"
         case {"type": "Prepend", "prepend": "▁"}:
