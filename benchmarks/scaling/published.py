@@ -7,8 +7,7 @@ import numpy as np
 
 import posttrain
 from benchmarks.markdown import table
-from posttrain.scaling.backtest import largest_size, late_steps, naive_forecast
-from posttrain.scaling.fitting import fit_law
+from posttrain.scaling.fitting import fit_law, largest_size, late_steps, naive_forecast
 from posttrain.scaling.forecasting import Forecaster
 from posttrain.scaling.laws import Law
 from posttrain.scaling.measurements import Query, read_measurements

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from posttrain.reporting.charts import smoothed
 from posttrain.reporting.outcomes import Outcome, conclude
 from posttrain.reporting.page import Sources
 from posttrain.reporting.runs import arms_of
+from posttrain.reporting.sections import smoothed
 from posttrain.runs.output import Manifest
 
 

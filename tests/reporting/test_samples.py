@@ -5,7 +5,7 @@ import pytest
 
 from posttrain.evaluation.samples import Sample
 from posttrain.reporting.page import Sources
-from posttrain.reporting.samples import Samples
+from posttrain.reporting.runs import Samples
 from posttrain.sampler import Rollout
 
 LOOP = {"error_spans": [{"kind": "repeated", "start": 2, "end": 20}]}

@@ -8,8 +8,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import posttrain
 from posttrain import UserError
-from posttrain.selection.publishing import residuals
 from posttrain.selection.spectra import Spectra
+from posttrain.selection.store import residuals
 from tests import tiny
 
 ROWS = [{"instruction": f"Count to {n}", "output": " ".join(map(str, range(n + 1)))} for n in range(1, 7)]

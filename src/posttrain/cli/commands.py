@@ -84,7 +84,7 @@ COMMANDS = (
     Command(
         "score",
         "Score rows by gradient spectra, IFD, InsTag, Difficulty or Reward.",
-        settings="posttrain.selection.settings:ScoreSettings",
+        settings="posttrain.selection.scoring:ScoreSettings",
         function="posttrain.commands.score:score",
     ),
     Command(

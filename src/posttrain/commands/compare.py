@@ -15,8 +15,6 @@ from posttrain.selection.store import StoredScores
 if TYPE_CHECKING:
     from posttrain.selection.comparison import Comparison
 
-_INCHES, _DPI = (11, 5.2), 110
-
 
 class CompareSettings(Settings):
     folders: tuple[str, ...] = Field(min_length=1)
@@ -36,12 +34,10 @@ def compare(settings: CompareSettings) -> "Comparison":
 
     if not settings.plot:
         return comparison.Comparison.of(folders)
-    is_ours = partial(is_our_figure, sizes=[_INCHES], dpi=_DPI)
+    is_ours = partial(is_our_figure, sizes=[comparison.INCHES], dpi=comparison.DPI)
     path = destination("--plot", settings.plot, "a plot of layer curves", is_ours)
     result = comparison.Comparison.of(folders)
     if not (layers := {each.name: each.layers for each in result.sets if each.layers}):
         raise UserError("--plot draws the spectrum metric, which none of these folders has.")
-    figure = comparison.draw(layers)
-    figure.set_size_inches(_INCHES)
-    save_figure(figure, path, _DPI)
+    save_figure(comparison.draw(layers), path, comparison.DPI)
     return replace(result, plot=settings.plot)

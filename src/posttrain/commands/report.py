@@ -32,16 +32,15 @@ class ReportResult:
     runs: list[str]
     scores: list[str]
     fits: list[str]
-    """These three by their names in the page."""
+    """The runs, scores and fits are listed by the names that the page gives them."""
     samples: int
     samples_shown: int
     notes: list[str]
     """What is unfinished or left out."""
 
     def __str__(self) -> str:
-        return "\n".join(
-            filter(None, [self.conclusion, self.evidence, *self.notes, f"The report is {self.out}"])
-        )
+        lines = [self.conclusion, self.evidence, *self.notes, f"The report is {self.out}"]
+        return "\n".join(filter(None, lines))
 
 
 @command(ReportSettings, positional="sources")
@@ -51,14 +50,12 @@ def report(settings: ReportSettings) -> ReportResult:
         raise UserError(f"--out {settings.out} must name a file that ends in .html.")
     out = destination("--out", settings.out, "a report", _is_report, settings.sources)
 
-    from posttrain.reporting.page import Sources
-    from posttrain.reporting.samples import Samples
+    from posttrain.reporting.page import Page, Sources  # scipy and matplotlib take a second to load.
+    from posttrain.reporting.runs import Samples
 
     with explaining_storage_errors("read the sources"):
         sources = Sources.read(settings.sources)
         samples = Samples.of(sources.runs, settings.samples)
-
-    from posttrain.reporting.page import Page  # takes a second, for scipy and matplotlib
 
     page = Page.of(sources, samples)
     with explaining_storage_errors(f"write {out}"):

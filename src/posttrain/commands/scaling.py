@@ -1,12 +1,8 @@
-"""`posttrain fit`: a scaling law from runs, with intervals and a back-test.
-
-`posttrain forecast`: what a longer run or a larger model would reach.
-
-`posttrain plan`: how to spend a budget, or what a target would cost.
-"""
+"""`posttrain fit`, `forecast` and `plan`: fit a scaling law to runs, and then put questions to the fit."""
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from posttrain.config.base import command
@@ -20,7 +16,7 @@ from posttrain.scaling.measurements import Measurements, Query, read_measurement
 from posttrain.scaling.planning import Constraints, Plan, Planner
 from posttrain.scaling.points import Points
 from posttrain.scaling.result import FORMAT, Fit, GroupedFit, is_fit, read_fit, write_fit
-from posttrain.scaling.settings import FitSettings, ForecastSettings, PlanSettings
+from posttrain.scaling.settings import FitSettings, ForecastSettings, PlanSettings, SourceSettings
 
 logger = logging.getLogger(__name__)
 
@@ -35,23 +31,18 @@ def fit(settings: FitSettings) -> Fit | GroupedFit:
         from posttrain.scaling import plot  # matplotlib takes longer to load than most fits to run
 
         picture = destination("--plot", settings.plot, "a plot of a fit", plot.is_plot, settings.source)
-    data = read_measurements(
-        Query(
-            settings.source,
-            settings.law,
-            settings.column,
-            settings.set,
-            settings.where,
-            settings.group,
-            encoding=settings.encoding,
-        )
-    )
+    query = _query(settings, settings.source, settings.law)
+    data = read_measurements(replace(query, where=settings.where, group=settings.group))
     result = _fit_groups(data, settings.group) if settings.group else _fit(data, data.points)
     if out:
         write_fit(result, out)
     if settings.plot:
         plot.save_plot(result.groups if isinstance(result, GroupedFit) else {result.law: result}, picture)
     return result
+
+
+def _query(settings: SourceSettings, sources: Sequence[str], law: str) -> Query:
+    return Query(sources, law, settings.column, settings.set, encoding=settings.encoding)
 
 
 def _fit(data: Measurements, points: Points, prefix: str = "") -> Fit:
@@ -84,8 +75,7 @@ def forecast(settings: ForecastSettings) -> Forecast:
     """Forecast from a saved fit. Where its data cannot answer, a `UserError` says which run would."""
     forecaster = load_forecaster(settings)
     law = forecaster.curves.law
-    roles = [*law.inputs, "step", *["unique_tokens"] * law.counts_tokens]
-    at = forecaster.inputs(parse_inputs(settings.at, roles))
+    at = forecaster.inputs(parse_inputs(settings.at, law, [*law.inputs, "step"]))
     forecaster.check(at)
     result = forecaster.forecast(at)
     if result.is_far:
@@ -103,8 +93,7 @@ def load_forecaster(settings: ForecastSettings | PlanSettings) -> Forecaster:
         logger.warning("In this fit, steps stand in for %s.", law.progress)
     if not settings.pilot:
         return forecaster
-    pilot = Query(settings.pilot, fit.law, settings.column, settings.set, encoding=settings.encoding)
-    return forecaster.with_pilot(read_measurements(pilot).points)
+    return forecaster.with_pilot(read_measurements(_query(settings, settings.pilot, fit.law)).points)
 
 
 @command(PlanSettings, positional="fit")
@@ -112,20 +101,13 @@ def plan(settings: PlanSettings) -> Plan:
     """Plan from a saved fit, for either a `budget` in FLOPs or a `target`."""
     forecaster = load_forecaster(settings)
     law, models = forecaster.curves.law, None
-    at = parse_inputs(settings.at, [*law.setup, *["unique_tokens"] * law.counts_tokens])
+    at = parse_inputs(settings.at, law, law.setup)
     unique_tokens = at.pop("unique_tokens", None)
     if settings.models is not None:
         if not law.setup or at:
             raise UserError("--models needs a law that tells models apart, and no model given with --at.")
-        request = Query(
-            [settings.models],
-            law.name,
-            settings.column,
-            settings.set,
-            models_of=law,
-            encoding=settings.encoding,
-        )
-        models = read_measurements(request).points
+        query = _query(settings, [settings.models], law.name)
+        models = read_measurements(replace(query, models_of=law)).points
     constraints = Constraints(
         at, models, settings.pretrained, settings.tokens_per_sample, settings.problems, unique_tokens
     )
@@ -142,7 +124,7 @@ def plan(settings: PlanSettings) -> Plan:
 
 
 def _target(text: str, forecaster: Forecaster) -> float:
-    """In the units of the fit, whether it was typed as a fraction or as a percentage."""
+    """Reads `--target` into the units of the fit, whether it was typed as a fraction or as a percentage."""
     low, high = forecaster.curves.points.limits
     with located(f"--target {text!r}"):
         target = quantities.parse(text, count=False)

@@ -1,21 +1,15 @@
-"""`posttrain score`."""
-
-from typing import TYPE_CHECKING
+"""`posttrain score`: a score for each row of a data set, to choose or compare data by."""
 
 from posttrain.config.base import command
 from posttrain.distributed import in_process_group
-from posttrain.selection.settings import ScoreSettings
-
-if TYPE_CHECKING:
-    from posttrain.selection.publishing import ScoreResult
+from posttrain.selection.scoring import ScoreResult, ScoreSettings, score_into_folder
 
 
 @command(ScoreSettings)
 @in_process_group()
-def score(settings: ScoreSettings) -> "ScoreResult":
+def score(settings: ScoreSettings) -> ScoreResult:
     """Score each row by the spectra of its gradients, or by IFD, InsTag, Difficulty and Reward."""
     from posttrain import kernels
-    from posttrain.selection.scoring import score_into_folder
 
     try:
         with kernels.on(settings.device):

@@ -1,7 +1,4 @@
-"""Choosing rows by a score, within a budget.
-
-`posttrain select`: the best rows by a score, written as they were read.
-"""
+"""`posttrain select`: chooses the best rows by a score, within a budget, and writes them unchanged."""
 
 import difflib
 import hashlib
@@ -25,130 +22,16 @@ from posttrain.core.files import destination, expanded
 from posttrain.core.text import counted
 from posttrain.data import Conversation
 from posttrain.data.messages import images_in
-from posttrain.selection.rows import RowCheck, read
-from posttrain.selection.store import FIELDS, SCORES, StoredScores
+from posttrain.selection.store import FIELDS, SCORES, RowCheck, StoredScores, source_rows
 from posttrain.tables import Row, own_suffix, read_rows, write_rows
 from posttrain.tables.source import table_suffix
 
 logger = logging.getLogger(__name__)
 
-
 BASELINES = ("random", "length")
 _SOUND = ("ifd", "effective_rank_residual")
 
-Line = dict[str, Any]
-
-
-def available(scores: StoredScores) -> list[str]:
-    return [*BASELINES, *filter(scores.has, FIELDS)]
-
-
-def default_field(scores: StoredScores) -> str:
-    """One of the two that were as good as random in our study, if the folder has either."""
-    field = next(filter(scores.has, (*_SOUND, "effective_rank", *FIELDS)), "random")
-    if field not in (*_SOUND, "random"):
-        logger.warning(
-            "Choosing by %s, as the folder has neither %s. No other score did as well in our study.",
-            field,
-            " nor ".join(_SOUND),
-        )
-    return field
-
-
-def tokens_of(line: Line) -> int:
-    return int(line["prompt_tokens"] + line["response_tokens"])
-
-
-def ranked(scores: StoredScores, by: str, seed: int = 0, *, reverse: bool = False) -> list[Line]:
-    """Best first, with ties in a random order. A row without a value is left out."""
-    if by not in (choices := available(scores)):
-        nearest = (
-            ""
-            if by in FIELDS
-            else "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(by, choices, 1))
-        )
-        raise UserError(
-            f"{scores.folder} has no {by} values to choose by.{nearest} It has {', '.join(choices)}."
-        )
-    values = (
-        np.zeros(len(scores.rows))
-        if by == "random"
-        else scores.column("response_tokens" if by == "length" else by)
-    )
-    if missing := int(np.isnan(values).sum()):
-        logger.warning("Left out %s with no %s value.", counted(missing, "row"), by)
-    if by == "ifd" and not reverse and (over := int((values > 1).sum())):
-        logger.warning(
-            "Left out %s with an IFD over 1, where the instruction does not help.", counted(over, "row")
-        )
-        values[values > 1] = np.nan
-    if by == "ifd":
-        values[values > 1] = -values[values > 1]  # the worst of all
-    keys = values if (FIELDS.get(by) == "low") != reverse else -values
-    order = np.lexsort((np.random.default_rng(seed).permutation(len(values)), keys))
-    return [scores.rows[at] for at in order if not np.isnan(values[at])]
-
-
-def within_budget(lines: Sequence[Line], row_budget: int | None, token_budget: int | None) -> list[Line]:
-    """Up to the first row that does not fit. Filling what is left would favour short rows."""
-    totals = list(itertools.accumulate(map(tokens_of, lines)))
-    chosen = list(lines[: row_budget or sum(total <= (token_budget or 0) for total in totals)])
-    if not chosen:
-        raise UserError(
-            f"The best row alone has {totals[0]:,} tokens. Raise --tokens."
-            if lines
-            else "No row can be chosen."
-        )
-    if len(lines) < (row_budget or 0) or totals[-1] < (token_budget or 0):
-        logger.warning(
-            "The budget is more than there is: every row that could be chosen is taken, %d in all.",
-            len(lines),
-        )
-    return chosen
-
-
-def originals(scores: StoredScores, chosen: Sequence[Line], data: str | None = None) -> list[Conversation]:
-    """The chosen rows as they stand in the source, which `data` names if it has moved."""
-    settings = scores.settings | ({"data": data} if data else {})
-    wanted = {line["row"] for line in chosen}
-    found = {row.row: row for row in read(settings, max(wanted) + 1) if row.row in wanted}
-    check = RowCheck(settings, "Name the scored file with --data, or score it again.")
-    for line in chosen:
-        check.require_same(found.get(line["row"]), line)
-    return [row for line in chosen if isinstance(row := found[line["row"]], Conversation)]
-
-
-def write(chosen: Sequence[Row], path: Path) -> None:
-    """The rows are the user's and can bear no mark of ours, so a hidden file beside them has their digest."""
-    write_rows(chosen, path)
-    with explaining_storage_errors(f"write {_receipt(path)}"):
-        durable.write_bytes(_receipt(path), _digest(path))
-
-
-def is_selection(path: Path, scores: StoredScores, order: Sequence[Line], data: str | None) -> bool:
-    """Whether the file is as `write` left it, or else holds just the best rows of `order`.
-
-    The second finds a selection that was copied without its digest, or written before there were any.
-    """
-    if _receipt(path).is_file() and _receipt(path).read_bytes() == _digest(path):
-        return True
-    try:
-        found = [repr(row.values) for row in itertools.islice(read_rows(path), len(order) + 1)]
-        best = [each.source for each in originals(scores, order[: len(found)], data) if each.source]
-        with tempfile.TemporaryDirectory() as folder:  # another format may change the values' types
-            write_rows(best, copy := Path(folder, path.name))
-            return found == [repr(row.values) for row in read_rows(copy)]
-    except UserError:
-        return False
-
-
-def _receipt(path: Path) -> Path:
-    return path.with_name(f".{path.name}.posttrain")
-
-
-def _digest(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest().encode()
+ScoreLine = dict[str, Any]
 
 
 class SelectSettings(Settings):
@@ -199,7 +82,9 @@ def select(settings: SelectSettings) -> SelectResult:
     scores, out = StoredScores.read(settings.folder), expanded(settings.out)
     by = settings.by or default_field(scores)
     order = ranked(scores, by, settings.seed, reverse=settings.reverse)
-    chosen = within_budget(order, settings.rows, settings.tokens)
+    budget = settings.rows or settings.tokens
+    assert budget is not None  # The settings require one of the two.
+    chosen = within_budget(order, budget, in_tokens=settings.rows is None)
     conversations = originals(scores, chosen, settings.data)
     rows = [each.source for each in conversations if each.source]
     source = expanded(settings.data or scores.settings["data"]).resolve()
@@ -217,7 +102,7 @@ def select(settings: SelectSettings) -> SelectResult:
         logger.warning("Replaced the file that was at %s.", out)
 
     has_paths = any(
-        isinstance(picture.source, Path) for each in conversations for picture in images_in(each.messages)
+        isinstance(image.source, Path) for each in conversations for image in images_in(each.messages)
     )
     if has_paths and rows[0].file and rows[0].file.parent.resolve() != out.parent.resolve():
         folder = scores.settings.get("image_folder") or rows[0].file.parent
@@ -232,3 +117,109 @@ def select(settings: SelectSettings) -> SelectResult:
         )
     tokens = sum(map(tokens_of, chosen))
     return SelectResult(str(out), by, len(chosen), tokens, len(scores.rows), [line["row"] for line in chosen])
+
+
+def available(scores: StoredScores) -> list[str]:
+    return [*BASELINES, *filter(scores.has, FIELDS)]
+
+
+def default_field(scores: StoredScores) -> str:
+    """Prefers the two scores that did as well as random in our study, and warns if it has neither."""
+    field = next(filter(scores.has, (*_SOUND, "effective_rank", *FIELDS)), "random")
+    if field not in (*_SOUND, "random"):
+        logger.warning(
+            "Choosing by %s, as the folder has neither %s. No other score did as well in our study.",
+            field,
+            " nor ".join(_SOUND),
+        )
+    return field
+
+
+def tokens_of(line: ScoreLine) -> int:
+    return int(line["prompt_tokens"] + line["response_tokens"])
+
+
+def ranked(scores: StoredScores, by: str, seed: int = 0, *, reverse: bool = False) -> list[ScoreLine]:
+    """Sorts the lines best first, with ties in a random order. A row without a value is left out."""
+    if by not in (choices := available(scores)):
+        similar = [] if by in FIELDS else difflib.get_close_matches(by, choices, 1)
+        nearest = f" Did you mean {similar[0]}?" if similar else ""
+        raise UserError(
+            f"{scores.folder} has no {by} values to choose by.{nearest} It has {', '.join(choices)}."
+        )
+    field = "response_tokens" if by == "length" else by
+    values = np.zeros(len(scores.rows)) if by == "random" else scores.column(field)
+    if missing := int(np.isnan(values).sum()):
+        logger.warning("Left out %s with no %s value.", counted(missing, "row"), by)
+    if by == "ifd" and not reverse and (over := int((values > 1).sum())):
+        logger.warning(
+            "Left out %s with an IFD over 1, where the instruction does not help.", counted(over, "row")
+        )
+        values[values > 1] = np.nan
+    if by == "ifd":
+        values[values > 1] = -values[values > 1]  # the worst of all
+    keys = values if (FIELDS.get(by) == "low") != reverse else -values
+    order = np.lexsort((np.random.default_rng(seed).permutation(len(values)), keys))
+    return [scores.rows[at] for at in order if not np.isnan(values[at])]
+
+
+def within_budget(lines: Sequence[ScoreLine], budget: int, *, in_tokens: bool) -> list[ScoreLine]:
+    """Stops at the first row that does not fit, since filling what is left would favour short rows."""
+    if not lines:
+        raise UserError("No row can be chosen.")
+    # Each entry is how much of the budget the rows up to that one take.
+    spent = list(itertools.accumulate(tokens_of(line) if in_tokens else 1 for line in lines))
+    if spent[0] > budget:
+        raise UserError(f"The best row alone has {spent[0]:,} tokens. Raise --tokens.")
+    if spent[-1] < budget:
+        logger.warning(
+            "The budget is more than there is: every row that could be chosen is taken, %d in all.",
+            len(lines),
+        )
+    return [line for line, total in zip(lines, spent, strict=True) if total <= budget]
+
+
+def originals(
+    scores: StoredScores, chosen: Sequence[ScoreLine], data: str | None = None
+) -> list[Conversation]:
+    """The chosen rows as they stand in the source, which `data` names if it has moved."""
+    settings = scores.settings | ({"data": data} if data else {})
+    wanted = {line["row"] for line in chosen}
+    found = {row.row: row for row in source_rows(settings, max(wanted) + 1) if row.row in wanted}
+    check = RowCheck(settings, "Name the scored file with --data, or score it again.")
+    for line in chosen:
+        check.require_same(found.get(line["row"]), line)
+    return [row for line in chosen if isinstance(row := found[line["row"]], Conversation)]
+
+
+def write(chosen: Sequence[Row], path: Path) -> None:
+    """Writes the rows, and a hidden file beside them with their digest, which `is_selection` checks."""
+    write_rows(chosen, path)
+    with explaining_storage_errors(f"write {_receipt(path)}"):
+        durable.write_bytes(_receipt(path), _digest(path))
+
+
+def is_selection(path: Path, scores: StoredScores, order: Sequence[ScoreLine], data: str | None) -> bool:
+    """Whether the file is as `write` left it, or else holds just the best rows of `order`.
+
+    The second finds a selection that was copied without its digest, or written before there were any.
+    """
+    if _receipt(path).is_file() and _receipt(path).read_bytes() == _digest(path):
+        return True
+    try:
+        found = [repr(row.values) for row in itertools.islice(read_rows(path), len(order) + 1)]
+        best = [each.source for each in originals(scores, order[: len(found)], data) if each.source]
+        with tempfile.TemporaryDirectory() as folder:  # another format may change the values' types
+            write_rows(best, copy := Path(folder, path.name))
+            return found == [repr(row.values) for row in read_rows(copy)]
+    except UserError:
+        return False
+
+
+def _receipt(path: Path) -> Path:
+    return path.with_name(f".{path.name}.posttrain")
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest().encode()

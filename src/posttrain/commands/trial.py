@@ -1,7 +1,4 @@
-"""The outcome of fine-tuning on each score's choice. The seed is the independent unit.
-
-`posttrain trial`: does choosing by a score beat choosing at random, on this data?
-"""
+"""`posttrain trial`: tests whether choosing rows by a score beats choosing at random, on the user's data."""
 
 import math
 import sys
@@ -26,12 +23,37 @@ from posttrain.selection.store import StoredScores
 from posttrain.tables import own_suffix, write_rows
 from posttrain.train.sft import SFTSettings
 
-Result = Mapping[str, Any]
-"""Of `posttrain sft`."""
+_SET_BY_THE_TRIAL = ("data", "eval_data", "out", "seed", "steps", "batch_size", "limit", "eval_before")
+
+RunSummary = Mapping[str, Any]
+"""The result of one `posttrain sft` job."""
+
+
+class TrialSettings(Settings):
+    folder: str = Field(min_length=1)
+    """The --out folder of `posttrain score`."""
+    eval_data: str = Field(min_length=1)
+    """Held-out rows, like those that the model is meant for."""
+    tokens: int = Field(ge=1, le=sys.maxsize)
+    """The budget of each selection."""
+    out: str = Field(min_length=1)
+    """Holds the selections and their runs. The same command resumes; more --seeds or --by add to it."""
+    by: tuple[str, ...] = ()
+    """A score to try, beside `random`. Default: `length`, and every score in the folder."""
+    seeds: int = Field(default=3, ge=2, le=1000)
+    """Runs for each score."""
+    steps: int = Field(default=16, ge=1, le=10**9)
+    """Each selection is split into about this many batches, so that short rows get no more updates."""
+    sft: str | None = Field(default=None, min_length=1)
+    """A TOML file of further settings for `sft`, such as `lr`, `model` or `eval_limit`."""
+    workers: int = Field(default=1, ge=1, le=MAX_WORKERS)
+    """Runs at once. They share the cores, and each needs its own memory."""
 
 
 @dataclass(frozen=True)
 class Arm:
+    """The outcome of fine-tuning on one score's choice. Each figure is a mean over the seeds."""
+
     by: str
     rows: float
     tokens: float
@@ -41,10 +63,9 @@ class Arm:
     grad_norm_median: float
     grad_norm_max: float
     loss_spikes: float
-    """These are all means over the seeds."""
 
     @classmethod
-    def of(cls, by: str, runs: Sequence[Result], random: Sequence[Result]) -> Self:
+    def of(cls, by: str, runs: Sequence[RunSummary], random: Sequence[RunSummary]) -> Self:
         def mean(name: str) -> float:
             return fmean(run[name] for run in runs)
 
@@ -69,23 +90,12 @@ class TrialResult:
 
     @property
     def better_than_random(self) -> list[str]:
-        return [
-            arm.by
-            for arm in self.arms
-            if (gap := arm.against_random) and gap.interval and gap.interval[1] < 0
-        ]
+        gaps = {arm.by: arm.against_random.interval for arm in self.arms if arm.against_random}
+        return [by for by, interval in gaps.items() if interval and interval[1] < 0]
 
     def __str__(self) -> str:
-        header = [
-            "By",
-            "Rows",
-            "Tokens",
-            "Held-out loss",
-            "Less random's",
-            "Gradient norm",
-            "Its peak",
-            "Spikes",
-        ]
+        outcome = ["By", "Rows", "Tokens", "Held-out loss", "Less random's"]
+        stability = ["Gradient norm", "Its peak", "Spikes"]
         lines = [
             [
                 arm.by,
@@ -99,41 +109,14 @@ class TrialResult:
             ]
             for arm in self.arms
         ]
-        winners = ", ".join(self.better_than_random)
-        verdict = (
-            f"Clearly better than random: {winners}."
-            if winners
-            else "No score is clearly better than random."
-        )
+        verdict = "No score is clearly better than random."
+        if winners := self.better_than_random:
+            verdict = f"Clearly better than random: {', '.join(winners)}."
         method = (
             f"Held-out loss was {self.eval_loss_before:.4f} before. Intervals are {CONFIDENCE:.0%}, over "
             f"{self.seeds} seeds."
         )
-        return "\n".join([verdict, text_table([header, *lines]), method])
-
-
-_SET_BY_THE_TRIAL = ("data", "eval_data", "out", "seed", "steps", "batch_size", "limit", "eval_before")
-
-
-class TrialSettings(Settings):
-    folder: str = Field(min_length=1)
-    """The --out folder of `posttrain score`."""
-    eval_data: str = Field(min_length=1)
-    """Held-out rows, like those that the model is meant for."""
-    tokens: int = Field(ge=1, le=sys.maxsize)
-    """The budget of each selection."""
-    out: str = Field(min_length=1)
-    """Holds the selections and their runs. The same command resumes; more --seeds or --by add to it."""
-    by: tuple[str, ...] = ()
-    """A score to try, beside `random`. Default: `length`, and every score in the folder."""
-    seeds: int = Field(default=3, ge=2, le=1000)
-    """Runs for each score."""
-    steps: int = Field(default=16, ge=1, le=10**9)
-    """Each selection is split into about this many batches, so that short rows get no more updates."""
-    sft: str | None = Field(default=None, min_length=1)
-    """A TOML file of further settings for `sft`, such as `lr`, `model` or `eval_limit`."""
-    workers: int = Field(default=1, ge=1, le=MAX_WORKERS)
-    """Runs at once. They share the cores, and each needs its own memory."""
+        return "\n".join([verdict, text_table([outcome + stability, *lines]), method])
 
 
 @command(TrialSettings, positional="folder")
@@ -144,7 +127,7 @@ def trial(settings: TrialSettings) -> TrialResult:
     arms = list(dict.fromkeys(["random", *(named or select.available(scores))]))
     shared = _sft_settings(settings, scores)
     chosen = {
-        (by, seed): select.within_budget(select.ranked(scores, by, seed), None, settings.tokens)
+        (by, seed): select.within_budget(select.ranked(scores, by, seed), settings.tokens, in_tokens=True)
         for seed in range(settings.seeds)
         for by in arms
     }

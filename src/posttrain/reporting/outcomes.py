@@ -1,7 +1,4 @@
-"""What a run achieved, by the best measure that it has: held-out if possible, and else of training.
-
-The sentence that sums up the runs. It claims no more than the intervals allow.
-"""
+"""Works out what each run achieved, and the sentence that sums them up within what the intervals allow."""
 
 import json
 import math
@@ -63,7 +60,7 @@ class Outcome:
 
     @classmethod
     def of(cls, run: Run) -> Self | None:
-        """None until the run has taken a step."""
+        """Uses a held-out measure if the run has one, and else a training one. It is None before any step."""
         for measure in [HELD_OUT_REWARD] if run.has_own_reward else [ACCURACY, HELD_OUT_LOSS]:
             if step := max(estimates := evaluations(run, measure), default=0):
                 before, after = estimates.get(0), estimates[step]
@@ -108,7 +105,7 @@ def _interval(line: MetricsLine, measure: Measure) -> Interval | None:
 
 
 def difference(one: Estimate, other: Estimate) -> Estimate:
-    """`one - other`, taken as independent: their intervals' sides add in squares (Newcombe, 1998)."""
+    """Returns `one - other`, taken as independent: their intervals' sides add in squares (Newcombe, 1998)."""
     gap = one.value - other.value
     if not (one.interval and other.interval):
         return Estimate(gap, None)
@@ -122,7 +119,7 @@ def is_clear(change: Estimate) -> bool:
 
 
 def _correct_by_problem(run: Run, step: int) -> tuple[list[int], list[int]] | None:
-    """At the start and at `step`. Only a checkpoint's header has them, and it may be deleted at any time."""
+    """Returns which problems were right at the start and at `step`, or None if no checkpoint still says."""
     for _, path in CheckpointStore(run.folder / "checkpoints").files():
         with (
             suppress(OSError, SafetensorError, LookupError, TypeError, ValueError),
@@ -137,7 +134,7 @@ BySeed = dict[int, Outcome]
 
 
 def conclude(arms: Mapping[str, Sequence[Run]], outcomes: Mapping[str, Outcome]) -> Finding:
-    """`outcomes` are by the run's name, for those that have one."""
+    """Writes the page's headline. `outcomes` is keyed by the names of the runs that have taken a step."""
     runs = [run for members in arms.values() for run in members]
     started = [run for run in runs if run.name in outcomes]
     if not started:
@@ -205,9 +202,9 @@ def _ranking(arms: Mapping[str, BySeed]) -> Finding:
         gap = difference(_level(ahead), _level(behind))
         lone = min(len(ahead), len(behind)) == 1
         basis = "on a single seed, so another seed may rank them differently" if lone else "over their seeds"
-    verdict = (
-        "clearly ahead of" if is_clear(gap) else "but is within noise of" if gap.interval else "followed by"
-    )
+    verdict = "followed by"
+    if gap.interval:
+        verdict = "clearly ahead of" if is_clear(gap) else "but is within noise of"
     return Finding(
         f"{best} has the best {measure.name}, {measure.shown(_level(ahead).value)}, "
         f"{verdict} {second} at {measure.shown(_level(behind).value)}.",

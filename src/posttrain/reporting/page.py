@@ -1,7 +1,4 @@
-"""Finds what the given paths hold, and gives each thing a short name.
-
-Puts the sections in order, and renders them as one file that asks for nothing else.
-"""
+"""Finds the runs, scores and fits in the given paths, and renders them as one self-contained HTML page."""
 
 import base64
 import hashlib
@@ -20,12 +17,11 @@ from posttrain.core import progress
 from posttrain.core.errors import UserError
 from posttrain.core.files import expanded
 from posttrain.core.text import counted
-from posttrain.reporting import forecasts, spectra, training
+from posttrain.reporting import sections
 from posttrain.reporting.blocks import Finding, Remarks, Section, Stat
-from posttrain.reporting.charts import Overlay
 from posttrain.reporting.outcomes import Outcome, conclude
-from posttrain.reporting.runs import Run, arms_of
-from posttrain.reporting.samples import Samples
+from posttrain.reporting.runs import Run, Samples, arms_of
+from posttrain.reporting.sections import Overlay
 from posttrain.runs.output import Manifest
 from posttrain.scaling.result import Fit, read_fits
 from posttrain.selection.store import SCORES, StoredScores
@@ -128,12 +124,12 @@ class Page:
         with progress.task("Drawing the charts"):
             if outcomes:
                 before += [
-                    training.learning(overlay, outcomes),
-                    training.stability(overlay),
-                    training.time_spent(runs),
+                    sections.learning(overlay, outcomes),
+                    sections.stability(overlay),
+                    sections.time_spent(runs),
                 ]
-            after = [spectra.section(sources.scores)] if sources.scores else []
-            after += [forecasts.section(name, fit) for name, fit in sources.fits.items()]
+            after = [sections.scores_section(sources.scores)] if sources.scores else []
+            after += [sections.fit_section(name, fit) for name, fit in sources.fits.items()]
         if outcomes or (runs and not after):
             conclusion = conclude(overlay.arms, outcomes)
         elif after and after[0].finding:
@@ -145,11 +141,11 @@ class Page:
         return cls(
             subject=_subject(sources),
             conclusion=conclusion,
-            tiles=training.tiles(runs[0], outcomes[runs[0].name]) if len(runs) == 1 and outcomes else [],
-            notices=[Remarks(sources.notes, warning=True), training.warnings(runs)],
+            tiles=sections.tiles(runs[0], outcomes[runs[0].name]) if len(runs) == 1 and outcomes else [],
+            notices=[Remarks(sources.notes, warning=True), sections.warnings(runs)],
             before_samples=[each for each in before if each],
             samples=samples,
-            after_samples=after + ([training.settings(runs)] if runs else []),
+            after_samples=after + ([sections.settings(runs)] if runs else []),
         )
 
     def html(self) -> str:

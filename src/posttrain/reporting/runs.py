@@ -1,13 +1,12 @@
-"""The lines of a run's logs, as far as a report reads them. Any field may be absent, as in an older run.
+"""Reads a run's metrics and samples for a report. It takes no lock, so the run may still be going."""
 
-A training run as it stands. Its lock is never taken, so the run may be going on.
-"""
-
+import heapq
 import math
+import random
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -16,19 +15,22 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from posttrain.core import strict_json
 from posttrain.core.errors import UserError
 from posttrain.core.statistics import Interval
+from posttrain.core.text import counted
 from posttrain.evaluation.scores import Benchmark, RewardChange
 from posttrain.runs.output import Manifest, StepLog, is_finished
 
 Number = Annotated[float, Field(gt=-1e100, lt=1e100)] | None
 
 
-class Line(BaseModel):
+class LogLine(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     step: int = Field(ge=0, lt=1 << 53)
 
 
-class MetricsLine(Line):
+class MetricsLine(LogLine):
+    """The fields of metrics.jsonl that a report reads. Any of them may be absent, as in an older run."""
+
     epoch: Number = None
     reward: Number = None
     accuracy: Number = None
@@ -70,7 +72,7 @@ class MetricsLine(Line):
 
     @property
     def imitation_loss(self) -> float | None:
-        """The loss of `rl` is near 0 by construction, and says nothing."""
+        """The loss of `sft`. That of `rl` is near 0 by construction, so it is not shown."""
         return self.loss if self.samples is None else None
 
     @property
@@ -84,7 +86,7 @@ class MarkedSpan(BaseModel):
     end: int
 
 
-class SampleLine(Line):
+class SampleLine(LogLine):
     prompt: str
     response: str
     reward: Number = None
@@ -103,11 +105,11 @@ class SampleLine(Line):
         return line | {"correct": None} if line.get("answer", "") is None else line
 
 
-L = TypeVar("L", bound=Line)
+L = TypeVar("L", bound=LogLine)
 
 
 def lines_of(path: Path, kind: type[L]) -> Iterator[L]:
-    """Streamed, short of a last line that is still being written."""
+    """Streams a log, leaving out a last line that is still being written."""
     for number, row in enumerate(StepLog(path), 1):
         try:
             yield kind.model_validate(row)
@@ -164,8 +166,13 @@ class Run:
         return f"step {self.step:,}" + (f" of {steps:,}" if steps else "")
 
     def series(self, field: str) -> dict[int, float]:
-        """By step, where it has a value."""
+        """Returns the field's value by step, for the steps that have one."""
         return {line.step: value for line in self.lines if (value := line.figure(field)) is not None}
+
+    def samples(self) -> Iterator[SampleLine]:
+        """Streams the samples up to the step that the charts show, however far the run has gone since."""
+        lines = lines_of(self.folder / "samples.jsonl", SampleLine)
+        return takewhile(lambda line: line.step <= self.step, lines)
 
     def total(self, field: str) -> float:
         return math.fsum(self.series(field).values())
@@ -180,7 +187,7 @@ def _lacks_answers(folder: Path, lines: Sequence[MetricsLine]) -> bool:
 
 
 def arms_of(runs: Sequence[Run]) -> dict[str, list[Run]]:
-    """The runs by name, with those that differ only in their seed together."""
+    """Groups the runs into named arms. An arm is the runs that differ only in their seed."""
     alike: dict[str, list[Run]] = {}
     for run in runs:
         alike.setdefault(_apart_from_seed(run), []).append(run)
@@ -205,9 +212,75 @@ def _apart_from_seed(run: Run) -> str:
     holder = run.folder.resolve().parent.parent
     if (manifest := Manifest.read(holder)) and manifest.command == "trial":  # each seed selects its own rows
         return str(holder / run.folder.resolve().name.rpartition("-")[0])
-    settings = {
-        name: value
-        for name, value in run.manifest.settings.items()
-        if name not in ("seed", "out", "memory_gb")
-    }
+    ignored = ("seed", "out", "memory_gb")
+    settings = {name: value for name, value in run.manifest.settings.items() if name not in ignored}
     return strict_json.dumps([run.manifest.command, settings, run.manifest.fingerprints])
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The samples that a page holds, chosen in one pass and in memory that does not grow with the log."""
+
+    total: int
+    shown: list[tuple[str, SampleLine]]
+    """The chosen samples, each with the name of its run."""
+
+    @classmethod
+    def of(cls, runs: Sequence[Run], most: int) -> Self:
+        total, shown = 0, list[tuple[str, SampleLine]]()
+        # The smallest first, so that the others get the room which it does not need.
+        waiting = sorted((run for run in runs if run.is_rl), key=lambda run: run.total("samples"))
+        for done, run in enumerate(waiting):
+            count, chosen = _choose(run.samples(), (most - len(shown)) // (len(waiting) - done))
+            total += count
+            shown += [(run.name, line) for line in chosen]
+        return cls(total, shown)
+
+    @property
+    def coverage(self) -> str:
+        if len(self.shown) == self.total:
+            return f"The page holds every sample, {self.total:,} in all."
+        return (
+            f"The page holds {len(self.shown):,} of {counted(self.total, 'sample')}: a random draw, in which "
+            "those with error tokens get up to half the room. --samples sets the limit."
+        )
+
+    def for_script(self) -> dict[str, Any]:
+        """A group's samples share their prompt, so it is stored once."""
+        prompts = {text: at for at, text in enumerate(dict.fromkeys(line.prompt for _, line in self.shown))}
+        rows = [
+            line.model_dump(exclude={"response", "error_characters"}, exclude_none=True)
+            | {"run": run, "prompt": prompts[line.prompt], "pieces": _pieces(line)}
+            for run, line in self.shown
+        ]
+        return {"prompts": list(prompts), "samples": rows}
+
+
+def _choose(lines: Iterator[SampleLine], room: int) -> tuple[int, list[SampleLine]]:
+    """Counts the lines, and draws `room` of them, in order. Up to half are drawn for their errors."""
+    tickets, count = random.Random(0), 0
+    anyone: list[tuple[float, int, SampleLine]] = []
+    with_errors: list[tuple[float, int, SampleLine]] = []
+    for count, line in enumerate(lines, 1):
+        entry = (tickets.random(), count, line)
+        _keep_highest(anyone, entry, room)
+        if line.error_spans:
+            _keep_highest(with_errors, entry, room // 2)
+    by_claim = {number: line for _, number, line in [*with_errors, *sorted(anyone, reverse=True)]}
+    return count, [by_claim[number] for number in sorted(list(by_claim)[:room])]
+
+
+def _keep_highest(heap: list[Any], entry: Any, size: int) -> None:
+    heapq.heappush(heap, entry)
+    if len(heap) > size:
+        heapq.heappop(heap)
+
+
+def _pieces(line: SampleLine) -> list[tuple[str, str]]:
+    """Splits a response into (text, kind of error or ""), as JavaScript counts characters differently."""
+    pieces, done = [], 0
+    for span, (start, end) in zip(line.error_spans, line.error_characters, strict=False):
+        start, end = max(start, done), max(start, end, done)
+        pieces += [(line.response[done:start], ""), (line.response[start:end], span.kind)]
+        done = end
+    return [(text, kind) for text, kind in [*pieces, (line.response[done:], "")] if text]

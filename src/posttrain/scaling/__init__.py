@@ -1,4 +1,5 @@
-"""Scaling laws: reading runs, fitting, forecasting and planning. Start at `laws.py` and `fitting.py`.
+"""Scaling laws. `laws` declares them, and `fitting`, `forecasting` and `planning` put them to use.
 
-Nothing is imported here, so that `--help` can read the settings without waiting for scipy.
+Runs are read in three stages: `sources` makes tables, `columns` finds their numbers, and `measurements` makes
+points.
 """

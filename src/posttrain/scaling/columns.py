@@ -1,12 +1,9 @@
-"""One table's numbers by role: read from a column, given with `--set`, or worked out from others.
-
-Which column plays which role.
-"""
+"""Finds a table's numbers for each role, which is a quantity that a law uses, such as `params` or `loss`."""
 
 import difflib
 import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -24,7 +21,31 @@ from posttrain.tables import Row, fold
 
 logger = logging.getLogger(__name__)
 
+_TOKENS = "tokens_seen tokens training_tokens train_tokens *num_input_tokens_seen num_tokens train_num_tokens"
+_SAMPLES = "samples_seen samples examples prompts_seen episodes"
+_NAMES = {
+    "params": "params model_params parameters n_params num_params num_parameters model_size size n",
+    "samples": _SAMPLES,
+    "tokens": f"{_TOKENS} sft_tokens d",
+    "sft_tokens": f"sft_tokens fine_tuning_tokens finetuning_tokens {_TOKENS}",
+    "pretrain_tokens": "pretrain_tokens pretraining_tokens pre_training_tokens pretraining_data_size",
+    "unique_tokens": "unique_tokens",
+    "data": f"data data_size sft_tokens {_TOKENS} {_SAMPLES} d",
+    "flops": "flops flop compute training_flops training_flop",
+    "loss": "eval_loss test_loss val_loss validation_loss *_val_loss loss train_loss error_rate",
+    "score": "eval_accuracy test_accuracy val_accuracy val_core_*_mean@* val_test_score_* eval_reward score "
+    "accuracy acc pass@1 reward train_reward critic_score_mean",
+    "step": "train_global_step global_step step steps",
+    "prompts": "prompts_seen prompts",
+    "unique_prompts": "unique_prompts_seen unique_prompts",
+    "seconds": "elapsed_seconds",
+}
+NAMES = {role: names.split() for role, names in _NAMES.items()}
+"""The usual column names for each role, best first. In a plain table, `loss` and `score` match first."""
 
+RUN_NAMES = ("run", "model", "name", "config_name", "seed")
+CELL = "value"
+"""The column that a wide table's cells go to."""
 RATES = ("samples_per_step", "tokens_per_sample")
 _PRODUCTS = {
     "samples": (1, "step", "samples_per_step"),
@@ -33,6 +54,8 @@ _PRODUCTS = {
     "data": (1, "samples"),
     "flops": (6, "params", "tokens"),
 }
+"""The roles that can be worked out as a constant times other roles."""
+
 # A mark is surely decimal after a lone 0, before other than three digits, or after the other mark.
 _DECIMAL = {
     mark: re.compile(
@@ -42,14 +65,17 @@ _DECIMAL = {
 }
 _ONE_MARK = re.compile(r"[^.,]*\d[.,]\d{3}[^.,]*")
 _POINT_AND_SUFFIX = re.compile(r"\s*\d+\.\d{3}\s*[a-zA-Z]+\s*")
+_SIZE_IN_NAME = re.compile(r"(?<![a-z\d.])\d+(?:\.\d+)?[mb](?![a-z\d])", re.IGNORECASE)
+_NUMBER_HEADING = re.compile(r"[\d.,\s]+(e\+?\d+)?\s?[kmbt]?", re.IGNORECASE)
 
 
-class Numbers:
+class RoleReader:
+    """Gives each role an array of shape (rows,): from `--set`, from a column, or as a product of others."""
+
     def __init__(
         self, table: SourceTable, law: Law, chosen: Mapping[str, str], constants: Mapping[str, float]
     ) -> None:
-        self._law = law
-        self.table, self._chosen, self._constants = table, chosen, constants
+        self.table, self._law, self._chosen, self._constants = table, law, chosen, constants
         self.origins: dict[str, str] = {}
         """Where each role that was found came from."""
 
@@ -68,19 +94,20 @@ class Numbers:
                 return multiple * np.prod(factors, axis=0)
         return None
 
-    def input(self, role: str, law: Law) -> Array:
+    def input(self, role: str) -> Array:
         values = self.find(role)
         if values is None and role == "params":
             values = self._sizes_in_names()
-        if values is None and role == law.progress != "loss" and (values := self.find("step")) is not None:
-            self.origins[role] = self.origins["step"]
+        if values is None and role == self._law.progress and role != "loss":
+            values = self.find("step")
+            self.origins[role] = self.origins.get("step", "")
         if values is None:
             raise self._absent(role)
         return values / 100 if role.startswith(BASE_SCORE) and self._is_percent(values, role) else values
 
-    def outcome(self, law: Law) -> tuple[Array, tuple[float, float]]:
+    def outcome(self) -> tuple[Array, tuple[float, float]]:
         """The law's outcome and its limits. The loss of an RL law is the error rate, 1 - score."""
-        role = law.outcome
+        law, role = self._law, self._law.outcome
         if law.per_size and "loss" not in self._chosen:
             # The `loss` in an RL trainer's log is its objective, which says nothing of how good the model is.
             lacks_loss = self.table.is_log or "score" in self._chosen or self.find("loss") is None
@@ -107,7 +134,7 @@ class Numbers:
         return np.where(values < 0, values, 1 - values / top), (0, 1)
 
     def read(self, column: str, role: str) -> Array:
-        unit = quantities.unit_of(column)[1]
+        unit = unit_of(column)[1]
         is_count = _is_count(role)
         decimal_comma = is_count and self._has_decimal_comma(column)
         values = np.empty(len(self.table.rows))
@@ -134,7 +161,7 @@ class Numbers:
             return False
         # A spreadsheet respells numbers for its locale, but leaves text such as 1.125B as it was typed.
         decimal_comma = not _POINT_AND_SUFFIX.fullmatch(unclear)
-        if quantities.unit_of(column)[1] != 1 or not unclear.strip()[-1].isdigit():
+        if unit_of(column)[1] != 1 or not unclear.strip()[-1].isdigit():
             reading = "a decimal mark" if ("," in unclear) == decimal_comma else "grouping thousands"
             logger.warning(
                 "%s, %s: the mark in %r could be meant either way, and is read as %s.",
@@ -185,69 +212,18 @@ class Numbers:
         return UserError(f"{self.table.name} has no column for {role}. {advice}. Its columns: {columns}.")
 
 
-def _is_count(role: str) -> bool:
-    return not (role in ("loss", "score", CELL) or role.startswith(BASE_SCORE))
-
-
-def _decimal_mark(cells: list[str]) -> str | None:
-    return next((mark for mark in ".," if any(map(_DECIMAL[mark].search, cells))), None)
-
-
-_TOKENS = "tokens_seen tokens training_tokens train_tokens *num_input_tokens_seen num_tokens train_num_tokens"
-_SAMPLES = "samples_seen samples examples prompts_seen episodes"
-_NAMES = {
-    "params": "params model_params parameters n_params num_params num_parameters model_size size n",
-    "samples": _SAMPLES,
-    "tokens": f"{_TOKENS} sft_tokens d",
-    "sft_tokens": f"sft_tokens fine_tuning_tokens finetuning_tokens {_TOKENS}",
-    "pretrain_tokens": "pretrain_tokens pretraining_tokens pre_training_tokens pretraining_data_size",
-    "unique_tokens": "unique_tokens",
-    "data": f"data data_size sft_tokens {_TOKENS} {_SAMPLES} d",
-    "flops": "flops flop compute training_flops training_flop",
-    "loss": "eval_loss test_loss val_loss validation_loss *_val_loss loss train_loss error_rate",
-    "score": "eval_accuracy test_accuracy val_accuracy val_core_*_mean@* val_test_score_* eval_reward score "
-    "accuracy acc pass@1 reward train_reward critic_score_mean",
-    "step": "train_global_step global_step step steps",
-    "prompts": "prompts_seen prompts",
-    "unique_prompts": "unique_prompts_seen unique_prompts",
-    "seconds": "elapsed_seconds",
-}
-NAMES = {role: names.split() for role, names in _NAMES.items()}
-"""Best first. Evaluations come before training figures, though in a plain table a role's own name wins."""
-
-RUN_NAMES = ("run", "model", "name", "config_name", "seed")
-CELL = "value"
-"""The column that a wide table's cells go to."""
-
-_SIZE_IN_NAME = re.compile(r"(?<![a-z\d.])\d+(?:\.\d+)?[mb](?![a-z\d])", re.IGNORECASE)
-_NUMBER_HEADING = re.compile(r"[\d.,\s]+(e\+?\d+)?\s?[kmbt]?", re.IGNORECASE)
-
-
-def plain(column: str) -> str:
-    """One spelling for `eval/loss`, `Eval Loss` and `eval_loss (%)`."""
-    return fold(unit_of(column)[0].replace("/", "_")).strip("_")
-
-
-def named(table: SourceTable, name: str) -> str | None:
-    """The column that a user means by `name`."""
-    if name in table.columns:
-        return name
-    if table.is_log and name.removeprefix("data.") in table.columns:  # as it stands in verl's file
-        return name.removeprefix("data.")
-    return next((column for column in table.columns if plain(column) == plain(name)), None)
-
-
 def column_for(table: SourceTable, role: str, chosen: Mapping[str, str]) -> str | None:
+    """Returns the column that `--column` chose for `role`, or else the one with the best of its `NAMES`."""
     if role in chosen:
         if column := named(table, chosen[role]):
             return column
         closest = difflib.get_close_matches(chosen[role], table.columns, n=1, cutoff=0)[0]
         raise UserError(f"{table.name} has no column {chosen[role]!r}. The nearest is {closest!r}.")
-    spellings = {column: plain(column) for column in table.columns if column not in chosen.values()}
-    if role not in ("loss", "score"):  # one column may be both the step and the progress
-        spellings = {column: plain(column) for column in table.columns}
+    is_outcome = role in ("loss", "score")
+    taken = chosen.values() if is_outcome else ()  # One column may be both the step and the progress.
+    spellings = {column: plain(column) for column in table.columns if column not in taken}
     names = NAMES.get(role, [role])
-    for name in [role, *names] if role in ("loss", "score") and not table.is_log else names:
+    for name in [role, *names] if is_outcome and not table.is_log else names:
         matches = [column for column, spelling in spellings.items() if fnmatchcase(spelling, name)]
         if len(matches) > 1:
             raise UserError(
@@ -259,16 +235,29 @@ def column_for(table: SourceTable, role: str, chosen: Mapping[str, str]) -> str 
     return None
 
 
+def named(table: SourceTable, name: str) -> str | None:
+    """The column that a user means by `name`."""
+    if name in table.columns:
+        return name
+    if table.is_log and name.removeprefix("data.") in table.columns:  # as it stands in verl's file
+        return name.removeprefix("data.")
+    return next((column for column in table.columns if plain(column) == plain(name)), None)
+
+
+def plain(column: str) -> str:
+    """One spelling for `eval/loss`, `Eval Loss` and `eval_loss (%)`."""
+    return fold(unit_of(column)[0].replace("/", "_")).strip("_")
+
+
 def size_in(name: str) -> str | None:
     """The `0.5B` of `Qwen2.5-0.5B-Instruct`."""
     sizes = _SIZE_IN_NAME.findall(name)
     return sizes[0] if len(sizes) == 1 else None
 
 
-def lengthen(table: SourceTable, missing: Collection[str]) -> SourceTable:
-    """A row for each cell of a wide table, whose headings are values of the last `missing` input."""
+def lengthen(table: SourceTable, role: str) -> SourceTable:
+    """Makes a row of each cell of a wide table, in which the headings are values of `role`."""
     headings = {column: column for column in table.columns if _NUMBER_HEADING.fullmatch(column)}
-    role = list(missing)[-1]
     if role == "params":
         headings |= {column: size for column in table.columns if (size := size_in(column))}
     if len(headings) < 2:
@@ -280,3 +269,11 @@ def lengthen(table: SourceTable, missing: Collection[str]) -> SourceTable:
             cell = {role: value, CELL: row.values.get(column)}
             rows.append(Row(shared | cell, f"{row.where}, column {column}"))
     return replace(table, rows=rows)
+
+
+def _is_count(role: str) -> bool:
+    return not (role in ("loss", "score", CELL) or role.startswith(BASE_SCORE))
+
+
+def _decimal_mark(cells: list[str]) -> str | None:
+    return next((mark for mark in ".," if any(map(_DECIMAL[mark].search, cells))), None)

@@ -1,7 +1,4 @@
-"""Turns training, as a law counts it, into steps, prompts and seconds at the pace of the measured runs.
-
-Forecasts with honest intervals, and the cases in which there should be none.
-"""
+"""Forecasts from a fit, with intervals that widen away from the data, and declines where it cannot."""
 
 import math
 from collections.abc import Sequence
@@ -14,50 +11,20 @@ from scipy.special import ndtri, stdtrit
 from posttrain.core.errors import UserError, located
 from posttrain.core.statistics import CONFIDENCE, Interval
 from posttrain.scaling import quantities
-from posttrain.scaling.backtest import SIZES_TO_EXTRAPOLATE, Backtest, Trial
 from posttrain.scaling.columns import NAMES
-from posttrain.scaling.fitting import entangled
+from posttrain.scaling.fitting import SIZES_TO_EXTRAPOLATE, entangled
 from posttrain.scaling.laws import BASE_SCORE, Law
 from posttrain.scaling.points import SAME_SIZE, Array, Points, distinct, is_among, members, nearest
 from posttrain.scaling.quantities import short, shown, span
-from posttrain.scaling.result import Fit
+from posttrain.scaling.result import Backtest, Fit, Trial
 from posttrain.scaling.solver import Curves, interval
 from posttrain.tables import fold
-
-_GROWS_WITH_SIZE = ("flops", "seconds")
-
-
-def rate(law: Law, points: Points, role: str, params: float | None) -> float | None:
-    """How much of `role` goes with one unit of the law's progress; None if no run says.
-
-    A size that has not been run takes its nearest neighbour's, with costs in proportion to size.
-    """
-    points = points.having(role)
-    if not len(points):
-        return None
-    scale = 1.0
-    if params is not None and points.has("params"):
-        points = points.where(points.size_index == nearest(points.sizes, params))
-        power = (role in _GROWS_WITH_SIZE) - (law.progress in _GROWS_WITH_SIZE)
-        scale = (params / points["params"][0]) ** power
-    return float(points[role].sum() / points[law.progress].sum() * scale)
-
-
-def problems_available(points: Points) -> float | None:
-    """The size of the training set, which shows once every run has been through it."""
-    known = points.having("prompts").having("unique_prompts")
-    if not len(known):
-        return None
-    repeated = known["unique_prompts"][known["unique_prompts"] < 0.95 * known["prompts"]]
-    return (
-        float(repeated.max()) if len(repeated) and repeated.max() == known["unique_prompts"].max() else None
-    )
-
 
 FAR = 10
 _PLAIN_TREND = 5
 """A change of this many times the noise needs no statistics."""
 _TAIL = (1 + CONFIDENCE) / 2
+_GROWS_WITH_SIZE = ("flops", "seconds")
 
 Inputs = dict[str, float]
 
@@ -67,9 +34,10 @@ class Forecast:
     outcome: str
     value: float
     interval: Interval
-    """For one measurement: the parameters' uncertainty, the noise, and the error seen in back-tests."""
+    """The interval for one measurement. It combines the parameters' uncertainty, noise and back-test error.
+    """
     parameter_interval: Interval
-    """From the parameters' uncertainty alone."""
+    """The interval from the parameters' uncertainty alone."""
     at: Inputs
     extrapolation: dict[str, float]
     """Each input as a multiple of the nearest end of its measured range; 1 inside it."""
@@ -77,8 +45,7 @@ class Forecast:
     """1 - `value`, where the loss is an error rate."""
 
     def __str__(self) -> str:
-        at = ", ".join(f"{role} {shown(value)}" for role, value in self.at.items())
-        low, high = self.interval
+        at, (low, high) = in_words(self.at), self.interval
         lines = [f"{self.outcome} {shown(self.value)} (90% interval {span(low, high)}) at {at}.", self.reach]
         if self.accuracy is not None:
             lines.append(f"As accuracy: {self.accuracy:.1%} ({1 - high:.1%} to {1 - low:.1%}).")
@@ -124,7 +91,7 @@ class Forecaster:
         return replace(self, curves=self.curves.with_pilot(pilot))
 
     def inputs(self, given: Inputs) -> Inputs:
-        """What was `given`, with steps converted, and with the inputs that can have only one value."""
+        """Completes `given`: converts a step to progress, and fills in inputs that have only one value."""
         law, points, given = self.curves.law, self.curves.points, dict(given)
         alike = self.matching(given)
         for role in law.setup:
@@ -142,10 +109,9 @@ class Forecaster:
     def matching(self, given: Inputs) -> Points:
         """The points whose setup agrees with all that is `given` of it."""
         points = self.curves.points
-        agree = [
-            is_among(np.array([given[role]]), points[role]) for role in self.curves.law.setup if role in given
-        ]
-        return points.where(np.all([np.ones(len(points), bool), *agree], axis=0))
+        for role in given.keys() & self.curves.law.setup:
+            points = points.where(is_among(np.array([given[role]]), points[role]))
+        return points
 
     @property
     def is_error_rate(self) -> bool:
@@ -153,13 +119,13 @@ class Forecaster:
 
     @property
     def models_lacking(self) -> int:
-        """A law needs a first model, and two more for each input whose power and weight it has to find."""
+        """How many more models must be run. A law needs one, and two more for each input that varies."""
         law, points = self.curves.law, self.curves.points
         varied = sum(len(distinct(points[role])) > 1 for role in law.setup)
         return max(2 * varied - int(points.labels(law.setup).max()), 0)
 
     def forecast(self, at: Inputs) -> Forecast:
-        """Unchecked: call `check` first."""
+        """Answers whether or not the data can support it, so call `check` first."""
         law, limits = self.curves.law, self.curves.points.limits
         draws = self.curves({role: np.array([value]) for role, value in at.items()})[:, 0]
         value, ends = draws[0], interval(draws)
@@ -176,9 +142,8 @@ class Forecaster:
         law, points, tested = self.curves.law, self.curves.points, self.backtest
         distances = {role: abs(np.log(factor)) for role, factor in self._extrapolation(at).items()}
         if "params" in at and not is_among(points.sizes, at["params"]):
-            distances["params"] = abs(
-                np.log(at["params"] / points.sizes[nearest(points.sizes, at["params"])])
-            )
+            closest = points.sizes[nearest(points.sizes, at["params"])]
+            distances["params"] = abs(np.log(at["params"] / closest))
         along = distances.pop(law.progress)
         if tested.steps:  # a short run is on known ground for as far as other runs went
             stages = np.log(law.stage(points.columns) / law.stage(at))
@@ -201,7 +166,7 @@ class Forecaster:
                 if law.per_size:
                     use = "give it as --pilot" if len(known) > 1 else "fit again with it"
                     return f"{held} Make a short pilot run at {short(at[role])}, and {use}."
-                more = ("one more value", "two more values")[len(known) == 1]
+                more = "two more values" if len(known) == 1 else "one more value"
                 return f"{held} Run {more}, as near {shown(at[role])} as you can afford, and fit again."
         if self.models_lacking and not len(self.matching(at)):
             return (
@@ -254,8 +219,35 @@ class Forecaster:
         return factors
 
 
-def parse_inputs(texts: Sequence[str], roles: Sequence[str]) -> Inputs:
-    """From `--at ROLE=VALUE`. A role may go by any of the names that a column for it may have."""
+def _drift(trial: Trial | None, distance: float) -> float:
+    """Returns the law's own error at a log distance beyond the data. It rises as a square root up to the
+    back-test's reach, and in proportion after that."""
+    if trial is None:
+        return 0.0
+    share = distance / np.log(max(trial.reach, SAME_SIZE))
+    few_curves = stdtrit(trial.curves + 1, _TAIL) / ndtri(_TAIL)  # which may have been lucky
+    return float(trial.drift * few_curves * max(share, np.sqrt(share)))
+
+
+def rate(law: Law, points: Points, role: str, params: float | None) -> float | None:
+    """How much of `role` goes with one unit of the law's progress; None if no run says.
+
+    A size that has not been run takes its nearest neighbour's, with costs in proportion to size.
+    """
+    points = points.having(role)
+    if not len(points):
+        return None
+    scale = 1.0
+    if params is not None and points.has("params"):
+        points = points.where(points.size_index == nearest(points.sizes, params))
+        power = (role in _GROWS_WITH_SIZE) - (law.progress in _GROWS_WITH_SIZE)
+        scale = (params / points["params"][0]) ** power
+    return float(points[role].sum() / points[law.progress].sum() * scale)
+
+
+def parse_inputs(texts: Sequence[str], law: Law, roles: Sequence[str]) -> Inputs:
+    """Reads `--at ROLE=VALUE`. A role may go by any of the names that a column for it may have."""
+    roles = [*roles, "unique_tokens"] if law.counts_tokens else roles
     given: Inputs = {}
     for text in texts:
         name, _, value = text.partition("=")
@@ -271,10 +263,5 @@ def parse_inputs(texts: Sequence[str], roles: Sequence[str]) -> Inputs:
     return given
 
 
-def _drift(trial: Trial | None, distance: float) -> float:
-    """Error sets in as soon as the data end, and beyond the back-test's reach it grows in proportion."""
-    if trial is None:
-        return 0.0
-    share = distance / np.log(max(trial.reach, SAME_SIZE))
-    few_curves = stdtrit(trial.curves + 1, _TAIL) / ndtri(_TAIL)  # which may have been lucky
-    return float(trial.drift * few_curves * max(share, np.sqrt(share)))
+def in_words(at: Inputs) -> str:
+    return ", ".join(f"{role} {shown(value)}" for role, value in at.items())

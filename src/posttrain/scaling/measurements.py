@@ -1,7 +1,4 @@
-"""The flags that pick and label rows: `--set`, `--where` and `--group`.
-
-Gathers the sources into points, and accounts for every row that is left out.
-"""
+"""Gathers sources into points by `--set`, `--where` and `--group`, and accounts for each row left out."""
 
 import difflib
 import logging
@@ -19,78 +16,13 @@ import numpy as np
 from posttrain.core.errors import UserError, located
 from posttrain.core.text import counted, some_of
 from posttrain.scaling import quantities
-from posttrain.scaling.columns import NAMES, RATES, Numbers, column_for, lengthen, named, plain
+from posttrain.scaling.columns import NAMES, RATES, RoleReader, column_for, lengthen, named, plain
 from posttrain.scaling.laws import BASE_SCORE, Law, law_named
 from posttrain.scaling.points import SAME_SIZE, Array, Points, Values
 from posttrain.scaling.sources import SourceTable, read_source
 from posttrain.tables import fold, parse_roles
 
 logger = logging.getLogger(__name__)
-
-
-_COMPARISONS = {"<=": operator.le, ">=": operator.ge, "!=": operator.ne}
-_COMPARISONS |= {"<": operator.lt, ">": operator.gt, "=": operator.eq}
-
-
-@dataclass(frozen=True)
-class Constant:
-    """`--set [RUN:]ROLE=VALUE`, which applies to the runs that have RUN in their name."""
-
-    run: str
-    role: str
-    value: float
-
-    @classmethod
-    def parse(cls, text: str, known: Sequence[str]) -> Self:
-        target, _, value = text.rpartition("=")
-        run, _, role = target.rpartition(":")
-        with located(f"--set {text!r}"):
-            if fold(role) not in known:
-                raise UserError(f"write ROLE=VALUE or RUN:ROLE=VALUE, with one of {', '.join(known)}.")
-            return cls(run, fold(role), quantities.positive(value))
-
-
-def labels(table: SourceTable, name: str) -> list[str]:
-    """What each row has under `name`, which is a column or one of its run's settings."""
-    if column := named(table, name):
-        return [_label(cell) for cell in table.cells(column)]
-    if fold(name) in table.settings or fold(name) == "run":
-        return [_label(table.settings.get(fold(name), table.name))] * len(table.rows)
-    closest = difflib.get_close_matches(name, [*table.columns, *table.settings], n=1, cutoff=0)[0]
-    raise UserError(f"{table.name} has no column {name!r}. The nearest is {closest!r}.")
-
-
-def meets(condition: str, table: SourceTable, numbers: Values) -> Array:
-    """Which rows meet a condition on a role or a column, such as `params<=32B` or `family=OPT`."""
-    with located(f"--where {condition!r}"):
-        if not (parts := re.fullmatch(rf"\s*(.+?)\s*({'|'.join(_COMPARISONS)})=?\s*(.+?)\s*", condition)):
-            raise UserError("write a name, a comparison and a value, as in 'params<=32B' or family=OPT.")
-        name, sign, wanted = parts.groups()
-        if fold(name) in numbers:
-            values, limit = numbers[fold(name)], _limit(wanted)
-            if fold(name) == "params":  # 135M means the model of 134,515,008
-                values = np.where((values > limit / SAME_SIZE) & (values < limit * SAME_SIZE), limit, values)
-            return _COMPARISONS[sign](values, limit)
-        if sign in ("=", "!="):
-            return _COMPARISONS[sign](np.array(labels(table, name)), _label(wanted))
-        values = np.array([quantities.parse(label) for label in labels(table, name)])
-        return _COMPARISONS[sign](values, _limit(wanted))
-
-
-def _limit(text: str) -> float:
-    if math.isnan(number := quantities.parse(text)):
-        raise UserError("compare with a number between -1e100 and 1e100.")
-    return number
-
-
-def _label(cell: Any) -> str:
-    """One spelling for a number, so that 5 and 5.0 are one group."""
-    text = "" if cell is None else str(cell).strip()
-    with suppress(ValueError):
-        if math.isfinite(number := float(text)):
-            return f"{number:.15g}"
-    return text
-
 
 _EXTRAS = (
     "params",
@@ -103,9 +35,11 @@ _EXTRAS = (
     "unique_tokens",
     "seconds",
 )
-"""Kept where a source has them. They turn a plan into steps and hours."""
+"""The roles that are kept even if the law does not use them, so that a plan can give steps and hours."""
 _UNTRAINED = "training had not begun"
 _SCORE = re.compile(r"[\d.,\s]+%?")
+_COMPARISONS = {"<=": operator.le, ">=": operator.ge, "!=": operator.ne}
+_COMPARISONS |= {"<": operator.lt, ">": operator.gt, "=": operator.eq}
 
 
 @dataclass(frozen=True)
@@ -117,7 +51,7 @@ class Query:
     where: Sequence[str] = ()
     group: str | None = None
     models_of: Law | None = None
-    """Read only what is fixed for a run under this law: the sources list models, not measurements."""
+    """If set, the sources list models and not measurements, and only this law's `setup` is read."""
     encoding: str | None = None
 
 
@@ -138,14 +72,30 @@ class Measurements:
     rejected: tuple[RejectedPoint, ...]
 
 
-def read_measurements(request: Query) -> Measurements:
-    given = [
-        fold(text.partition("=")[0].rpartition(":")[2]) for text in (*request.column, *request.constants)
-    ]
+@dataclass(frozen=True)
+class Constant:
+    """`--set [RUN:]ROLE=VALUE`, which applies to the runs that have RUN in their name."""
+
+    run: str
+    role: str
+    value: float
+
+    @classmethod
+    def parse(cls, text: str, known: Sequence[str]) -> Self:
+        target, _, value = text.rpartition("=")
+        run, _, role = target.rpartition(":")
+        with located(f"--set {text!r}"):
+            if fold(role) not in known:
+                raise UserError(f"write ROLE=VALUE or RUN:ROLE=VALUE, with one of {', '.join(known)}.")
+            return cls(run, fold(role), quantities.positive(value))
+
+
+def read_measurements(query: Query) -> Measurements:
+    given = [fold(text.partition("=")[0].rpartition(":")[2]) for text in (*query.column, *query.constants)]
     bases = [role for role in given if role.startswith(BASE_SCORE)]
     known = list(dict.fromkeys([*NAMES, *bases]))
-    chosen = parse_roles(request.column, known)
-    constants = [Constant.parse(text, [*known, *RATES]) for text in request.constants]
+    chosen = parse_roles(query.column, known)
+    constants = [Constant.parse(text, [*known, *RATES]) for text in query.constants]
 
     for (run, role), count in Counter((each.run, each.role) for each in set(constants)).items():
         if count > 1:
@@ -155,17 +105,17 @@ def read_measurements(request: Query) -> Measurements:
     expected = [*chosen.values(), *(name for names in NAMES.values() for name in names)]
     found = {
         table.name: table
-        for source in request.sources
-        for table in read_source(source, expected, request.encoding)
+        for source in query.sources
+        for table in read_source(source, expected, query.encoding)
     }
     if not (tables := [table for table in found.values() if table.rows]):
-        raise UserError(f"{', '.join(request.sources)} holds no measurements yet.")
+        raise UserError(f"{', '.join(query.sources)} holds no measurements yet.")
     for constant in constants:
         if not any(constant.run in name for name in found):
             raise UserError(f"--set: no run has {constant.run!r} in its name. The runs: {', '.join(found)}.")
 
-    law = request.models_of or law_named(request.law, bases + _base_scores(tables[0], chosen))
-    if law.name == "mllm-open-model" and len(law.setup) == 1:
+    law = query.models_of or law_named(query.law, bases + _base_scores(tables[0], chosen))
+    if law.with_bases and not any(role.startswith(BASE_SCORE) for role in law.inputs):
         raise UserError(
             f"{tables[0].name} has no scores of the base models. Start their column names with base_, "
             "or name them, as in --column base_reasoning=GSM8K."
@@ -173,12 +123,12 @@ def read_measurements(request: Query) -> Measurements:
     parts = []
     for table in tables:
         own = {constant.role: constant.value for constant in constants if constant.run in table.name}
-        part = _read_table(Numbers(_long(table, law, chosen, own), law, chosen, own), law, request)
+        part = _read_table(RoleReader(_as_long_table(table, law, chosen, own), law, chosen, own), law, query)
         if len(tables) > 1 or table.is_log:
             names = np.array([f"{table.name} {run}".strip() for run in part.points.run], str)
             part = replace(part, points=replace(part.points, run=names))
         parts.append(part)
-    return _joined(parts, request)
+    return _joined(parts, query)
 
 
 def _base_scores(table: SourceTable, chosen: dict[str, str]) -> list[str]:
@@ -191,32 +141,36 @@ def _base_scores(table: SourceTable, chosen: dict[str, str]) -> list[str]:
     ]
 
 
-def _long(table: SourceTable, law: Law, chosen: dict[str, str], constants: dict[str, float]) -> SourceTable:
+def _as_long_table(
+    table: SourceTable, law: Law, chosen: dict[str, str], constants: dict[str, float]
+) -> SourceTable:
     def lacks(role: str) -> bool:
         return role not in constants and not column_for(table, role, chosen)
 
     missing = [role for role in law.inputs if lacks(role) and (role != law.progress or lacks("step"))]
-    return lengthen(table, missing) if missing and not table.is_log else table
+    return lengthen(table, missing[-1]) if missing and not table.is_log else table
 
 
-def _read_table(numbers: Numbers, law: Law, request: Query) -> Measurements:
-    table, limits = numbers.table, (0.0, np.inf)
-    needed = {role: numbers.input(role, law) for role in (law.setup if request.models_of else law.inputs)}
-    if not request.models_of:
-        needed[law.outcome], limits = numbers.outcome(law)
-    origins = {role: numbers.origins[role] for role in needed}
+def _read_table(reader: RoleReader, law: Law, query: Query) -> Measurements:
+    table, limits = reader.table, (0.0, np.inf)
+    needed = {role: reader.input(role) for role in (law.setup if query.models_of else law.inputs)}
+    if not query.models_of:
+        needed[law.outcome], limits = reader.outcome()
+    origins = {role: reader.origins[role] for role in needed}
     columns = {role: np.full(len(table.rows), np.nan) for role in _EXTRAS}
     for role in _EXTRAS:
         with suppress(UserError):  # a column that the law does not use may hold anything
-            if role not in needed and (values := numbers.find(role)) is not None:
+            if role not in needed and (values := reader.find(role)) is not None:
                 columns[role] = np.where(values > 0, values, np.nan)
     columns |= needed
 
     kept = np.ones(len(table.rows), bool)
-    for condition in request.where:
-        kept &= meets(condition, table, columns)
-    if table.is_log and not request.models_of:
-        kept &= _logged(numbers, origins[law.outcome])
+    for condition in query.where:
+        kept &= _meets(condition, table, columns)
+    if table.is_log and not query.models_of:
+        # Most rows of a log have no evaluation. They are not measurements, so they do not count as rejected.
+        column = origins[law.outcome].removeprefix("1 - ")
+        kept &= np.array([row.values.get(column, "") != "" for row in table.rows])
     rejected: list[RejectedPoint] = []
 
     def reject(rows: Array, reason: str) -> None:
@@ -231,26 +185,20 @@ def _read_table(numbers: Numbers, law: Law, request: Query) -> Measurements:
             faults["zero"] = values == 0
         for fault, rows in faults.items():
             reject(rows, f"{role} is {fault}")
-    groups = labels(table, request.group) if request.group else [""] * len(kept)
-    points = Points(columns, np.array(numbers.run_names()), limits).where(kept)
+    groups = _labels(table, query.group) if query.group else [""] * len(kept)
+    points = Points(columns, np.array(reader.run_names()), limits).where(kept)
     return Measurements(law, points, np.array(groups)[kept], origins, tuple(rejected))
 
 
-def _logged(numbers: Numbers, origin: str) -> Array:
-    """The rows of a log where the outcome was written down, whatever became of it."""
-    column = origin.removeprefix("1 - ")
-    return np.array([row.values.get(column, "") != "" for row in numbers.table.rows])
-
-
-def _joined(parts: list[Measurements], request: Query) -> Measurements:
+def _joined(parts: list[Measurements], query: Query) -> Measurements:
     law, rejected = parts[0].law, tuple(row for part in parts for row in part.rejected)
     if not (parts := [part for part in parts if len(part.points)]):
-        cause = _summary(rejected) or (["No row meets --where."] if request.where else [])
-        raise UserError("\n".join([f"{', '.join(request.sources)} has no usable row.", *cause]))
+        cause = _summary(rejected) or (["No row meets --where."] if query.where else [])
+        raise UserError("\n".join([f"{', '.join(query.sources)} has no usable row.", *cause]))
     for line in _summary([row for row in rejected if row.reason != _UNTRAINED]):
         logger.warning("%s", line)
     origins = {role: list(dict.fromkeys(part.origins[role] for part in parts)) for role in parts[0].origins}
-    if not request.models_of:
+    if not query.models_of:
         _check_alike(law, parts, origins[law.outcome])
     if {part.points.limits for part in parts} == {(0, 1), (0, 100)}:
         parts = [replace(part, points=part.points.rescaled(law.outcome, 1)) for part in parts]
@@ -265,7 +213,9 @@ def _joined(parts: list[Measurements], request: Query) -> Measurements:
 
 def _check_alike(law: Law, parts: list[Measurements], outcomes: list[str]) -> None:
     in_steps = {part.points.counts(law.progress, "step") for part in parts}
-    advice = "Give --set samples_per_step=N" + " and --set tokens_per_sample=N" * (law.progress != "samples")
+    advice = "Give --set samples_per_step=N"
+    if law.progress != "samples":
+        advice += " and --set tokens_per_sample=N"
     if len(in_steps) > 1:
         raise UserError(f"Some sources count {law.progress}, and others only steps. {advice} for those.")
     if in_steps == {True}:
@@ -282,3 +232,45 @@ def _summary(rejected: Sequence[RejectedPoint]) -> list[str]:
         f"Left out {counted(len(rows), 'row')} where {reason}: {some_of(rows, '; ')}."
         for reason, rows in places.items()
     ]
+
+
+def _meets(condition: str, table: SourceTable, columns: Values) -> Array:
+    """Which rows meet a condition on a role or a column, such as `params<=32B` or `family=OPT`."""
+    with located(f"--where {condition!r}"):
+        if not (parts := re.fullmatch(rf"\s*(.+?)\s*({'|'.join(_COMPARISONS)})=?\s*(.+?)\s*", condition)):
+            raise UserError("write a name, a comparison and a value, as in 'params<=32B' or family=OPT.")
+        name, sign, wanted = parts.groups()
+        if fold(name) in columns:
+            values, limit = columns[fold(name)], _limit(wanted)
+            if fold(name) == "params":  # 135M means the model of 134,515,008
+                values = np.where((values > limit / SAME_SIZE) & (values < limit * SAME_SIZE), limit, values)
+            return _COMPARISONS[sign](values, limit)
+        if sign in ("=", "!="):
+            return _COMPARISONS[sign](np.array(_labels(table, name)), _label(wanted))
+        values = np.array([quantities.parse(label) for label in _labels(table, name)])
+        return _COMPARISONS[sign](values, _limit(wanted))
+
+
+def _limit(text: str) -> float:
+    if math.isnan(number := quantities.parse(text)):
+        raise UserError("compare with a number between -1e100 and 1e100.")
+    return number
+
+
+def _labels(table: SourceTable, name: str) -> list[str]:
+    """Returns each row's value under `name`, which is a column or one of its run's settings."""
+    if column := named(table, name):
+        return [_label(cell) for cell in table.cells(column)]
+    if fold(name) in table.settings or fold(name) == "run":
+        return [_label(table.settings.get(fold(name), table.name))] * len(table.rows)
+    closest = difflib.get_close_matches(name, [*table.columns, *table.settings], n=1, cutoff=0)[0]
+    raise UserError(f"{table.name} has no column {name!r}. The nearest is {closest!r}.")
+
+
+def _label(cell: Any) -> str:
+    """One spelling for a number, so that 5 and 5.0 are one group."""
+    text = "" if cell is None else str(cell).strip()
+    with suppress(ValueError):
+        if math.isfinite(number := float(text)):
+            return f"{number:.15g}"
+    return text

@@ -1,11 +1,4 @@
-"""How a budget is spent: on training one of several given models, or split to make the best one.
-
-What a plan may choose among, and what each choice costs.
-
-A plan as `--json` prints it.
-
-Plans: the best use of a budget, or the cheapest way to a target, with the odds of each option.
-"""
+"""Plans the best use of a budget, or the cheapest way to a target, with each option's chance to be best."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -16,162 +9,23 @@ import numpy as np
 from posttrain.core.errors import UserError
 from posttrain.core.statistics import Interval
 from posttrain.core.text import some_of, text_table
-from posttrain.scaling.backtest import SIZES_TO_EXTRAPOLATE
-from posttrain.scaling.forecasting import Forecaster, Inputs, problems_available, rate
+from posttrain.scaling.fitting import SIZES_TO_EXTRAPOLATE
+from posttrain.scaling.forecasting import Forecaster, Inputs, rate
 from posttrain.scaling.points import Array, Points, distinct, members
 from posttrain.scaling.quantities import short, shown, span
 from posttrain.scaling.solver import Curves, interval
 
-Allocation = dict[str, Array]
-"""The law's inputs, with a row for each curve and a column for each option."""
-
 FLOPS_PER_PARAMETER_TOKEN = 6
-_GRID, _ZOOMS = 7, 12
-
-
-@dataclass(frozen=True)
-class GivenModels:
-    """Pre-training is paid for, so the whole budget goes to the run."""
-
-    progress: str
-    setups: dict[str, Array]
-    unit_costs: Array
-    """FLOPs for one unit of progress, for each model."""
-
-    def __call__(self, budget: Array) -> Allocation:
-        return self.setups | {self.progress: budget / self.unit_costs}
-
-
-@dataclass(frozen=True)
-class FreeSplit:
-    """The size and the tokens that do best under 6 · params · tokens = budget, for each curve."""
-
-    curves: Curves
-    supply: Allocation
-    """`unique_tokens`, if they are limited."""
-
-    def __call__(self, budget: Array) -> Allocation:
-        """Searches a grid that narrows about its best point. Its axes are logs: of the size, and where there
-        is pre-training, of its ratio to fine-tuning."""
-        law, sizes = self.curves.law, self.curves.points.sizes
-        ranges = np.log([(sizes[0] / 1e3, sizes[-1] * 1e5), (1e-4, 1e8)][: len(law.setup)])
-        offsets = np.array(list(itertools.product(np.linspace(-1, 1, _GRID), repeat=len(ranges)))).T[:, None]
-        low, high = ranges.T[..., None, None]
-        centre, radius = (low + high) / 2 + np.zeros((len(self.curves), 1)), (high - low) / 2
-        for _ in range(_ZOOMS):
-            grid = np.clip(centre + radius * offsets, low, high)
-            best = np.argmax(law.better * self.curves(self._spend(budget, *np.exp(grid))), axis=1)
-            centre, radius = np.take_along_axis(grid, best[None, :, None], axis=2), radius / 2
-        return self._spend(budget, *np.exp(centre))
-
-    def _spend(self, budget: Array, params: Array, ratio: Array | None = None) -> Allocation:
-        tokens = budget / (FLOPS_PER_PARAMETER_TOKEN * params)
-        spent = self.supply | {"params": params}
-        if ratio is None:
-            return spent | {self.curves.law.progress: tokens}
-        return spent | {"pretrain_tokens": tokens * ratio / (1 + ratio), "sft_tokens": tokens / (1 + ratio)}
-
-
-def least_budget(budgets: Array, margins: Array) -> Array:
-    """Where each margin first reaches 0, as budgets rise along the first axis. Infinite if never."""
-    enough = margins >= 0
-    after = enough.argmax(axis=0, keepdims=True)
-    logs, (short, over) = (
-        np.take_along_axis(values, np.vstack([np.maximum(after - 1, 0), after]), axis=0)
-        for values in (np.log(budgets), margins)
-    )
-    share = np.divide(over, over - short, out=np.zeros_like(over), where=over > short)
-    return np.where(enough.any(axis=0), np.exp(logs[1] - share * (logs[1] - logs[0])), np.inf)
-
-
 ASSUMED_TOKENS_PER_SAMPLE = 1000
+SAFE_REUSE = 25
 _HORIZON = 1e6
 """A target that needs this many times the longest measured run is out of reach."""
-
-
-@dataclass(frozen=True)
-class Constraints:
-    model: Inputs = field(default_factory=dict)
-    """As much of one model's setup as the user gave."""
-    models: Points | None = None
-    pretrained: bool = False
-    tokens_per_sample: float | None = None
-    problems: float | None = None
-    unique_tokens: float | None = None
-
-
-@dataclass(frozen=True)
-class Choices:
-    names: list[str]
-    spend: Callable[[Array], Allocation]
-    least: Array
-    """The smallest budget that the fit speaks for, for each choice."""
-    most: Array
-    warnings: tuple[str, ...] = ()
-
-
-def choices(forecaster: Forecaster, wanted: Constraints) -> Choices:
-    """Any size, where the model is yet to be pre-trained. Otherwise, models that exist."""
-    law, points = forecaster.curves.law, forecaster.curves.points
-    supply = {"unique_tokens": np.array([wanted.unique_tokens])} if wanted.unique_tokens else {}
-    is_pretraining = "tokens" in law.inputs or "pretrain_tokens" in law.inputs
-    if not is_pretraining or wanted.pretrained or wanted.models or wanted.model:
-        return _among_models(forecaster, wanted, supply)
-    fewest = min(len(distinct(points[role])) for role in law.setup)
-    if fewest < SIZES_TO_EXTRAPOLATE or forecaster.models_lacking:
-        warning = "The models are too few to size a new one, so the plan chooses among them."
-        return replace(_among_models(forecaster, wanted, supply), warnings=(warning,))
-    costs = FLOPS_PER_PARAMETER_TOKEN * points["params"] * sum(points[role] for role in law.inputs[1:])
-    least, most = costs.min(keepdims=True) / 1000, costs.max(keepdims=True) * _HORIZON
-    return Choices([""], FreeSplit(forecaster.curves, supply), least, most)
-
-
-def _among_models(forecaster: Forecaster, wanted: Constraints, supply: Allocation) -> Choices:
-    law, points = forecaster.curves.law, forecaster.curves.points
-    names, setups = _models(forecaster, wanted)
-    columns = {role: np.array([setup[role] for setup in setups]) for role in law.setup}
-    costs, warnings = _unit_costs(forecaster, columns.get("params", np.ones(1)), wanted.tokens_per_sample)
-    shortest = [(forecaster.matching(setup) or points)[law.progress].min() for setup in setups]
-    columns |= {role: values.repeat(len(setups)) for role, values in supply.items()}
-    most = costs * points[law.progress].max() * _HORIZON
-    return Choices(
-        names, GivenModels(law.progress, columns, costs), costs * shortest * (1 - 1e-9), most, warnings
-    )
-
-
-def _models(forecaster: Forecaster, wanted: Constraints) -> tuple[list[str], list[Inputs]]:
-    law, listed = forecaster.curves.law, wanted.models
-    models = listed or forecaster.matching(wanted.model)
-    if not len(models):
-        new = forecaster.inputs(wanted.model | {law.progress: 1})
-        return [short(new["params"])], [{role: new[role] for role in law.setup}]
-    firsts = [rows[0] for rows in members(models.labels(law.setup, *([models.run] if listed else [])))]
-    setups = [{role: float(models[role][first]) for role in law.setup} for first in firsts]
-    names = models.run[firsts].tolist()
-    if not all(names) or len(set(names)) < len(names) or (not listed and len(law.setup) < 2):
-        names = [" ".join(map(shown, setup.values())) for setup in setups]
-    return names, setups
-
-
-def _unit_costs(forecaster: Forecaster, sizes: Array, tokens: float | None) -> tuple[Array, tuple[str, ...]]:
-    """The FLOPs in one unit of progress for each size, and whatever had to be assumed."""
-    law, points = forecaster.curves.law, forecaster.curves.points
-    if law.progress == "flops" or points.counts(law.progress, "step"):
-        return np.ones_like(sizes), ()
-    per_token = FLOPS_PER_PARAMETER_TOKEN * sizes
-    if law.counts_tokens or points.counts(law.progress, "tokens"):
-        return per_token, ()
-    if tokens:
-        return per_token * tokens, ()
-    if len(points.having("flops")):
-        return np.array([rate(law, points, "flops", size) for size in sizes]), ()
-    assumed = (
-        f"Costs assume {ASSUMED_TOKENS_PER_SAMPLE:,} tokens a sample. Give yours with --tokens-per-sample."
-    )
-    return per_token * ASSUMED_TOKENS_PER_SAMPLE, (assumed,)
-
-
+_RUNGS = 80
+_GRID, _ZOOMS = 7, 12
 _OPTIONS_SHOWN = 10
+
+Allocation = dict[str, Array]
+"""The law's inputs by role. Each broadcasts to (curves, choices)."""
 
 
 @dataclass(frozen=True)
@@ -184,13 +38,13 @@ class Option:
     """None if the runs count only steps."""
     steps: int | None
     hours: float | None
-    """At the pace of the fitted runs, if they are posttrain's own."""
+    """The time at the pace of the fitted runs, or None if they are not posttrain's own."""
     reuse: float | None
     """How often each problem would be used."""
     chance: float
-    """That this option is the best."""
+    """The share of the bootstrap draws in which this option is the best."""
     intervals: dict[str, Interval]
-    """For whichever of `at` and `flops` the plan chose. An end that is out of reach is infinite."""
+    """An interval for each of `at` and `flops` that the plan chose. An end out of reach is infinite."""
     extrapolation: dict[str, float]
 
 
@@ -252,22 +106,34 @@ def _practical(option: Option) -> dict[str, str]:
 
 
 def _row(option: Option) -> list[str]:
-    forecast = [shown(option.value), span(*option.interval)]
-    return [
-        option.name,
-        f"{option.chance:.0%}",
-        *forecast,
-        f"{option.flops:.3g}",
-        *_practical(option).values(),
-    ]
+    figures = [f"{option.chance:.0%}", shown(option.value), span(*option.interval), f"{option.flops:.3g}"]
+    return [option.name, *figures, *_practical(option).values()]
 
 
-SAFE_REUSE = 25
-_RUNGS = 80
+@dataclass(frozen=True)
+class Constraints:
+    model: Inputs = field(default_factory=dict)
+    """As much of one model's setup as the user gave."""
+    models: Points | None = None
+    pretrained: bool = False
+    tokens_per_sample: float | None = None
+    problems: float | None = None
+    unique_tokens: float | None = None
+
+
+@dataclass(frozen=True)
+class Choices:
+    names: list[str]
+    spend: Callable[[Array], Allocation]
+    """Turns budgets of shape (curves, choices) into the training that they buy."""
+    least: Array
+    """The smallest budget at which the fit can be trusted, for each choice."""
+    most: Array
+    warnings: tuple[str, ...] = ()
 
 
 class Planner:
-    """Budgets and merits have a row for each of the fit's curves, and a column for each choice."""
+    """Ranks the choices under each curve of a fit. Budgets and merits have shape (curves, choices)."""
 
     def __init__(self, forecaster: Forecaster, constraints: Constraints) -> None:
         self._forecaster, self._constraints, self._curves = forecaster, constraints, forecaster.curves
@@ -396,3 +262,116 @@ class Planner:
 def _first(allocation: Allocation, choice: int) -> Inputs:
     """One choice's inputs under the best fit."""
     return {role: float(np.atleast_2d(values)[0, choice]) for role, values in allocation.items()}
+
+
+def least_budget(budgets: Array, margins: Array) -> Array:
+    """Interpolates the budget at which each margin first reaches 0, or gives infinity if it never does. Both
+    arguments have shape (rungs, curves, choices), with budgets rising along the rungs."""
+    enough = margins >= 0
+    after = enough.argmax(axis=0, keepdims=True)
+    logs, (under, over) = (
+        np.take_along_axis(values, np.vstack([np.maximum(after - 1, 0), after]), axis=0)
+        for values in (np.log(budgets), margins)
+    )
+    share = np.divide(over, over - under, out=np.zeros_like(over), where=over > under)
+    return np.where(enough.any(axis=0), np.exp(logs[1] - share * (logs[1] - logs[0])), np.inf)
+
+
+def problems_available(points: Points) -> float | None:
+    """The size of the training set, which shows once every run has been through it."""
+    known = points.having("prompts").having("unique_prompts")
+    if not len(known):
+        return None
+    repeated = known["unique_prompts"][known["unique_prompts"] < 0.95 * known["prompts"]]
+    if len(repeated) and repeated.max() == known["unique_prompts"].max():
+        return float(repeated.max())
+    return None
+
+
+def choices(forecaster: Forecaster, wanted: Constraints) -> Choices:
+    """Offers any size if the model is yet to be pre-trained, and otherwise the models that exist."""
+    law, points = forecaster.curves.law, forecaster.curves.points
+    supply = {"unique_tokens": np.array([wanted.unique_tokens])} if wanted.unique_tokens else {}
+    is_pretraining = "tokens" in law.inputs or "pretrain_tokens" in law.inputs
+    if not is_pretraining or wanted.pretrained or wanted.models or wanted.model:
+        return _among_models(forecaster, wanted, supply)
+    fewest = min(len(distinct(points[role])) for role in law.setup)
+    if fewest < SIZES_TO_EXTRAPOLATE or forecaster.models_lacking:
+        warning = "The models are too few to size a new one, so the plan chooses among them."
+        return replace(_among_models(forecaster, wanted, supply), warnings=(warning,))
+    costs = FLOPS_PER_PARAMETER_TOKEN * points["params"] * sum(points[role] for role in law.inputs[1:])
+    least, most = costs.min(keepdims=True) / 1000, costs.max(keepdims=True) * _HORIZON
+    return Choices([""], FreeSplit(forecaster.curves, supply), least, most)
+
+
+def _among_models(forecaster: Forecaster, wanted: Constraints, supply: Allocation) -> Choices:
+    law, points = forecaster.curves.law, forecaster.curves.points
+    names, setups = _models(forecaster, wanted)
+    columns = {role: np.array([setup[role] for setup in setups]) for role in law.setup}
+    costs, warnings = _unit_costs(forecaster, columns.get("params", np.ones(1)), wanted.tokens_per_sample)
+    shortest = [(forecaster.matching(setup) or points)[law.progress].min() for setup in setups]
+    columns |= {role: values.repeat(len(setups)) for role, values in supply.items()}
+    least, most = costs * shortest * (1 - 1e-9), costs * points[law.progress].max() * _HORIZON
+    # Pre-training is paid for, so the whole budget goes to the run.
+    return Choices(names, lambda budget: columns | {law.progress: budget / costs}, least, most, warnings)
+
+
+def _models(forecaster: Forecaster, wanted: Constraints) -> tuple[list[str], list[Inputs]]:
+    law, listed = forecaster.curves.law, wanted.models
+    models = listed or forecaster.matching(wanted.model)
+    if not len(models):
+        new = forecaster.inputs(wanted.model | {law.progress: 1})
+        return [short(new["params"])], [{role: new[role] for role in law.setup}]
+    firsts = [rows[0] for rows in members(models.labels(law.setup, *([models.run] if listed else [])))]
+    setups = [{role: float(models[role][first]) for role in law.setup} for first in firsts]
+    names = models.run[firsts].tolist()
+    if not all(names) or len(set(names)) < len(names) or (not listed and len(law.setup) < 2):
+        names = [" ".join(map(shown, setup.values())) for setup in setups]
+    return names, setups
+
+
+def _unit_costs(forecaster: Forecaster, sizes: Array, tokens: float | None) -> tuple[Array, tuple[str, ...]]:
+    """The FLOPs in one unit of progress for each size, and whatever had to be assumed."""
+    law, points = forecaster.curves.law, forecaster.curves.points
+    if law.progress == "flops" or points.counts(law.progress, "step"):
+        return np.ones_like(sizes), ()
+    per_token = FLOPS_PER_PARAMETER_TOKEN * sizes
+    if law.counts_tokens or points.counts(law.progress, "tokens"):
+        return per_token, ()
+    if tokens:
+        return per_token * tokens, ()
+    if len(points.having("flops")):
+        return np.array([rate(law, points, "flops", size) for size in sizes]), ()
+    tokens = ASSUMED_TOKENS_PER_SAMPLE
+    assumed = f"Costs assume {tokens:,} tokens a sample. Give yours with --tokens-per-sample."
+    return per_token * tokens, (assumed,)
+
+
+@dataclass(frozen=True)
+class FreeSplit:
+    """The size and the tokens that do best under 6 · params · tokens = budget, for each curve."""
+
+    curves: Curves
+    supply: Allocation
+    """`unique_tokens`, if they are limited."""
+
+    def __call__(self, budget: Array) -> Allocation:
+        """Searches a grid that narrows about its best point. Its axes are logs: of the size, and where there
+        is pre-training, of its ratio to fine-tuning."""
+        law, sizes = self.curves.law, self.curves.points.sizes
+        ranges = np.log([(sizes[0] / 1e3, sizes[-1] * 1e5), (1e-4, 1e8)][: len(law.setup)])
+        offsets = np.array(list(itertools.product(np.linspace(-1, 1, _GRID), repeat=len(ranges)))).T[:, None]
+        low, high = ranges.T[..., None, None]
+        centre, radius = (low + high) / 2 + np.zeros((len(self.curves), 1)), (high - low) / 2
+        for _ in range(_ZOOMS):
+            grid = np.clip(centre + radius * offsets, low, high)
+            best = np.argmax(law.better * self.curves(self._spend(budget, *np.exp(grid))), axis=1)
+            centre, radius = np.take_along_axis(grid, best[None, :, None], axis=2), radius / 2
+        return self._spend(budget, *np.exp(centre))
+
+    def _spend(self, budget: Array, params: Array, ratio: Array | None = None) -> Allocation:
+        tokens = budget / (FLOPS_PER_PARAMETER_TOKEN * params)
+        spent = self.supply | {"params": params}
+        if ratio is None:
+            return spent | {self.curves.law.progress: tokens}
+        return spent | {"pretrain_tokens": tokens * ratio / (1 + ratio), "sft_tokens": tokens / (1 + ratio)}

@@ -10,9 +10,10 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.typing import ColorType
 
 from posttrain.core.files import Inches, is_our_figure, save_figure
-from posttrain.scaling.backtest import largest_size, late_steps
+from posttrain.scaling.fitting import largest_size, late_steps
 from posttrain.scaling.forecasting import Forecaster, Inputs
 from posttrain.scaling.laws import Law
 from posttrain.scaling.points import Array, Points, members
@@ -23,12 +24,7 @@ _MAX_CURVES, _PANELS_ACROSS, _DPI = 8, 3, 120
 _MOST_PANELS = 1000
 _MARKS: dict[str, dict[str, Any]] = {
     "measured": {"marker": "o", "markersize": 3, "markeredgewidth": 0},
-    "held out: late steps": {
-        "marker": "o",
-        "markersize": 4,
-        "markerfacecolor": "none",
-        "markeredgewidth": 0.7,
-    },
+    "held out: late steps": {"marker": "o", "markersize": 4, "mfc": "none", "markeredgewidth": 0.7},
     "held out: largest size": {"marker": "x", "markersize": 4, "markeredgewidth": 0.7},
 }
 
@@ -51,7 +47,7 @@ def _inches(across: int, down: int) -> Inches:
 
 
 def draw(fits: Mapping[str, Fit]) -> Figure:
-    """A panel for each fit, under its title."""
+    """Draws a panel for each fit, with its key as the title."""
     across, down = _grid(len(fits))
     figure = Figure(figsize=_inches(across, down), layout="constrained")
     with rc_context({"axes.spines.top": False, "axes.spines.right": False}):
@@ -71,11 +67,13 @@ def draw(fits: Mapping[str, Fit]) -> Figure:
 
 
 def draw_panel(axes: Axes, forecaster: Forecaster) -> list[Artist]:
-    """Returns what belongs in its legend."""
+    """Draws one fit, and returns the entries for its legend."""
     law, points, tested = forecaster.curves.law, forecaster.curves.points, forecaster.backtest
-    kind = np.where(
-        largest_size(law, points) & bool(tested.size), 2, late_steps(law, points) & bool(tested.steps)
-    )
+    kind = np.zeros(len(points), int)  # Each point's place in `_MARKS`.
+    if tested.steps:
+        kind[late_steps(law, points)] = 1
+    if tested.size:
+        kind[largest_size(law, points)] = 2
     curves = members(points.labels(law.setup))
     drawn, best = np.linspace(0, len(curves) - 1, _MAX_CURVES).round(), _best(forecaster, curves)
     drawn[np.abs(drawn - best).argmin()] = best
@@ -99,13 +97,12 @@ def draw_panel(axes: Axes, forecaster: Forecaster) -> list[Artist]:
 
 
 def end_of_best_curve(forecaster: Forecaster) -> Inputs:
-    """Where the band of the curve that did best is drawn to."""
+    """Returns the inputs at which the drawing of the best curve ends, some way beyond its data."""
     law, points = forecaster.curves.law, forecaster.curves.points
     curves = members(points.labels(law.setup))
     best = points.where(curves[_best(forecaster, curves)])
-    return {role: float(best[role][0]) for role in law.setup} | {
-        law.progress: _horizon(law, best[law.progress])
-    }
+    setup = {role: float(best[role][0]) for role in law.setup}
+    return setup | {law.progress: _horizon(law, best[law.progress])}
 
 
 def _best(forecaster: Forecaster, curves: Sequence[Array]) -> int:
@@ -118,10 +115,8 @@ def _horizon(law: Law, progress: Array) -> float:
     return float(progress.max() * 4 if law.direction > 0 else progress.min() * 0.85)
 
 
-def _curve(
-    axes: Axes, forecaster: Forecaster, own: Points, colour: tuple[float, float, float, float]
-) -> None:
-    """Drawn on past the data, to show how the band opens."""
+def _curve(axes: Axes, forecaster: Forecaster, own: Points, colour: ColorType) -> None:
+    """Draws a curve on past its data, to show how its band widens."""
     law, everything = forecaster.curves.law, forecaster.curves.points
     setup = {role: float(own[role][0]) for role in law.setup}
     ends = np.array([(own if len(own) > 1 else everything)[law.progress].min(), own[law.progress].max()])

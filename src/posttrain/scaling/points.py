@@ -19,7 +19,7 @@ SAME_SIZE = 1.02
 @dataclass(frozen=True)
 class Points:
     columns: dict[str, Array]
-    """By role. Those that the law does not need, such as `step` and `seconds`, may hold NaN."""
+    """An array of shape (points,) for each role. Roles that the law does not use may hold NaN."""
     run: Array
     """The name of each point's run."""
     limits: tuple[float, float] = (0.0, np.inf)
@@ -42,13 +42,13 @@ class Points:
         return cls(columns, np.concatenate([part.run for part in parts]), (min(lows), max(highs)))
 
     def rescaled(self, role: str, top: float) -> Self:
-        """Between fractions and percentages."""
+        """Converts `role` between fractions and percentages, so that its upper limit becomes `top`."""
         return replace(
             self, columns=self.columns | {role: self[role] * top / self.limits[1]}, limits=(0, top)
         )
 
     def counts(self, role: str, unit: str) -> bool:
-        """Whether `role` holds just what `unit` does, as `flops` holds steps for want of anything better."""
+        """Whether `role` is a copy of `unit`, as `flops` is of `step` when a log counts only steps."""
         return self.has(unit) and np.array_equal(self[role], self[unit])
 
     def has(self, role: str) -> bool:
@@ -66,20 +66,20 @@ class Points:
         return nearest(self.sizes, self["params"]) if self.has("params") else np.zeros(len(self), int)
 
     def labels(self, roles: Iterable[str], *others: Array) -> Array:
-        """A number for each point, shared by those that agree in all of `roles` and `others`."""
+        """Numbers the points, giving the same label to those that agree in all of `roles` and `others`."""
         keys = [self.size_index if role == "params" else self[role] for role in roles]
         codes = [np.unique(key, return_inverse=True)[1] for key in (np.zeros(len(self)), *keys, *others)]
         return np.unique(codes, axis=1, return_inverse=True)[1].ravel()
 
 
 def members(labels: Array) -> list[Array]:
-    """The positions that hold each label."""
+    """Returns the positions of the points that hold each label, in the order of the labels."""
     order = np.argsort(labels, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
 
 
 def distinct(values: Array) -> Array:
-    """Ascending, with each value standing for those just above it."""
+    """Returns the values in ascending order, without those that are within `SAME_SIZE` of a smaller one."""
     kept: list[float] = []
     for value in np.unique(values):
         if not kept or value > kept[-1] * SAME_SIZE:

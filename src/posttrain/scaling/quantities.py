@@ -1,7 +1,4 @@
-"""Ranges, in words.
-
-Numbers as people write them: 7B, 7e9, 1,024, 0,978 and 45%.
-"""
+"""Reads and prints numbers as people write them: 7B, 7e9, 1,024, 0,978 and 45%."""
 
 import math
 import re
@@ -10,13 +7,6 @@ from decimal import Decimal
 from typing import Any
 
 from posttrain.core.errors import UserError
-
-
-def span(low: float | None, high: float | None) -> str:
-    if low is None or math.isinf(low):
-        return "out of reach"
-    return f"{shown(low)} or more" if high is None or math.isinf(high) else f"{shown(low)} to {shown(high)}"
-
 
 _LEAST, _MOST = 1e-12, 1e40
 _POWERS = {"": 0, "%": -2, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
@@ -28,7 +18,7 @@ _UNIT = re.compile(r"[(\[]\s*([^()\[\]]+?)s?\s*[)\]]\s*$")
 
 
 def parse(value: Any, *, count: bool = True, decimal_comma: bool = False) -> float:
-    """NaN for a value that is absent.
+    """Returns the number in a cell or a flag, or NaN if the value is absent.
 
     In `1,024`, the comma groups thousands if the number is a `count`, such as of tokens, and is a decimal
     mark if it is a loss or a score. A column with a `decimal_comma` groups by points instead.
@@ -46,8 +36,8 @@ def parse(value: Any, *, count: bool = True, decimal_comma: bool = False) -> flo
     if count and not exponent and _GROUPED[grouping].fullmatch(digits):
         digits = digits.replace(grouping, "")
     elif sum(map(digits.count, ".,")) > 1:
-        whole = digits if _GROUPED[grouping := re.findall("[.,]", digits)[0]].fullmatch(digits) else None
-        whole = whole or re.split(r"[.,](?=\d*$)", digits)[0]
+        grouping = re.findall("[.,]", digits)[0]
+        whole = digits if _GROUPED[grouping].fullmatch(digits) else re.split(r"[.,](?=\d*$)", digits)[0]
         if not _GROUPED[grouping].fullmatch(whole) or grouping in digits[len(whole) :]:
             raise UserError(f"{value!r:.40} is not a number. Write it with one decimal mark.")
         digits = digits.replace(grouping, "")
@@ -55,7 +45,7 @@ def parse(value: Any, *, count: bool = True, decimal_comma: bool = False) -> flo
 
 
 def positive(text: str, *, count: bool = True) -> float:
-    """A number that was typed in a flag. Within its limits, a law's powers and products stay finite."""
+    """Reads a number from a flag. Within the limits set here, a law's powers and products stay finite."""
     if not _LEAST <= (number := parse(text, count=count)) <= _MOST:
         raise UserError(
             f"give a number above 0 (from {_LEAST:g} to {_MOST:g}), such as 0.45, 45%, 360M or 7e9."
@@ -73,7 +63,7 @@ def unit_of(column: str) -> tuple[str, float]:
 
 
 def short(number: float) -> str:
-    """Three figures, as sizes are spoken: 135M, 7B."""
+    """Prints three significant figures, as sizes are spoken: 135M, 7B."""
     number = float(f"{number:.3g}")
     for suffix in "TBMK":
         if 1 <= (scaled := abs(number) / 10 ** _POWERS[suffix.lower()]) < 1000:
@@ -82,7 +72,13 @@ def short(number: float) -> str:
 
 
 def shown(number: float) -> str:
-    """Four figures for a score or an exponent, 7B for a size, and 2.5e+14 for FLOPs."""
+    """Prints four significant figures for a score or an exponent, 7B for a size, and 2.5e+14 for FLOPs."""
     if abs(number) >= 1e14:
         return f"{number:.3g}"
     return short(number) if abs(number) >= 1e4 else f"{number:.4g}"
+
+
+def span(low: float | None, high: float | None) -> str:
+    if low is None or math.isinf(low):
+        return "out of reach"
+    return f"{shown(low)} or more" if high is None or math.isinf(high) else f"{shown(low)} to {shown(high)}"

@@ -1,24 +1,19 @@
 """The settings of `fit`, `forecast` and `plan`."""
 
 from pathlib import PurePath
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
 from posttrain.config import EncodingSettings
 from posttrain.config.base import Settings
+from posttrain.scaling.laws import LAWS
 
-LawName = Literal[
-    "rl-data",
-    "rl-compute",
-    "rl-sigmoid",
-    "mllm-known-data",
-    "mllm-open-model",
-    "loss-to-score",
-    "chinchilla",
-    "overtraining",
-    "fine-tuning",
-]
+if TYPE_CHECKING:
+    LawName = str
+else:
+    LawName = Literal[*LAWS]
+_USES = ", ".join(f"{law.name} ({law.use})" for law in LAWS.values())
 
 
 class SourceSettings(EncodingSettings):
@@ -32,8 +27,7 @@ class SourceSettings(EncodingSettings):
 class FitSettings(SourceSettings):
     source: tuple[str, ...] = Field(min_length=1)
     """A table, a run folder, a folder of runs, or a log of TRL, verl, Weights & Biases or TensorBoard."""
-    law: LawName
-    """The law to fit."""
+    law: LawName = Field(description=f"The law to fit: {_USES}.")
     where: tuple[str, ...] = ()
     """Use only the rows that meet a condition, as in 'params<=32B' or family=OPT."""
     group: str | None = Field(default=None, min_length=1)

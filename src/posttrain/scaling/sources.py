@@ -1,11 +1,5 @@
-"""What every source is read into.
-
-Our own runs.
-
-The logs of other trainers: `transformers` and TRL, verl, Weights & Biases, and TensorBoard.
-
-Telling what kind of thing a source is.
-"""
+"""Reads a source into tables. It may be a plain table, our own runs, or a log of `transformers`, TRL, verl,
+Weights & Biases or TensorBoard."""
 
 import functools
 import itertools
@@ -28,15 +22,28 @@ from posttrain.tables.text import first_lines, read_lines
 
 logger = logging.getLogger(__name__)
 
+METRICS, CONFIG, LABELS = "metrics.jsonl", "config.toml", "labels.json"
+_EVENTS = "*tfevents*"
+_TRAINER_STATE = "trainer_state.json"
+_MAX_STEP_SECONDS = 1e12
+"""A longer time for one step is taken to be damage, since it would spoil every later total."""
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_VERL_STEP = re.compile(r"(?<![\w/])step:(\d{1,15}) - ")
+# A value may be wrapped, as in np.float64(0.5), and another process's output may follow it directly.
+_VERL_METRIC = re.compile(r"(.+?):(?:[\w.]{1,20}\()?([-+]?\.?\d[\d.]*(?:[eE][-+]?\d+)?|[-+]?\w+)")
+_WANDB_HEADING = re.compile(r"(.+) - (.+)")
+_RECORD_FRAME_BYTES = 16
+"""An event file has a length and two checksums around each record."""
+
 
 @dataclass(frozen=True)
 class SourceTable:
     name: str
     rows: list[Row]
     is_log: bool = False
-    """A trainer wrote it: it holds one run, and most of its rows have no evaluation."""
+    """Whether a trainer wrote it. A log holds one run, and most of its rows have no evaluation."""
     settings: dict[str, Any] = field(default_factory=dict)
-    """What the run was started with. These may group runs, but take no role."""
+    """The settings that the run was started with. They can group runs, but are never a law's input."""
 
     @functools.cached_property
     def columns(self) -> list[str]:
@@ -47,28 +54,57 @@ class SourceTable:
         return [None if cell is MISSING else cell for cell in cells]
 
 
-def log_of(name: str, rows: Iterable[Row]) -> SourceTable:
-    """One row a step, from a log that may write training and evaluation apart, or redo steps on resuming."""
-    steps: dict[Any, Row] = {}
-    redone = []
-    for row in rows:
-        step = row.values.get("step")
-        step = step if isinstance(step, int | float | str) else row.where
-        earlier = steps.get(step, row).values
-        if any(earlier.get(key, value) != value for key, value in row.values.items() if value == value):
-            redone.append(row)
-        steps[step] = replace(row, values=earlier | row.values)
-    if redone:
-        logger.warning(
-            "%s: %d steps are logged twice, as after a restart. The later values count.",
-            *(redone[0].where, len(redone)),
-        )
-    return SourceTable(name, list(steps.values()), is_log=True)
+def read_source(source: str, expected: Collection[str], encoding: str | None = None) -> list[SourceTable]:
+    """Returns a table for each run in a log or a folder, or for each file of measurements."""
+    return [_unnested(table) for table in _tables(source, expected, encoding)]
 
 
-METRICS, CONFIG, LABELS = "metrics.jsonl", "config.toml", "labels.json"
-_AGES = 1e12
-"""Seconds that no step takes. A damaged time would spoil every later total."""
+def _tables(source: str, expected: Collection[str], encoding: str | None) -> list[SourceTable]:
+    path = expanded(source)
+    try:
+        if source and path.is_dir() and (runs := _runs_in(path, encoding)) is not None:
+            return runs
+        if path.is_file() and (runs := _runs_of(path, encoding)) is not None:
+            return runs
+    except (EOFError, zlib.error, UnicodeError):
+        pass  # `read_rows` meets the same damage, and explains it
+    except OSError as error:
+        raise UserError(f"{error.filename or source} cannot be read: {error.strerror or error}.") from None
+    files = itertools.groupby(read_rows(source, expected=expected, encoding=encoding), lambda row: row.file)
+    tables = [SourceTable(str(file or source), list(rows)) for file, rows in files]
+    return [run for table in tables for run in wandb_runs(table) or [table]]
+
+
+def _runs_in(folder: Path, encoding: str | None) -> list[SourceTable] | None:
+    if ours := sorted(folder.rglob(METRICS)):
+        return [run for metrics in ours for run in read_run(metrics.parent)]
+    if states := list(folder.rglob(_TRAINER_STATE)):
+        # Every checkpoint repeats the log so far, so each run's longest is the one to read.
+        by_length = sorted(states, key=lambda state: state.stat().st_size)
+        longest = {re.sub(r"[/\\]?checkpoint-\d+$", "", str(state.parent)): state for state in by_length}
+        return [read_trainer_state(run, state, encoding) for run, state in sorted(longest.items())]
+    if events := sorted(filter(Path.is_file, folder.rglob(_EVENTS)), key=lambda file: file.parent):
+        runs = itertools.groupby(events, lambda file: file.parent)
+        return [read_tensorboard(run, list(files)) for run, files in runs]
+    return None
+
+
+def _runs_of(file: Path, encoding: str | None) -> list[SourceTable] | None:
+    if file.match(_EVENTS):
+        return [read_tensorboard(file, [file])]
+    if file.name == METRICS or (file.name == CONFIG and file.with_name(METRICS).is_file()):
+        return read_run(file.parent)
+    if table_suffix(file) == ".json" and '"log_history"' in "".join(first_lines(file, 50, encoding)):
+        return [read_trainer_state(str(file), file, encoding)]
+    if file.suffix == ".jsonl" and is_verl_record(next(read_rows(file, encoding=encoding))):
+        return [SourceTable(str(file), whole_lines(file, encoding))]
+    if table_suffix(file):
+        return None
+    if log := read_verl(file, encoding):
+        return [log]
+    if file.suffix.lower() in (".log", ".out"):
+        raise UserError(f"{file} has no metric lines like verl's `step:1 - critic/score/mean:0.4 - ...`.")
+    return None
 
 
 def read_run(folder: Path) -> list[SourceTable]:
@@ -81,7 +117,7 @@ def read_run(folder: Path) -> list[SourceTable]:
         labels = next(read_rows(folder / LABELS)).values
     rows, elapsed = [], 0.0
     for row in whole_lines(folder / METRICS):
-        if isinstance(seconds := row.values.get("seconds"), int | float) and 0 < seconds < _AGES:
+        if isinstance(seconds := row.values.get("seconds"), int | float) and 0 < seconds < _MAX_STEP_SECONDS:
             elapsed += seconds
         rows.append(replace(row, values=row.values | labels | {"elapsed_seconds": elapsed or None}))
     if not rows:
@@ -106,20 +142,29 @@ def whole_lines(path: Path, encoding: str | None = None) -> list[Row]:
     return rows
 
 
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_VERL_STEP = re.compile(r"(?<![\w/])step:(\d{1,15}) - ")
-# A value may be wrapped, as in np.float64(0.5), and another process's output may follow it directly.
-_VERL_METRIC = re.compile(r"(.+?):(?:[\w.]{1,20}\()?([-+]?\.?\d[\d.]*(?:[eE][-+]?\d+)?|[-+]?\w+)")
-_WANDB_HEADING = re.compile(r"(.+) - (.+)")
-_RECORD_FRAME_BYTES = 16
-"""An event file has a length and two checksums around each record."""
+def log_of(name: str, rows: Iterable[Row]) -> SourceTable:
+    """Merges rows by step, since a log may write training and evaluation apart, or redo steps on resuming."""
+    steps: dict[Any, Row] = {}
+    redone = []
+    for row in rows:
+        step = row.values.get("step")
+        step = step if isinstance(step, int | float | str) else row.where
+        earlier = steps.get(step, row).values
+        if any(earlier.get(key, value) != value for key, value in row.values.items() if value == value):
+            redone.append(row)
+        steps[step] = replace(row, values=earlier | row.values)
+    if redone:
+        logger.warning(
+            "%s: %d steps are logged twice, as after a restart. The later values count.",
+            *(redone[0].where, len(redone)),
+        )
+    return SourceTable(name, list(steps.values()), is_log=True)
 
 
 def read_trainer_state(name: str, path: Path, encoding: str | None) -> SourceTable:
     """With an empty history, the file reads as one row, which is no measurement."""
-    return log_of(
-        name, (row for row in read_rows(path, encoding=encoding) if "log_history" not in row.values)
-    )
+    rows = read_rows(path, encoding=encoding)
+    return log_of(name, (row for row in rows if "log_history" not in row.values))
 
 
 def read_verl(path: Path, encoding: str | None) -> SourceTable | None:
@@ -142,17 +187,15 @@ def is_verl_record(row: Row) -> bool:
     return "step" in row.values and isinstance(row.values.get("data"), dict)
 
 
-def verl_runs(table: SourceTable) -> list[SourceTable]:
+def _unnested(table: SourceTable) -> SourceTable:
+    """Turns verl's records into a log with a column for each metric. Other tables stay as they are."""
     if not (table.rows and all(map(is_verl_record, table.rows))):
-        return []
-    rows = (
-        replace(
-            row,
-            values=row.values["data"] | {name: value for name, value in row.values.items() if name != "data"},
-        )
-        for row in table.rows
-    )
-    return [log_of(table.name, rows)]
+        return table
+    rows = []
+    for row in table.rows:
+        outer = {name: value for name, value in row.values.items() if name != "data"}
+        rows.append(replace(row, values=row.values["data"] | outer))
+    return log_of(table.name, rows)
 
 
 def wandb_runs(table: SourceTable) -> list[SourceTable]:
@@ -210,60 +253,3 @@ def _scalars(path: Path) -> Iterator[Row]:
             f"{path} is damaged or unfinished after step {event.step}. "
             f"The last {size - read:,} of its {size:,} bytes are left out."
         )
-
-
-_EVENTS = "*tfevents*"
-_TRAINER_STATE = "trainer_state.json"
-
-
-def read_source(source: str, expected: Collection[str], encoding: str | None = None) -> list[SourceTable]:
-    """A table for each run in a log or a folder, or for each file of measurements."""
-    return [run for table in _tables(source, expected, encoding) for run in verl_runs(table) or [table]]
-
-
-def _tables(source: str, expected: Collection[str], encoding: str | None) -> list[SourceTable]:
-    path = expanded(source)
-    try:
-        if source and path.is_dir() and (runs := _runs_in(path, encoding)) is not None:
-            return runs
-        if path.is_file() and (runs := _runs_of(path, encoding)) is not None:
-            return runs
-    except (EOFError, zlib.error, UnicodeError):
-        pass  # `read_rows` meets the same damage, and explains it
-    except OSError as error:
-        raise UserError(f"{error.filename or source} cannot be read: {error.strerror or error}.") from None
-    files = itertools.groupby(read_rows(source, expected=expected, encoding=encoding), lambda row: row.file)
-    tables = [SourceTable(str(file or source), list(rows)) for file, rows in files]
-    return [run for table in tables for run in wandb_runs(table) or [table]]
-
-
-def _runs_in(folder: Path, encoding: str | None) -> list[SourceTable] | None:
-    if ours := sorted(folder.rglob(METRICS)):
-        return [run for metrics in ours for run in read_run(metrics.parent)]
-    if states := list(folder.rglob(_TRAINER_STATE)):
-        # Every checkpoint repeats the log so far, so each run's longest is the one to read.
-        by_length = sorted(states, key=lambda state: state.stat().st_size)
-        longest = {re.sub(r"[/\\]?checkpoint-\d+$", "", str(state.parent)): state for state in by_length}
-        return [read_trainer_state(run, state, encoding) for run, state in sorted(longest.items())]
-    if events := sorted(filter(Path.is_file, folder.rglob(_EVENTS)), key=lambda file: file.parent):
-        runs = itertools.groupby(events, lambda file: file.parent)
-        return [read_tensorboard(run, list(files)) for run, files in runs]
-    return None
-
-
-def _runs_of(file: Path, encoding: str | None) -> list[SourceTable] | None:
-    if file.match(_EVENTS):
-        return [read_tensorboard(file, [file])]
-    if file.name == METRICS or (file.name == CONFIG and file.with_name(METRICS).is_file()):
-        return read_run(file.parent)
-    if table_suffix(file) == ".json" and '"log_history"' in "".join(first_lines(file, 50, encoding)):
-        return [read_trainer_state(str(file), file, encoding)]
-    if file.suffix == ".jsonl" and is_verl_record(next(read_rows(file, encoding=encoding))):
-        return [SourceTable(str(file), whole_lines(file, encoding))]
-    if table_suffix(file):
-        return None
-    if log := read_verl(file, encoding):
-        return [log]
-    if file.suffix.lower() in (".log", ".out"):
-        raise UserError(f"{file} has no metric lines like verl's `step:1 - critic/score/mean:0.4 - ...`.")
-    return None

@@ -1,1 +1,1 @@
-"""Data quality: gradient spectra and the classic metrics, and choosing and comparing rows by them."""
+"""Scores training rows by gradient spectra and the classic metrics. Start reading at `scoring.py`."""

@@ -1,7 +1,4 @@
-"""Sets of scores side by side: means, effect sizes, rank correlations and layer curves.
-
-Layer curves, drawn.
-"""
+"""Sets folders of scores side by side: their means, effect sizes, rank correlations and layer curves."""
 
 import itertools
 import warnings
@@ -18,12 +15,12 @@ from scipy import stats
 
 from posttrain.core.statistics import CONFIDENCE, Estimate, mean_estimate
 from posttrain.core.text import text_table
-from posttrain.selection.publishing import residuals
-from posttrain.selection.store import ATTENTION, FIELDS, SPECTRAL, StoredScores
+from posttrain.selection.store import ATTENTION, FIELDS, SPECTRAL, StoredScores, residuals
 
 Columns = dict[str, NDArray[np.float64]]
 _LENGTH = "response_tokens"
 _FEWEST = 3
+INCHES, DPI = (11, 5.2), 110
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class ScoredSet:
     effects: dict[str, Estimate]
     """Hedges' g against the first set: the difference of means, in standard deviations."""
     correlations: dict[str, dict[str, float]]
-    """Spearman's, among its rows."""
+    """Spearman's rank correlation between each pair of fields, over this set's rows."""
     layers: list[dict[str, Any]]
     curve_agreement: dict[str, float]
     """The correlation of its layer curves with the first set's, by relative depth."""
@@ -51,25 +48,22 @@ class Comparison:
     @classmethod
     def of(cls, folders: Sequence[StoredScores]) -> Self:
         columns, curves = columns_of(folders), [each.layer_means() for each in folders]
-        return cls(
-            tuple(
-                ScoredSet(
-                    name=str(scores.folder),
-                    model=scores.settings["model"],
-                    template=scores.settings["template"],
-                    max_tokens=scores.settings["max_tokens"],
-                    rows=len(scores.rows),
-                    means={name: mean_estimate(_known(values)) for name, values in own.items()},
-                    effects=effects(own, columns[0]) if at else {},
-                    correlations=rank_correlations(own),
-                    layers=curves[at],
-                    curve_agreement=curve_agreement(curves[at], curves[0])
-                    if at and curves[at] and curves[0]
-                    else {},
-                )
-                for at, (scores, own) in enumerate(zip(folders, columns, strict=True))
+        sets = []
+        for at, (scores, own, layers) in enumerate(zip(folders, columns, curves, strict=True)):
+            scored = ScoredSet(
+                name=str(scores.folder),
+                model=scores.settings["model"],
+                template=scores.settings["template"],
+                max_tokens=scores.settings["max_tokens"],
+                rows=len(scores.rows),
+                means={name: mean_estimate(_known(values)) for name, values in own.items()},
+                effects=effects(own, columns[0]) if at > 0 else {},
+                correlations=rank_correlations(own),
+                layers=layers,
+                curve_agreement=curve_agreement(layers, curves[0]) if at > 0 and layers and curves[0] else {},
             )
-        )
+            sets.append(scored)
+        return cls(tuple(sets))
 
     def __str__(self) -> str:
         first, *others = self.sets
@@ -78,19 +72,10 @@ class Comparison:
             _table("", {each.name: {name: getattr(each, name) for name in facts} for each in self.sets}, ""),
             _table(f"Mean ({CONFIDENCE:.0%} interval)", {each.name: each.means for each in self.sets}, ".3g"),
         ]
-        if others:
-            parts.append(
-                _table(
-                    f"Hedges' g against {first.name}", {each.name: each.effects for each in others}, "+.2f"
-                )
-            )
-            parts.append(
-                _table(
-                    f"Layer curves' correlation with {first.name}",
-                    {each.name: each.curve_agreement for each in others},
-                    ".2f",
-                )
-            )
+        gaps = {each.name: each.effects for each in others}
+        agreement = {each.name: each.curve_agreement for each in others}
+        parts.append(_table(f"Hedges' g against {first.name}", gaps, "+.2f"))
+        parts.append(_table(f"Layer curves' correlation with {first.name}", agreement, ".2f"))
         for each in self.sets:
             number = {name: str(at) for at, name in enumerate(each.correlations, 1)}
             numbered = {
@@ -101,51 +86,21 @@ class Comparison:
         return "\n\n".join(filter(None, [*parts, self.plot and f"The layer curves are drawn in {self.plot}"]))
 
 
-def hedges_g(one: NDArray[np.float64], other: NDArray[np.float64]) -> float:
-    sizes = len(one), len(other)
-    freedom = sum(sizes) - 2
-    deviation = np.sqrt((sizes[0] * one.var() + sizes[1] * other.var()) / freedom)
-    return (one.mean() - other.mean()) / (deviation or np.nan) * (1 - 3 / (4 * freedom - 1))
+def _table(title: str, columns: dict[str, dict[str, Any]], style: str) -> str:
+    names = dict.fromkeys(name for values in columns.values() for name in values)
+    body = [[name, *(_cell(values.get(name), style) for values in columns.values())] for name in names]
+    return text_table([[title, *columns], *body]) if names else ""
 
 
-def rank_correlations(columns: Columns) -> dict[str, dict[str, float]]:
-    table = {name: dict.fromkeys(columns, 1.0) for name in columns}
-    for one, other in itertools.combinations(columns, 2):
-        both = ~np.isnan(columns[one] + columns[other])
-        pair = columns[one][both], columns[other][both]
-        varies = both.sum() >= _FEWEST and all(map(np.ptp, pair))
-        table[one][other] = table[other][one] = float(stats.spearmanr(*pair).statistic) if varies else np.nan
-    return table
-
-
-def curve(layers: Sequence[dict[str, Any]], projection: str, measure: str) -> NDArray[np.float64]:
-    return np.array([each[measure] for each in layers if each["projection"] == projection], dtype=float)
-
-
-def curve_agreement(one: Sequence[dict[str, Any]], other: Sequence[dict[str, Any]]) -> dict[str, float]:
-    """For each measure, the mean over q, k, v and o of Pearson's correlation."""
-
-    def by_depth(values: NDArray[np.float64]) -> NDArray[np.float64]:
-        return np.interp(np.linspace(0, 1, 101), np.linspace(0, 1, len(values)), values)
-
-    with warnings.catch_warnings(action="ignore"):  # a flat curve correlates with nothing
-        return {
-            measure: float(
-                np.mean(
-                    [
-                        stats.pearsonr(
-                            *[by_depth(curve(each, kind, measure)) for each in (one, other)]
-                        ).statistic
-                        for kind in ATTENTION
-                    ]
-                )
-            )
-            for measure in SPECTRAL
-        }
+def _cell(value: Any, style: str) -> str:
+    if isinstance(value, Estimate):
+        value = replace(value, value=round(value.value, 12) + 0.0)  # a mean residual is 0 but for rounding
+    return "" if value is None or value != value else format(value, style)
 
 
 def columns_of(folders: Sequence[StoredScores]) -> list[Columns]:
-    """A folder's own residuals average zero, so they are fitted again to all the rows of each model."""
+    """Reads each folder's fields. Its own residuals average zero, so they are fitted again to all the rows
+    that the same model scored."""
     columns = [{name: each.column(name) for name in ("prompt_tokens", _LENGTH, *FIELDS)} for each in folders]
     for model in {each.settings["model"] for each in folders}:
         group = [own for own, each in zip(columns, folders, strict=True) if each.settings["model"] == model]
@@ -171,35 +126,53 @@ def effects(own: Columns, first: Columns) -> dict[str, Estimate]:
     return found
 
 
+def hedges_g(one: NDArray[np.float64], other: NDArray[np.float64]) -> float:
+    sizes = len(one), len(other)
+    freedom = sum(sizes) - 2
+    deviation = np.sqrt((sizes[0] * one.var() + sizes[1] * other.var()) / freedom)
+    return (one.mean() - other.mean()) / (deviation or np.nan) * (1 - 3 / (4 * freedom - 1))
+
+
+def rank_correlations(columns: Columns) -> dict[str, dict[str, float]]:
+    table = {name: dict.fromkeys(columns, 1.0) for name in columns}
+    for one, other in itertools.combinations(columns, 2):
+        both = ~np.isnan(columns[one] + columns[other])
+        pair = columns[one][both], columns[other][both]
+        varies = both.sum() >= _FEWEST and all(map(np.ptp, pair))
+        table[one][other] = table[other][one] = float(stats.spearmanr(*pair).statistic) if varies else np.nan
+    return table
+
+
 def _known(values: NDArray[np.float64]) -> NDArray[np.float64]:
     return values[~np.isnan(values)]
 
 
-def _cell(value: Any, style: str) -> str:
-    if isinstance(value, Estimate):
-        value = replace(value, value=round(value.value, 12) + 0.0)  # a mean residual is 0 but for rounding
-    return "" if value is None or value != value else format(value, style)
+def curve(layers: Sequence[dict[str, Any]], projection: str, measure: str) -> NDArray[np.float64]:
+    return np.array([each[measure] for each in layers if each["projection"] == projection], dtype=float)
 
 
-def _table(title: str, columns: dict[str, dict[str, Any]], style: str) -> str:
-    names = dict.fromkeys(name for values in columns.values() for name in values)
-    body = [[name, *(_cell(values.get(name), style) for values in columns.values())] for name in names]
-    return text_table([[title, *columns], *body]) if names else ""
+def curve_agreement(one: Sequence[dict[str, Any]], other: Sequence[dict[str, Any]]) -> dict[str, float]:
+    """For each measure, the mean over q, k, v and o of Pearson's correlation."""
 
+    def correlation(kind: str, measure: str) -> float:
+        curves = [curve(layers, kind, measure) for layers in (one, other)]
+        by_depth = [np.interp(np.linspace(0, 1, 101), np.linspace(0, 1, len(each)), each) for each in curves]
+        return stats.pearsonr(*by_depth).statistic
 
-DEPTH = "Depth, from the first layer to the last"
+    with warnings.catch_warnings(action="ignore"):  # A flat curve correlates with nothing.
+        return {name: float(np.mean([correlation(kind, name) for kind in ATTENTION])) for name in SPECTRAL}
 
 
 def draw(sets: Mapping[str, Sequence[dict[str, Any]]]) -> Figure:
     """A panel for each measure and projection, with a line for each set's layer means."""
-    figure = Figure(figsize=(11, 5.2), layout="constrained")
+    figure = Figure(figsize=INCHES, layout="constrained")
     panels = figure.subplots(len(SPECTRAL), len(ATTENTION), sharex=True)
     for measure, row in zip(SPECTRAL, panels, strict=True):
         for kind, axes in zip(ATTENTION, row, strict=True):
             lines = draw_panel(axes, sets.values(), kind, measure)
             axes.set_title(kind if axes in panels[0] else "")
         row[0].set_ylabel(measure.replace("_", " ").capitalize())
-    figure.supxlabel(DEPTH, fontsize="medium")
+    figure.supxlabel("Depth, from the first layer to the last", fontsize="medium")
     legend = figure.legend(
         lines, list(sets), loc="outside upper center", ncols=min(4, len(sets)), frameon=False
     )

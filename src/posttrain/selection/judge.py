@@ -1,7 +1,4 @@
-"""What a judge is asked about an instruction, and how its reply is read. An unreadable reply is None.
-
-A judge behind an OpenAI-compatible endpoint. Its key is in no message and no file.
-"""
+"""The questions that a judge is asked about an instruction, and a client for a judge on a server."""
 
 import hashlib
 import json
@@ -25,6 +22,15 @@ from posttrain.core.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+KEY_VARIABLE = "POSTTRAIN_JUDGE_KEY"
+RETRIES = 5
+"""The client's own retries, with backoff. They soon end, which suits a server that is down."""
+BUSY_SECONDS, PAUSE_SECONDS = 600.0, 5.0
+"""A server that is only busy gets further rounds of retries for this long, with a pause between them."""
+_BUSY = (429, 529)
+_INVALID = (400, 413, 422)
+_AT_ONCE = 4
+_TOO_LONG = ("context", "too long", "too large", "content_filter")
 
 _NUMBER = r"[\s*\"]*(10|[1-9])(?:\s*(?:/|out of)\s*10)?"
 _ALONE = re.compile(_NUMBER + r"[\s*\".]*")
@@ -36,10 +42,11 @@ _LABELLED = re.compile(_LABEL + _NUMBER + r"(?![\d/]|[.,]\d|\s*(?:-|–|to|or)\s
 class Question:
     wording: str
     opening: str
-    """Put in a local judge's mouth, since a small one keeps to no format by itself."""
+    """The start of a local judge's reply is fixed to this, since a small one keeps to no format itself."""
     stop: tuple[str, ...]
     max_new_tokens: int
     parse: Callable[[str], dict[str, Any]]
+    """Turns a reply into the row's fields. A reply that cannot be read gives None as the score."""
 
     def about(self, instruction: str) -> list[dict[str, str]]:
         return [{"role": "user", "content": f"<request>\n{instruction}\n</request>\n\n{self.wording}"}]
@@ -86,18 +93,9 @@ QUESTIONS = {
 }
 
 
-KEY_VARIABLE = "POSTTRAIN_JUDGE_KEY"
-RETRIES = 5
-"""The client's own, with backoff. They soon end, which suits a server that is down."""
-BUSY_SECONDS, PAUSE_SECONDS = 600.0, 5.0
-"""A server that is only busy gets further rounds of retries for this long, with a pause between them."""
-_BUSY = (429, 529)
-_INVALID = (400, 413, 422)
-_AT_ONCE = 4
-_TOO_LONG = ("context", "too long", "too large", "content_filter")
-
-
 class Endpoint:
+    """A judge behind an OpenAI-compatible endpoint. Its key appears in no message and no file."""
+
     def __init__(self, url: str, model: str, timeout: float, cache: Path) -> None:
         self._url, self._model, self._cache = url, model, cache
         self._key = os.environ.get(KEY_VARIABLE, "").strip()

@@ -1,11 +1,4 @@
-"""Instruction-following difficulty (Li et al., 2024): how little an instruction helps.
-
-A row's score from a sequence-classification model.
-
-A judge that runs on our sampler.
-
-Each metric as a function from rows to their values. A model loads only when it is needed.
-"""
+"""Makes each metric a function from rows to their scores. A model is loaded only when it is needed."""
 
 import logging
 import math
@@ -28,127 +21,25 @@ from posttrain.model.source import explaining_load, require_model_folder
 from posttrain.policy import Policy
 from posttrain.quant import UNPACKED
 from posttrain.sampler import SamplingParams
-from posttrain.selection.judge import QUESTIONS, Question
-from posttrain.selection.settings import ScoreSettings
+from posttrain.selection.judge import QUESTIONS, Endpoint, Question
+from posttrain.selection.scoring import ScoreSettings
 from posttrain.selection.spectra import Spectra
 from posttrain.train import memory
 
 logger = logging.getLogger(__name__)
 
-
-def ifd(network: Network, transcripts: Sequence[Example], start_ids: list[int]) -> tuple[float, float | None]:
-    """The loss, and the response's perplexity after its instruction over its perplexity alone.
-
-    Alone, a response's first token is scored only if a start token comes before it. If that leaves none, the
-    ratio is None.
-    """
-    response = [token for each in transcripts for token in each.trained(each.token_ids)]
-    first, *rest = [*start_ids, *response]
-    loss = _loss(network, transcripts)
-    alone = Example([first], rest)
-    return loss, math.exp(loss - _loss(network, [alone])) if rest else None
-
-
-@torch.no_grad()
-def _loss(network: Network, transcripts: Sequence[Example]) -> float:
-    batch = PackedBatch(transcripts)
-    return -float(network.logprobs(batch, UNPACKED).double().mean())
-
-
 _FLAG = "--reward-model"
-
-
-class RewardModel:
-    def __init__(self, name: str, max_tokens: int, trusted: bool) -> None:
-        with explaining_load(_FLAG, name):
-            require_model_folder(name)
-            loaded: Any = AutoModelForSequenceClassification.from_pretrained(
-                name,
-                dtype=torch.float32,
-                use_safetensors=True,
-                trust_remote_code=trusted,
-                output_loading_info=True,
-            )
-            self._model, report = loaded[0].to(kernels.backend().device), loaded[1]
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=trusted)
-        if report["missing_keys"]:
-            raise UserError(f"{_FLAG} {name} has no trained scoring head, so its scores would be random.")
-        if (labels := self._model.config.num_labels) > 2:
-            raise UserError(
-                f"{_FLAG} {name} gives {labels} scores. A reward model gives one, or two classes."
-            )
-        context = getattr(self._model.config, "max_position_embeddings", None) or max_tokens
-        self._limit = min(max_tokens, context, self._tokenizer.model_max_length)
-
-    @torch.no_grad()
-    def __call__(self, conversation: Conversation) -> dict[str, Any]:
-        """One row at a time, so that padding cannot change a score."""
-        tokenizer, texts = self._tokenizer, [conversation.instruction, conversation.response]
-        if tokenizer.chat_template:
-            turns = [each | {"content": text_of(each)} for each in conversation.messages]
-            try:
-                texts = [tokenizer.apply_chat_template(turns, tokenize=False)]
-            except TemplateError as error:
-                raise UnusableRow(f"the reward model's template refuses it: {error}") from None
-        options = {"add_special_tokens": not tokenizer.chat_template, "verbose": False}
-        whole = len(tokenizer(*texts, **options)["input_ids"])
-        inputs = tokenizer(*texts, **options, truncation=True, max_length=self._limit, return_tensors="pt")
-        logits = self._model(**inputs.to(self._model.device)).logits[0]
-        reward = logits[0] if len(logits) == 1 else logits[1] - logits[0]
-        return {"reward": float(reward), "reward_cut_tokens": max(0, whole - self._limit)}
-
-
-_SMALL = 3e9
+_SMALL_JUDGE = 3e9
 _WORDING_TOKENS = 256
-
-
-class LocalJudge:
-    def __init__(self, source: ModelSource, max_tokens: int) -> None:
-        if not source.tokenizer.has_chat_template:
-            raise UserError(
-                f"A judge must be a chat model, and {source.name} has no chat template. Name one with "
-                "--judge."
-            )
-        self._policy = Policy(source, exact=False)
-        context = source.tokenizer.context or max_tokens + _WORDING_TOKENS
-        self._limit = min(max_tokens, max(context - _WORDING_TOKENS, context // 8))
-        if self._policy.network.size < _SMALL:
-            logger.warning(
-                "%s is a small judge. One of 360M parameters agreed only loosely with a large one "
-                "(docs/studies.md). Check a sample of its ratings, or use --judge-url.",
-                source.name,
-            )
-
-    def __call__(self, question: Question, instructions: Sequence[str]) -> list[str]:
-        tokens = self._policy.tokenizer
-        prompts = [
-            tokens.hf.encode(
-                tokens.render(question.about(self._shortened(each)), add_generation_prompt=True)
-                + question.opening,
-                add_special_tokens=False,
-            )
-            for each in instructions
-        ]
-        tokens.require_room(max(map(len, prompts)), question.max_new_tokens)
-        sampling = SamplingParams(
-            1, question.max_new_tokens, 0.0, stop=question.stop, stop_ids=tokens.stop_ids
-        )
-        return [question.opening + each.text for each in self._policy.sampler.sample(prompts, sampling)]
-
-    def _shortened(self, instruction: str) -> str:
-        tokens = self._policy.tokenizer
-        ids = tokens.hf.encode(instruction, add_special_tokens=False, verbose=False)
-        return instruction if len(ids) <= self._limit else tokens.decode(ids[: self._limit])
-
-
-Values = dict[str, Any]
-Judge = Callable[[Question, Sequence[str]], list[str]]
 _JUDGED_AT_ONCE = 32
+
+RowScores = dict[str, Any]
+Judge = Callable[[Question, Sequence[str]], list[str]]
 
 
 @dataclass(frozen=True)
 class Scorer:
-    score: Callable[[Sequence[Conversation]], list[Values]]
+    score: Callable[[Sequence[Conversation]], list[RowScores]]
     rows_at_once: int = 1
 
 
@@ -178,7 +69,7 @@ class Scorers:
         source = self._source(self._settings.ifd_model or "", "--ifd-model") if other else self.source
         network, template = self._frozen(source) if other else self._network, self._template(source)
 
-        def score(row: Conversation) -> Values:
+        def score(row: Conversation) -> RowScores:
             loss, ratio = ifd(
                 network, template.transcripts(row, self._settings.max_tokens)[0], source.tokenizer.start_ids
             )
@@ -194,11 +85,8 @@ class Scorers:
     def _judge(self) -> Judge:
         settings, name = self._settings, self._settings.judge or self._settings.model
         if settings.judge_url:
-            from posttrain.selection.judge import Endpoint  # `openai` is slow to import.
-
-            return Endpoint(
-                settings.judge_url, name, settings.judge_timeout, expanded(settings.out) / "replies"
-            )
+            cache = expanded(settings.out) / "replies"
+            return Endpoint(settings.judge_url, name, settings.judge_timeout, cache)
         return LocalJudge(self._source(name, "--judge"), settings.max_tokens)
 
     def _source(self, model: str, flag: str) -> ModelSource:
@@ -215,7 +103,17 @@ class Scorers:
         return verify.load_network(source, UNPACKED, frozen=True)
 
 
-def _judged(judge: Judge, question: Question, rows: Sequence[Conversation]) -> list[Values]:
+def _row_by_row(score: Callable[[Conversation], RowScores]) -> Scorer:
+    def guarded(row: Conversation) -> RowScores:
+        try:
+            return score(row)
+        except UnusableRow as reason:
+            return {"failure": str(reason)}
+
+    return Scorer(lambda rows: [guarded(row) for row in rows])
+
+
+def _judged(judge: Judge, question: Question, rows: Sequence[Conversation]) -> list[RowScores]:
     results = []
     for reply in judge(question, [row.instruction for row in rows]):
         values = question.read(reply)
@@ -229,11 +127,99 @@ def _judged(judge: Judge, question: Question, rows: Sequence[Conversation]) -> l
     return results
 
 
-def _row_by_row(score: Callable[[Conversation], Values]) -> Scorer:
-    def guarded(row: Conversation) -> Values:
-        try:
-            return score(row)
-        except UnusableRow as reason:
-            return {"failure": str(reason)}
+def ifd(network: Network, transcripts: Sequence[Example], start_ids: list[int]) -> tuple[float, float | None]:
+    """Returns the loss and the instruction-following difficulty (Li et al., 2024), which is the response's
+    perplexity after its instruction over its perplexity alone.
 
-    return Scorer(lambda rows: [guarded(row) for row in rows])
+    Alone, a response's first token is scored only after a start token. With none scored, the ratio is None.
+    """
+    response = [token for each in transcripts for token in each.trained(each.token_ids)]
+    first, *rest = [*start_ids, *response]
+    loss = _loss(network, transcripts)
+    alone = Example([first], rest)
+    return loss, math.exp(loss - _loss(network, [alone])) if rest else None
+
+
+@torch.no_grad()
+def _loss(network: Network, transcripts: Sequence[Example]) -> float:
+    batch = PackedBatch(transcripts)
+    return -float(network.logprobs(batch, UNPACKED).double().mean())
+
+
+class RewardModel:
+    def __init__(self, name: str, max_tokens: int, trusted: bool) -> None:
+        with explaining_load(_FLAG, name):
+            require_model_folder(name)
+            loaded: Any = AutoModelForSequenceClassification.from_pretrained(
+                name,
+                dtype=torch.float32,
+                use_safetensors=True,
+                trust_remote_code=trusted,
+                output_loading_info=True,
+            )
+            self._model, report = loaded[0].to(kernels.backend().device), loaded[1]
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=trusted)
+        if report["missing_keys"]:
+            raise UserError(f"{_FLAG} {name} has no trained scoring head, so its scores would be random.")
+        if (labels := self._model.config.num_labels) > 2:
+            raise UserError(
+                f"{_FLAG} {name} gives {labels} scores. A reward model gives one, or two classes."
+            )
+        context = getattr(self._model.config, "max_position_embeddings", None) or max_tokens
+        self._limit = min(max_tokens, context, self._tokenizer.model_max_length)
+
+    @torch.no_grad()
+    def __call__(self, conversation: Conversation) -> dict[str, Any]:
+        """Scores one row at a time, so that padding cannot change a score."""
+        tokenizer, texts = self._tokenizer, [conversation.instruction, conversation.response]
+        if tokenizer.chat_template:
+            turns = [each | {"content": text_of(each)} for each in conversation.messages]
+            try:
+                texts = [tokenizer.apply_chat_template(turns, tokenize=False)]
+            except TemplateError as error:
+                raise UnusableRow(f"the reward model's template refuses it: {error}") from None
+        options = {"add_special_tokens": not tokenizer.chat_template, "verbose": False}
+        whole = len(tokenizer(*texts, **options)["input_ids"])
+        inputs = tokenizer(*texts, **options, truncation=True, max_length=self._limit, return_tensors="pt")
+        logits = self._model(**inputs.to(self._model.device)).logits[0]
+        reward = logits[0] if len(logits) == 1 else logits[1] - logits[0]
+        return {"reward": float(reward), "reward_cut_tokens": max(0, whole - self._limit)}
+
+
+class LocalJudge:
+    def __init__(self, source: ModelSource, max_tokens: int) -> None:
+        if not source.tokenizer.has_chat_template:
+            raise UserError(
+                f"A judge must be a chat model, and {source.name} has no chat template. Name one with "
+                "--judge."
+            )
+        self._policy = Policy(source, exact=False)
+        context = source.tokenizer.context or max_tokens + _WORDING_TOKENS
+        self._limit = min(max_tokens, max(context - _WORDING_TOKENS, context // 8))
+        if self._policy.network.size < _SMALL_JUDGE:
+            logger.warning(
+                "%s is a small judge. One of 360M parameters agreed only loosely with a large one "
+                "(docs/studies.md). Check a sample of its ratings, or use --judge-url.",
+                source.name,
+            )
+
+    def __call__(self, question: Question, instructions: Sequence[str]) -> list[str]:
+        tokenizer = self._policy.tokenizer
+        prompts = [
+            tokenizer.hf.encode(
+                tokenizer.render(question.about(self._shortened(each)), add_generation_prompt=True)
+                + question.opening,
+                add_special_tokens=False,
+            )
+            for each in instructions
+        ]
+        tokenizer.require_room(max(map(len, prompts)), question.max_new_tokens)
+        sampling = SamplingParams(
+            1, question.max_new_tokens, 0.0, stop=question.stop, stop_ids=tokenizer.stop_ids
+        )
+        return [question.opening + each.text for each in self._policy.sampler.sample(prompts, sampling)]
+
+    def _shortened(self, instruction: str) -> str:
+        tokenizer = self._policy.tokenizer
+        ids = tokenizer.hf.encode(instruction, add_special_tokens=False, verbose=False)
+        return instruction if len(ids) <= self._limit else tokenizer.decode(ids[: self._limit])

@@ -1,8 +1,7 @@
-"""The singular values of a gradient ΔᵀX, from its two factors. Each has one row for each token.
+"""Measures the singular values of one row's gradient, in each layer's q, k, v and o projections.
 
-Which of a decoder's weights are each layer's q, k, v and o, and its MLP. Fused ones are split.
-
-The spectra of one row's gradients. No weight's gradient is formed, and each row has a pass to itself.
+A weight's gradient is ΔᵀX, where X is its input and Δ is the gradient of its output. Both are captured in a
+backward pass that the row has to itself, so the network computes no gradients of weights.
 """
 
 import itertools
@@ -25,30 +24,6 @@ from posttrain.model import ActivationCache, Network, PackedBatch
 from posttrain.quant import UNPACKED, Weight
 from posttrain.selection.store import ATTENTION
 
-
-def singular_values(deltas: Sequence[Tensor], input: Tensor) -> list[Tensor]:
-    """For each of several products that read one input."""
-    if len(input) < input.shape[1]:
-        # With Xᵀ = QR, Q only rotates, so ΔᵀRᵀ has the same spectrum and is as narrow as the row is short.
-        input = torch.linalg.qr(input.T, mode="r").R.T
-    return [_by_gram(delta.T @ input) for delta in deltas]
-
-
-def nuclear_norm(values: Tensor) -> float:
-    return float(values.sum())
-
-
-def effective_rank(values: Tensor) -> float:
-    """Of a gradient of zero, 0."""
-    return float(torch.special.entr(values / values.sum()).sum().exp()) if values.any() else 0.0
-
-
-def _by_gram(matrix: Tensor) -> Tensor:
-    """Several times faster than an SVD. Squaring halves the digits, so fp32 would be some 5% off."""
-    wide = (matrix if len(matrix) <= matrix.shape[1] else matrix.T).double()
-    return torch.linalg.eigvalsh(wide @ wide.T).clamp(min=0).sqrt()
-
-
 _NAME = re.compile(r"\.(\d+)\.(\w+)\.(?:\w+\.)*?(\w+?)(?:\.weight)?$")
 _IN_ATTENTION = {
     **{f"{kind}_proj": (kind,) for kind in ATTENTION},
@@ -61,13 +36,43 @@ _IN_MLP = {
     **dict.fromkeys(("up_proj", "c_fc", "fc1", "dense_h_to_4h"), ("up",)),
     **dict.fromkeys(("down_proj", "c_proj", "fc2", "dense_4h_to_h"), ("down",)),
 }
+_PARTNERS = {"q": "o", "o": "q", "k": "v", "v": "k"}
+
+LayerScores = dict[tuple[int, str], dict[str, float]]
+"""The spectral scores, keyed by layer and projection."""
+
+
+def singular_values(deltas: Sequence[Tensor], input: Tensor) -> list[Tensor]:
+    """Returns those of ΔᵀX for each Δ of shape (tokens, outputs), given their shared X (tokens, inputs)."""
+    if len(input) < input.shape[1]:
+        # With Xᵀ = QR, Q only rotates, so ΔᵀRᵀ has the same spectrum and is as narrow as the row is short.
+        input = torch.linalg.qr(input.T, mode="r").R.T
+    return [_by_gram(delta.T @ input) for delta in deltas]
+
+
+def _by_gram(matrix: Tensor) -> Tensor:
+    """Is several times faster than an SVD. Squaring halves the digits, so fp32 would be some 5% off."""
+    wide = (matrix if len(matrix) <= matrix.shape[1] else matrix.T).double()
+    return torch.linalg.eigvalsh(wide @ wide.T).clamp(min=0).sqrt()
+
+
+def nuclear_norm(values: Tensor) -> float:
+    return float(values.sum())
+
+
+def effective_rank(values: Tensor) -> float:
+    """Returns the exponential of the entropy of the normalised singular values, or 0 if all are 0."""
+    return float(torch.special.entr(values / values.sum()).sum().exp()) if values.any() else 0.0
+
+
+_MEASURES = {"nuclear_norm": nuclear_norm, "effective_rank": effective_rank}
 
 
 @dataclass(frozen=True)
 class Projection:
     layer: int
     kinds: tuple[str, ...]
-    """Several, if they are fused into one weight."""
+    """The projections in this weight, such as ("q",), or ("q", "k", "v") if they are fused."""
     widths: list[int]
     interleaved_heads: int = 1
     """GPT-NeoX lays its outputs out head by head, each with its own q, k and v."""
@@ -78,7 +83,7 @@ class Projection:
         return {kind: part.flatten(1) for kind, part in zip(self.kinds, parts, strict=True)}
 
 
-def find(weights: Mapping[str, Weight], config: Any, *, mlp: bool) -> dict[Weight, Projection]:
+def find_projections(weights: Mapping[str, Weight], config: Any, *, mlp: bool) -> dict[Weight, Projection]:
     found = {}
     heads = config.num_attention_heads
     for name, weight in weights.items():
@@ -101,13 +106,6 @@ def find(weights: Mapping[str, Weight], config: Any, *, mlp: bool) -> dict[Weigh
     return found
 
 
-_MEASURES = {"nuclear_norm": nuclear_norm, "effective_rank": effective_rank}
-_PARTNERS = {"q": "o", "o": "q", "k": "v", "v": "k"}
-
-Measures = dict[tuple[int, str], dict[str, float]]
-"""By layer and projection."""
-
-
 @dataclass
 class _Factors:
     """The projections of one layer that read one input."""
@@ -121,24 +119,23 @@ class Spectra:
     def __init__(
         self, network: Network, window: int, *, mlp: bool = False, similarities: bool = False
     ) -> None:
-        """`network` is frozen."""
+        """`network` must be frozen. Observers are attached to the weights that are measured."""
         self._network, self._window, self._similarities = network, window, similarities
         self._activation_cache: ActivationCache | None = None
         self._factors: dict[tuple[int, int], _Factors] = {}
         config = network.model.config.get_text_config()
-        for weight, projection in find(network.weights, config, mlp=mlp).items():
+        for weight, projection in find_projections(network.weights, config, mlp=mlp).items():
             weight.observer = partial(self._observe, projection)
 
     def __call__(self, transcripts: Sequence[Example]) -> dict[str, Any]:
-        """Of the gradient of one row, which is one transcript unless the template rewrites earlier turns."""
+        """Scores one row, which is one transcript unless the template rewrites earlier turns."""
         tokens = sum(map(len, transcripts))
         batch = PackedBatch(transcripts)
         if self._activation_cache is None or self._activation_cache.rows < tokens:
             self._activation_cache = self._network.activation_cache(tokens, UNPACKED)
         count = sum(each.trained_tokens for each in transcripts)
-        loss = -float(
-            self._network.backward(batch, UNPACKED, -1 / count, self._activation_cache).double().mean()
-        )
+        logprobs = self._network.backward(batch, UNPACKED, -1 / count, self._activation_cache)
+        loss = -float(logprobs.double().mean())
         factors, self._factors = list(self._factors.values()), {}
         if not all(delta.sum().isfinite() for each in factors for delta in each.deltas.values()):
             raise UnusableRow("its gradient is not finite")
@@ -165,7 +162,7 @@ class Spectra:
         factors.deltas |= projection.split(gradient.clone())  # autograd may add to it in place
 
 
-def _measure(window: Tensor | None, trained: int, factors: _Factors) -> Measures:
+def _measure(window: Tensor | None, trained: int, factors: _Factors) -> LayerScores:
     deltas = list(factors.deltas.values())
     spectra = {"": singular_values(deltas, factors.input)}
     if window is not None and factors.deltas.keys() <= {*ATTENTION}:
@@ -182,8 +179,8 @@ def _measure(window: Tensor | None, trained: int, factors: _Factors) -> Measures
     }
 
 
-def _mean_over_experts(parts: Sequence[Measures]) -> Measures:
-    """Over those that any token went to."""
+def _mean_over_experts(parts: Sequence[LayerScores]) -> LayerScores:
+    """Averages each projection over the experts that any token went to."""
     grouped = defaultdict(list)
     for key, values in itertools.chain.from_iterable(part.items() for part in parts):
         grouped[key].append(values)
@@ -193,12 +190,11 @@ def _mean_over_experts(parts: Sequence[Measures]) -> Measures:
     }
 
 
-def _add_cosines(factors: Sequence[_Factors], layers: Measures) -> None:
-    """Of flattened gradients: q with o and k with v, and each with its like in the next layer."""
+def _add_cosines(factors: Sequence[_Factors], layers: LayerScores) -> None:
+    """Adds the cosines of flattened gradients: q with o, k with v, and each with itself a layer later."""
     following: dict[str, Tensor] = {}
-    for layer, group in itertools.groupby(
-        sorted(factors, key=lambda each: -each.layer), lambda each: each.layer
-    ):
+    last_first = sorted(factors, key=lambda each: -each.layer)
+    for layer, group in itertools.groupby(last_first, lambda each: each.layer):
         directions = {
             kind: torch.nn.functional.normalize((delta.T @ each.input).flatten().double(), dim=0)
             for each in group
@@ -216,7 +212,7 @@ def _add_cosines(factors: Sequence[_Factors], layers: Measures) -> None:
 
 
 @contextmanager
-def _one_thread_each() -> Iterator[Callable[..., Iterator[Measures]]]:
+def _one_thread_each() -> Iterator[Callable[..., Iterator[LayerScores]]]:
     """Small decompositions do not split over threads, so they run side by side."""
     threads = torch.get_num_threads()
     try:

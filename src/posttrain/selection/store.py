@@ -1,25 +1,30 @@
-"""The scores that rows can be ranked by, and which end of each is the better.
+"""A folder of scores: its fields, its files, and the fingerprints that tie each line to its source row.
 
-A folder of scores. Each metric appends to a log of its own, from which the other files are built.
+Each metric appends to a log of its own in parts/, from which scores.jsonl and layers.parquet are built.
 """
 
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from posttrain.core import durable
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.files import expanded
+from posttrain.data import Conversation, Conversations, Reading, Rejected
 from posttrain.runs import OutputFolder
 from posttrain.runs.output import Manifest, StepLog
 from posttrain.tables import read_rows
+
+logger = logging.getLogger(__name__)
 
 Better = Literal["high", "low"]
 
@@ -29,25 +34,10 @@ FIELDS: dict[str, Better] = {
     **{name + kind: better for kind in ("", "_residual", "_window") for name, better in SPECTRAL.items()},
     **dict.fromkeys(("ifd", "instag", "difficulty", "reward", "loss"), "high"),
 }
-GIVEN_BY = {
-    "spectrum": "nuclear_norm",
-    "ifd": "ifd",
-    "instag": "instag",
-    "difficulty": "difficulty",
-    "reward": "reward",
-}
-"""The field that shows whether a metric gave a row a value."""
-
+"""The scores that rows can be ranked by, and which end of each is the better."""
 
 SCORES, LAYERS = "scores.jsonl", "layers.parquet"
-LAYER_MEASURES = (
-    "nuclear_norm",
-    "effective_rank",
-    "nuclear_norm_window",
-    "effective_rank_window",
-    "cosine_within",
-    "cosine_next",
-)
+LAYER_MEASURES = (*SPECTRAL, *(f"{name}_window" for name in SPECTRAL), "cosine_within", "cosine_next")
 _LAYER_SCHEMA = pa.schema(
     [
         ("row", pa.int64()),
@@ -58,6 +48,7 @@ _LAYER_SCHEMA = pa.schema(
     metadata={"posttrain_format": "1"},
 )
 _LINES_AT_ONCE = 1 << 14
+_ROWS_PER_TERM = 4
 
 
 def part_of(folder: str | Path, metric: str) -> StepLog:
@@ -72,11 +63,8 @@ class ScoreFolder(OutputFolder):
             part.append(lines)
 
     def write_layers(self) -> None:
-        lines = (
-            {"row": row["row"]} | each
-            for row in part_of(self.path, "spectrum")
-            for each in row.get("layers", ())
-        )
+        rows = part_of(self.path, "spectrum")
+        lines = ({"row": row["row"]} | each for row in rows for each in row.get("layers", ()))
         with (
             self._writing(LAYERS),
             durable.replacing_file(self.path / LAYERS) as unfinished,
@@ -96,7 +84,7 @@ class StoredScores:
     folder: Path
     settings: dict[str, Any]
     rows: list[dict[str, Any]]
-    """Those that were not rejected."""
+    """The lines of scores.jsonl, without those of rejected rows."""
 
     @classmethod
     def read(cls, location: str | Path) -> Self:
@@ -111,7 +99,7 @@ class StoredScores:
         return cls(folder, manifest.settings, list(_usable_lines(folder / SCORES)))
 
     def column(self, name: str) -> NDArray[np.float64]:
-        """NaN where a row has no value."""
+        """Returns one field as an array of shape (rows,), with NaN where a row has no value."""
         try:
             return np.array([row.get(name) for row in self.rows], dtype=float)
         except (ValueError, TypeError):
@@ -143,8 +131,58 @@ def _usable_lines(path: Path) -> Iterator[dict[str, Any]]:
     for line in read_rows(path):
         if line.values.get("rejected"):
             continue
-        if not all(
-            isinstance(line.values.get(name), int) for name in ("row", "prompt_tokens", "response_tokens")
-        ):
+        counts = map(line.values.get, ("row", "prompt_tokens", "response_tokens"))
+        if not all(isinstance(count, int) for count in counts):
             raise UserError(f"{line.where} is not a row's scores. Run `score` again to restore it.")
         yield line.values
+
+
+def residuals(scores: ArrayLike, prompt_tokens: ArrayLike, response_tokens: ArrayLike) -> NDArray[np.float64]:
+    """Returns log(score) less its least-squares fit to both log lengths and the square of the response's.
+
+    All have shape (rows,). The result is NaN where a score is missing, and everywhere if rows are too few.
+    """
+    values, prompt, response = (
+        np.asarray(each, dtype=float) for each in (scores, prompt_tokens, response_tokens)
+    )
+    known, result = values > 0, np.full(len(values), np.nan)
+    lengths = np.log(response[known])
+    terms = np.column_stack([np.ones_like(lengths), lengths, lengths**2, np.log(prompt[known])])
+    if len(terms) >= _ROWS_PER_TERM * terms.shape[1]:
+        logs = np.log(values[known])
+        result[known] = logs - terms @ np.linalg.lstsq(terms, logs)[0]
+    return result
+
+
+def source_rows(settings: Mapping[str, Any], limit: int | None) -> Iterator[Conversation | Rejected]:
+    """Reads the rows afresh at each call, so that none need be held in memory."""
+    return itertools.islice(Conversations(settings["data"], "train", Reading.of(settings)), limit)
+
+
+def fingerprint(row: Conversation | Rejected) -> str | None:
+    return row.digest[:8].hex() if isinstance(row, Conversation) else None
+
+
+class RowCheck:
+    """Checks row by row that a source is what was scored, so that it may grow, move or change format."""
+
+    def __init__(self, settings: Mapping[str, Any], advice: str) -> None:
+        self._settings, self._advice, self._has_warned = settings, advice, False
+
+    def require_same(self, row: Conversation | Rejected | None, scored: Mapping[str, Any]) -> None:
+        if row is None:
+            raise UserError(f"{self._settings['data']} has fewer rows than were scored. {self._advice}")
+        if (row.row, fingerprint(row)) == (scored["row"], scored.get("digest")):
+            return
+        if row.row != scored["row"] or self._as_first_release[row.row] != scored.get("digest"):
+            raise UserError(f"{row.where} is not the row that was scored in its place. {self._advice}")
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "%s and perhaps others were scored by posttrain 0.1.0, which altered them.", row.where
+            )
+
+    @cached_property
+    def _as_first_release(self) -> list[str | None]:
+        reading = replace(Reading.of(self._settings), as_first_release=True)
+        return [fingerprint(row) for row in Conversations(self._settings["data"], "train", reading)]
