@@ -325,3 +325,10 @@ def test_a_named_encoding_is_used(tmp_path, name, text):
     (tmp_path / name).write_text(text, encoding="cp1250")
     found = read(tmp_path / name, "rl-sigmoid", column=["score=Łódź"], encoding="cp1250")
     assert values(found) == [(1, 0.25)]
+
+
+def test_a_total_row_is_left_out_but_a_run_of_that_name_is_not(file, caplog):
+    table = "model,params,samples,loss\na,5e8,1024,0.875\n{},5e8,2048,0.75\nTotal,1e9,3072,1.625\n"
+    assert values(read(file(table.format("a")))) == POINTS[:2]
+    assert "'Total' marks a summary" in caplog.text and "line 4" in caplog.text
+    assert len(read(file(table.format("Total"))).points) == 3

@@ -37,6 +37,7 @@ _EXTRAS = (
 )
 """The roles that are kept even if the law does not use them, so that a plan can give steps and hours."""
 _UNTRAINED = "training had not begun"
+_SUMMARY = re.compile(r"((grand )?totals?|sum|average|mean):?", re.IGNORECASE)
 _SCORE = re.compile(r"[\d.,\s]+%?")
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "!=": operator.ne}
 _COMPARISONS |= {"<": operator.lt, ">": operator.gt, "=": operator.eq}
@@ -121,14 +122,26 @@ def read_measurements(query: Query) -> Measurements:
             "or name them, as in --column base_reasoning=GSM8K."
         )
     parts = []
-    for table in tables:
+    for table, summary in map(_without_summary_row, tables):
         own = {constant.role: constant.value for constant in constants if constant.run in table.name}
         part = _read_table(RoleReader(_as_long_table(table, law, chosen, own), law, chosen, own), law, query)
         if len(tables) > 1 or table.is_log:
             names = np.array([f"{table.name} {run}".strip() for run in part.points.run], str)
             part = replace(part, points=replace(part.points, run=names))
-        parts.append(part)
+        parts.append(replace(part, rejected=part.rejected + summary))
     return _joined(parts, query)
+
+
+def _without_summary_row(table: SourceTable) -> tuple[SourceTable, tuple[RejectedPoint, ...]]:
+    """Sets aside a last row that alone is labelled like a spreadsheet's total, or it would pass for a run."""
+    if not table.is_log and table.columns:
+        *others, last = (_label(cell) for cell in table.cells(table.columns[0]))
+        if others and last not in others and _SUMMARY.fullmatch(last):
+            rejected = RejectedPoint(
+                table.rows[-1].where, f"the label {last!r} marks a summary of the others"
+            )
+            return replace(table, rows=table.rows[:-1]), (rejected,)
+    return table, ()
 
 
 def _base_scores(table: SourceTable, chosen: dict[str, str]) -> list[str]:
