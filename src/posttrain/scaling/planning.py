@@ -138,7 +138,7 @@ class Planner:
     def __init__(self, forecaster: Forecaster, constraints: Constraints) -> None:
         self._forecaster, self._constraints, self._curves = forecaster, constraints, forecaster.curves
         self._law, self._points = self._curves.law, self._curves.points
-        if self._law.direction < 0:
+        if not {"params", "flops"} & set(self._law.inputs):
             raise UserError(f"{self._law.name} knows no costs. Plan with a law in data or in FLOPs.")
         self._is_priced = not self._points.counts(self._law.progress, "step")
         self._choices = choices(forecaster, constraints)
