@@ -37,13 +37,13 @@ struct Packed {
 };
 
 // Where one token's keys are: a shared prompt, then its own sequence up to and including itself.
-struct Place {
+struct TokenSlots {
     std::int32_t prompt_slot, prompt_length, own_slot, own_index;
 };
 
 struct Attention {
     Input queries, keys, values;
-    const Place* places;
+    const TokenSlots* slot_mapping;
     Index head_width;
     Index window;  // 0: unlimited
     float scale;
@@ -55,7 +55,7 @@ struct Cache {
     void *keys, *values;
     Index slots;
     bool half;
-    const std::int32_t* block_table;  // the cache's block for each 16 slots of the places; null if they are the same
+    const std::int32_t* block_table;  // the cache's block for each 16 mapped slots; null if they are the same
 };
 
 struct Norm {

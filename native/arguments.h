@@ -21,7 +21,7 @@ using Out = Matrix<float>;
 using Indices = List<const std::int64_t>;
 using PackedWords = nb::ndarray<std::int32_t, nb::shape<-1, -1, -1, -1, kLanes>, nb::c_contig, nb::device::cpu>;
 using PackedScales = nb::ndarray<std::int16_t, nb::shape<-1, -1, -1, kLanes>, nb::c_contig, nb::device::cpu>;
-using Places = nb::ndarray<const std::int32_t, nb::shape<-1, 4>, nb::c_contig, nb::device::cpu>;
+using SlotMapping = nb::ndarray<const std::int32_t, nb::shape<-1, 4>, nb::c_contig, nb::device::cpu>;
 using Blocks = List<const std::int32_t>;
 using CacheArray = nb::ndarray<nb::shape<2, -1, -1, -1>, nb::c_contig, nb::device::cpu>;
 
@@ -77,18 +77,18 @@ inline Packed packed(const PackedWords& words, const PackedScales& scales, Index
             inputs};
 }
 
-inline Attention attention(Input queries, Input keys, Input values, const Places& places, Index head_width,
+inline Attention attention(Input queries, Input keys, Input values, const SlotMapping& slot_mapping, Index head_width,
                            Index window, float scale, float soft_cap) {
-    const Index count = places.shape(0), width = keys.width;
+    const Index count = slot_mapping.shape(0), width = keys.width;
     require(queries.count == count && keys.count == count && values.count == count && values.width == width,
             "a matrix has the wrong shape");
     require(head_width > 0 && width > 0 && width % head_width == 0 && queries.width % width == 0 && window >= 0,
             "the heads do not divide evenly");
-    const auto* where = reinterpret_cast<const Place*>(places.data());
+    const auto* where = reinterpret_cast<const TokenSlots*>(slot_mapping.data());
     for (Index row = 0; row < count; ++row) {
-        const Place place = where[row];
-        require((place.prompt_slot | place.prompt_length | place.own_slot | place.own_index) >= 0 &&
-                    place.prompt_slot % kLanes == 0 && place.own_slot % kLanes == 0,
+        const TokenSlots token = where[row];
+        require((token.prompt_slot | token.prompt_length | token.own_slot | token.own_index) >= 0 &&
+                    token.prompt_slot % kLanes == 0 && token.own_slot % kLanes == 0,
                 "a sequence must start at a multiple of 16 slots");
     }
     return {queries, keys, values, where, head_width, window, scale, soft_cap};
@@ -105,9 +105,9 @@ inline Cache cache(const CacheArray& array, const Blocks& block_table, const Att
     const std::int32_t* table = paged ? indices(block_table, block_table.size(), slots / kLanes) : nullptr;
     const Index limit = paged ? block_table.size() * kLanes : slots;
     for (Index row = 0; row < attention.keys.count; ++row) {
-        const Place place = attention.places[row];
+        const TokenSlots token = attention.slot_mapping[row];
         require(
-            Index(place.prompt_slot) + place.prompt_length <= limit && Index(place.own_slot) + place.own_index < limit,
+            Index(token.prompt_slot) + token.prompt_length <= limit && Index(token.own_slot) + token.own_index < limit,
             "a token lies outside the cache");
     }
     return {array.data(), static_cast<char*>(array.data()) + array.nbytes() / 2, slots, half, table};
@@ -115,8 +115,8 @@ inline Cache cache(const CacheArray& array, const Blocks& block_table, const Att
 
 inline void require_whole_families(const Attention& attention) {
     for (Index row = 0; row < attention.keys.count; ++row) {
-        const Place place = attention.places[row];
-        require(place.prompt_length == 0 || Index(place.prompt_slot) + place.prompt_length <= place.own_slot,
+        const TokenSlots token = attention.slot_mapping[row];
+        require(token.prompt_length == 0 || Index(token.prompt_slot) + token.prompt_length <= token.own_slot,
                 "a prompt's slots must come before those of its sequences");
     }
 }

@@ -66,20 +66,20 @@ void bind_linear(nb::class_<Kernels>& kernels) {
 void bind_attention(nb::class_<Kernels>& kernels) {
     kernels.def(
         "attend",
-        [](Self self, In queries, In keys, In values, Places places, Index head_width, Index window, float scale,
-           float soft_cap, CacheArray memory, Blocks block_table, Out out) {
+        [](Self self, In queries, In keys, In values, SlotMapping slot_mapping, Index head_width, Index window,
+           float scale, float soft_cap, CacheArray memory, Blocks block_table, Out out) {
             const Attention call =
-                attention(rows(queries), rows(keys), rows(values), places, head_width, window, scale, soft_cap);
+                attention(rows(queries), rows(keys), rows(values), slot_mapping, head_width, window, scale, soft_cap);
             self.attend(call, cache(memory, block_table, call), rows(out, call.queries.count, call.queries.width));
         },
         array("queries"), array("keys"), array("values"), array("places"), nb::arg("head_width"), nb::arg("window"),
         nb::arg("scale"), nb::arg("soft_cap"), array("cache"), optional("block_table"), array("out"));
     kernels.def(
         "attend_backward",
-        [](Self self, In queries, In keys, In values, Places places, Index head_width, Index window, float scale,
-           float soft_cap, In gradient, Out query_out, Out key_out, Out value_out) {
+        [](Self self, In queries, In keys, In values, SlotMapping slot_mapping, Index head_width, Index window,
+           float scale, float soft_cap, In gradient, Out query_out, Out key_out, Out value_out) {
             const Attention call =
-                attention(rows(queries), rows(keys), rows(values), places, head_width, window, scale, soft_cap);
+                attention(rows(queries), rows(keys), rows(values), slot_mapping, head_width, window, scale, soft_cap);
             const Index count = call.keys.count, wide = call.queries.width, narrow = call.keys.width;
             require_whole_families(call);
             self.attend_backward(call, rows(gradient, count, wide), rows(query_out, count, wide),

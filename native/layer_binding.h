@@ -45,13 +45,13 @@ HeldLayer hold_layer(const Kernels& kernels, Four<PackedWords> words, Four<Packe
     return {layer, head_width, window, scale, words, scales, biases, norms};
 }
 
-void run_layer(const HeldLayer& held, In hidden, In cos, In sin, Places places, CacheArray memory, Blocks block_table,
-               Out inner_out, Out out) {
+void run_layer(const HeldLayer& held, In hidden, In cos, In sin, SlotMapping slot_mapping, CacheArray memory,
+               Blocks block_table, Out inner_out, Out out) {
     const DenseLayer& layer = held.layer;
-    const Index count = places.shape(0), width = layer.output.packed.outputs;
+    const Index count = slot_mapping.shape(0), width = layer.output.packed.outputs;
     const DenseLayer::Inner inner = layer.split(rows(inner_out, count, layer.inner_width()));
     const Attention call =
-        attention(inner.queries, inner.keys, inner.values, places, held.head_width, held.window, held.scale, 0);
+        attention(inner.queries, inner.keys, inner.values, slot_mapping, held.head_width, held.window, held.scale, 0);
     layer.run(rows(hidden, count, width), rows(cos, count, held.head_width), rows(sin, count, held.head_width), call,
               cache(memory, block_table, call), inner, rows(out, count, width));
 }

@@ -58,11 +58,12 @@ class Trial {
     void attention(Index rows, Index head, bool half) {
         constexpr std::int32_t kOwnSlot = 48, kSlots = 192;
         const std::int32_t prompt = rows / 3;
-        std::vector<Place> places;
+        std::vector<TokenSlots> slot_mapping;
         for (std::int32_t row = 0; row < rows; ++row)
-            places.push_back(row < prompt ? Place{0, 0, 0, row} : Place{0, prompt, kOwnSlot, row - prompt});
+            slot_mapping.push_back(row < prompt ? TokenSlots{0, 0, 0, row}
+                                                : TokenSlots{0, prompt, kOwnSlot, row - prompt});
         Matrix queries = random(rows, 6 * head), keys = random(rows, 2 * head), values = random(rows, 2 * head);
-        const Attention call{queries, keys, values, places.data(), head, half ? 0 : 9, 0.2f, half ? 0.0f : 3.0f};
+        const Attention call{queries, keys, values, slot_mapping.data(), head, half ? 0 : 9, 0.2f, half ? 0.0f : 3.0f};
         Matrix key_cache{2 * kSlots, head + kLanes}, value_cache = key_cache, output = queries;
         constexpr std::int32_t kBlockTable[kSlots / kLanes] = {7, 8, 2, 11, 0, 1, 5, 4, 9, 10, 3, 6};
         kernels_.attend(call, {key_cache.data(), value_cache.data(), kSlots, half, kBlockTable}, output);

@@ -14,18 +14,18 @@ constexpr Index kQueryRows = 8;  // tokens that read their keys together
 constexpr float kMasked = -__builtin_inff();
 
 struct Heads {
-    Index width, padded, key_heads, sharing;  // `sharing` query heads read each key head
+    Index width, padded, kv_heads, sharing;  // `sharing` query heads read each KV head
     explicit Heads(const Attention& attention)
         : width(attention.head_width),
           padded(round_up(kLanes, width)),
-          key_heads(attention.keys.width / width),
+          kv_heads(attention.keys.width / width),
           sharing(attention.queries.width / attention.keys.width) {}
 };
 
-POSTTRAIN_INLINE Index position_of(Place place) { return place.prompt_length + place.own_index; }
-POSTTRAIN_INLINE Index slot_of(Place place) { return place.own_slot + place.own_index; }
+POSTTRAIN_INLINE Index position_of(TokenSlots token) { return token.prompt_length + token.own_index; }
+POSTTRAIN_INLINE Index slot_of(TokenSlots token) { return token.own_slot + token.own_index; }
 
-// Maps the slots that places name to those of the cache, in blocks of 16. Without a table they are the same.
+// Maps the slots of the slot mapping to those of the cache, in blocks of 16. Without a table they are the same.
 struct BlockTable {
     const std::int32_t* blocks = nullptr;
 
@@ -69,40 +69,41 @@ class QueryTile {
     };
 
     static Index end_of(const Attention& attention, Index first, Index limit) {
-        const Place* places = attention.places;
+        const TokenSlots* slot_mapping = attention.slot_mapping;
         Index end = first + 1;
-        while (end < least(limit, first + kQueryRows) && places[end].prompt_length == places[first].prompt_length &&
-               places[end].prompt_slot == places[first].prompt_slot)
+        while (end < least(limit, first + kQueryRows) &&
+               slot_mapping[end].prompt_length == slot_mapping[first].prompt_length &&
+               slot_mapping[end].prompt_slot == slot_mapping[first].prompt_slot)
             ++end;
         return end;
     }
 
-    QueryTile(const Attention& attention, Index first, Index end, Index key_head)
+    QueryTile(const Attention& attention, Index first, Index end, Index kv_head)
         : heads(attention),
           queries((end - first) * heads.sharing),
           attention_(attention),
           first_(first),
-          key_head_(key_head) {
-        const Place* places = attention.places;
-        const Index prompt = places[first].prompt_length;
+          kv_head_(kv_head) {
+        const TokenSlots* slot_mapping = attention.slot_mapping;
+        const Index prompt = slot_mapping[first].prompt_length;
         Index earliest = prompt, latest = 0;
         for (Index row = first; row < end; ++row) {
-            earliest = least(earliest, oldest(position_of(places[row])));
-            latest = greatest(latest, position_of(places[row]));
+            earliest = least(earliest, oldest(position_of(slot_mapping[row])));
+            latest = greatest(latest, position_of(slot_mapping[row]));
         }
         stride = round_up(kLanes, latest + 1) + kLanes;
         // The prompt is read once for all the tile's sequences.
-        if (earliest < prompt) runs_[run_count_++] = {0, queries, places[first].prompt_slot, 0, earliest, prompt};
+        if (earliest < prompt) runs_[run_count_++] = {0, queries, slot_mapping[first].prompt_slot, 0, earliest, prompt};
         for (Index row = first, next; row < end; row = next) {
-            for (next = row + 1; next < end && places[next].own_slot == places[row].own_slot &&
-                                 places[next].own_index == places[next - 1].own_index + 1;)
+            for (next = row + 1; next < end && slot_mapping[next].own_slot == slot_mapping[row].own_slot &&
+                                 slot_mapping[next].own_index == slot_mapping[next - 1].own_index + 1;)
                 ++next;
             runs_[run_count_++] = {(row - first) * heads.sharing,
                                    (next - row) * heads.sharing,
-                                   places[row].own_slot,
+                                   slot_mapping[row].own_slot,
                                    prompt,
-                                   greatest(0, oldest(position_of(places[row])) - prompt),
-                                   places[next - 1].own_index + 1};
+                                   greatest(0, oldest(position_of(slot_mapping[row])) - prompt),
+                                   slot_mapping[next - 1].own_index + 1};
         }
     }
 
@@ -113,7 +114,7 @@ class QueryTile {
     template <class T>
     T* vector_in(Rows<T> matrix, Index query) const {
         return matrix[first_ + query / heads.sharing] +
-               (key_head_ * heads.sharing + query % heads.sharing) * heads.width;
+               (kv_head_ * heads.sharing + query % heads.sharing) * heads.width;
     }
 
     void gather(Input matrix, float* vectors) const {
@@ -197,7 +198,7 @@ class QueryTile {
     Index oldest(Index position) const { return attention_.window ? greatest(0, position + 1 - attention_.window) : 0; }
 
     Index position_of_query(Index query) const {
-        return position_of(attention_.places[first_ + query / heads.sharing]);
+        return position_of(attention_.slot_mapping[first_ + query / heads.sharing]);
     }
 
     void fill_hidden(float* row, Index position, Extent extent, float value) const {
@@ -206,7 +207,7 @@ class QueryTile {
     }
 
     const Attention& attention_;
-    const Index first_, key_head_;
+    const Index first_, kv_head_;
     Run runs_[1 + kQueryRows];
     Index run_count_ = 0;
 };
@@ -221,15 +222,15 @@ void attend_with(const Attention& attention, T* keys, T* values, const Cache& ca
     for (starts[0] = 0; starts[tiles] < rows; ++tiles)
         starts[tiles + 1] = QueryTile::end_of(attention, starts[tiles], rows);
 
-    in_parallel(heads.key_heads * tiles, [&](Index task) {
+    in_parallel(heads.kv_heads * tiles, [&](Index task) {
         const Index head = task / tiles;
         for (Index row = starts[task % tiles]; row < starts[task % tiles + 1]; ++row) {
-            const Index slot = table.physical(slot_of(attention.places[row]));
+            const Index slot = table.physical(slot_of(attention.slot_mapping[row]));
             store_by_lane(attention.keys[row] + head * heads.width, heads, keys + head * head_size, slot);
             store_by_slot(attention.values[row] + head * heads.width, heads, values + head * head_size, slot);
         }
     });
-    in_parallel(heads.key_heads * tiles, [&](Index task) {
+    in_parallel(heads.kv_heads * tiles, [&](Index task) {
         const Index head = task / tiles;
         const QueryTile tile(attention, starts[task % tiles], starts[task % tiles + 1], head);
         const Scratch<float> vectors(tile.queries * heads.padded), scores(tile.queries * tile.stride);

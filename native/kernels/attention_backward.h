@@ -7,7 +7,7 @@
 namespace posttrain {
 namespace {
 
-POSTTRAIN_INLINE Index family_of(Place place) { return place.prompt_length ? place.prompt_slot : place.own_slot; }
+POSTTRAIN_INLINE Index family_of(TokenSlots token) { return token.prompt_length ? token.prompt_slot : token.own_slot; }
 
 // gradients[key] += the sum over queries of weights[query][key] * vectors[query].
 inline void spread(const QueryTile& tile, const float* weights, const float* vectors, float* gradients) {
@@ -37,20 +37,20 @@ struct AttentionGradients {
     Output queries, keys, values;
 };
 
-// `attention.places` counts slots from the start of this family.
+// `attention.slot_mapping` counts slots from the start of this family.
 void family_backward(const Attention& attention, Index first, Index end, Index head,
                      const AttentionGradients& gradients) {
     const Heads heads(attention);
     Index slots = 0;
     for (Index row = first; row < end; ++row)
-        slots = greatest(slots, round_up(kLanes, slot_of(attention.places[row]) + 1));
+        slots = greatest(slots, round_up(kLanes, slot_of(attention.slot_mapping[row]) + 1));
     const Index size = slots * heads.padded, column = head * heads.width;
     const Scratch<float> memory(5 * size);
     std::memset(memory, 0, 5 * size * sizeof(float));
     float *keys_by_lane = memory, *keys_by_slot = memory + size, *values_by_lane = memory + 2 * size;
     float *key_gradients = memory + 3 * size, *value_gradients = memory + 4 * size;
     for (Index row = first; row < end; ++row) {
-        const Index slot = slot_of(attention.places[row]);
+        const Index slot = slot_of(attention.slot_mapping[row]);
         store_by_lane(attention.keys[row] + column, heads, keys_by_lane, slot);
         store_by_slot(attention.keys[row] + column, heads, keys_by_slot, slot);
         store_by_lane(attention.values[row] + column, heads, values_by_lane, slot);
@@ -76,26 +76,26 @@ void family_backward(const Attention& attention, Index first, Index end, Index h
         tile.scatter(queries, gradients.queries);
     }
     for (Index row = first; row < end; ++row) {
-        const Index at = slot_of(attention.places[row]) * heads.padded;
+        const Index at = slot_of(attention.slot_mapping[row]) * heads.padded;
         std::memcpy(gradients.keys[row] + column, key_gradients + at, heads.width * sizeof(float));
         std::memcpy(gradients.values[row] + column, value_gradients + at, heads.width * sizeof(float));
     }
 }
 
 void attend_backward(Attention attention, Input output_gradient, Output queries, Output keys, Output values) {
-    const Index rows = attention.queries.count, key_heads = Heads(attention).key_heads;
+    const Index rows = attention.queries.count, kv_heads = Heads(attention).kv_heads;
     const Scratch<Index> starts(rows + 1);
-    const Scratch<Place> places(rows);
+    const Scratch<TokenSlots> slot_mapping(rows);
     Index families = 0;
     for (Index row = 0; row < rows; ++row) {
-        const Place place = attention.places[row];
-        const std::int32_t base = family_of(place);
-        if (row == 0 || base != family_of(attention.places[row - 1])) starts[families++] = row;
-        places[row] = {0, place.prompt_length, place.own_slot - base, place.own_index};
+        const TokenSlots token = attention.slot_mapping[row];
+        const std::int32_t base = family_of(token);
+        if (row == 0 || base != family_of(attention.slot_mapping[row - 1])) starts[families++] = row;
+        slot_mapping[row] = {0, token.prompt_length, token.own_slot - base, token.own_index};
     }
     starts[families] = rows;
-    attention.places = places;
-    in_parallel(key_heads * families, [&](Index task) {
+    attention.slot_mapping = slot_mapping;
+    in_parallel(kv_heads * families, [&](Index task) {
         family_backward(attention, starts[task % families], starts[task % families + 1], task / families,
                         {output_gradient, queries, keys, values});
     });

@@ -1,4 +1,4 @@
-// Activations kept for the backward pass, as 16-bit integers. That is bf16's size with 7 more bits.
+// The activation cache's rows, as 16-bit integers. That is bf16's size with 7 more bits.
 #pragma once
 
 #include "quantize.h"
