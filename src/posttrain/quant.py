@@ -19,14 +19,16 @@ from posttrain.kernels import FP8, GROUP, Backend, Packed, memory
 
 @dataclass(frozen=True)
 class Scheme:
+    """How many bits the weights and activations of a forward pass get. `--quant` names one of `SCHEMES`."""
+
     weight_bits: int
     activation_bits: int
     integer_backward: bool
-    """Whether the backward pass runs on integer products and 16-bit kept activations, or all in fp32."""
+    """Whether the backward pass runs on integer products and 16-bit cached activations, or all in fp32."""
     on_masters: bool = False
-    """Torch multiplies by the masters. No copy is packed, and a result's last bits depend on the batch."""
+    """Whether torch multiplies by the masters, with no packed copy. Last bits then vary with the batch."""
     floating: bool = False
-    """The 8 bits are floats, except in the head."""
+    """Whether the 8 bits are floats rather than integers. The head always uses integers."""
 
     @property
     def body_bits(self) -> int:
@@ -55,12 +57,26 @@ CPU_SCHEMES = {name: scheme for name, scheme in SCHEMES.items() if not scheme.fl
 
 
 def fastest_scheme(quant: str) -> Scheme:
-    """For work that has no sampler to agree with."""
+    """Returns the scheme for work such as fine-tuning, which need not match a sampler bit for bit."""
     return UNPACKED if quant == "none" else SCHEMES[quant]
 
 
 AddProduct = Callable[[Tensor, Tensor, Tensor], None]
 """Given (left, right, total), does `total += left.T @ right`."""
+
+
+Role = Literal["body", "head", "router"]
+
+
+class Shard(Protocol):
+    """A matrix's place among the processes that have divided a model between them."""
+
+    has_masters: bool
+
+    def share(self, packed: Packed) -> None:
+        """Make every process's copy the owner's."""
+
+    def gradient_is_ready(self) -> None: ...
 
 
 def gradient_of(parameter: Tensor) -> Tensor:
@@ -87,7 +103,7 @@ class Weight:
     transposed: bool = False
     adapter: LowRank | None = None
     observer: Callable[[int, Tensor, Tensor], None] | None = None
-    """Is shown the two factors of each gradient: (expert, gradient of the output, input)."""
+    """If set, it is called with each gradient's factors: (expert, the output's gradient, the input)."""
 
     @property
     def shape(self) -> torch.Size:
@@ -95,12 +111,12 @@ class Weight:
 
     @property
     def version(self) -> int:
-        """Grows whenever the values are changed in place."""
+        """Grows when a value is changed in place, as by an optimiser step. `Matrix.refresh` watches it."""
         own = self.parameter._version + (0 if self.bias is None else self.bias._version)
         return own + (self.adapter.a._version + self.adapter.b._version if self.adapter else 0)
 
     def values(self, expert: int) -> Tensor:
-        """In fp32. An adapter is merged afresh each time, so the base never drifts."""
+        """Returns [outputs, inputs] in fp32. An adapter is merged afresh, so the base never drifts."""
         base = self._by_expert(self.parameter.detach())[expert].float()
         if self.adapter is None:
             return base
@@ -128,29 +144,6 @@ class Weight:
         return oriented if oriented.dim() == 3 else oriented[None]
 
 
-Role = Literal["body", "head", "router"]
-
-
-class Shard(Protocol):
-    """A matrix's place among the processes that have divided a model between them."""
-
-    has_masters: bool
-
-    def share(self, packed: Packed) -> None:
-        """Make every process's copy the owner's."""
-
-    def gradient_is_ready(self) -> None: ...
-
-
-def _add_float_product(left: Tensor, right: Tensor, total: Tensor) -> None:
-    total.addmm_(left.T, right)
-
-
-def _rows_by_expert(rows: int, expert_ends: Tensor | None) -> list[tuple[int, slice]]:
-    spans = itertools.pairwise([0, rows] if expert_ends is None else [0, *expert_ends.tolist()])
-    return [(expert, slice(start, end)) for expert, (start, end) in enumerate(spans) if start < end]
-
-
 class Matrix:
     """Several weights that read one input, such as q, k and v, run as one product."""
 
@@ -160,13 +153,11 @@ class Matrix:
         self.widths = [weight.shape[1] for weight in weights]
         self._packed: dict[int, Packed] = {}
         self._versions: dict[int, int] = {}
-        self.bias = (
-            None
-            if weights[0].bias is None
-            else torch.empty(sum(self.widths), dtype=torch.float32, device=backend.device)
-        )
+        self.bias: Tensor | None = None
+        if weights[0].bias is not None:
+            self.bias = torch.empty(sum(self.widths), dtype=torch.float32, device=backend.device)
         self.shard: Shard | None = None
-        """With one, every process must repack at the same time."""
+        """If this is set, every process must repack at the same time."""
 
     @property
     def has_masters(self) -> bool:
@@ -184,7 +175,7 @@ class Matrix:
             self.repack(scheme)
 
     def repack(self, scheme: Scheme, perturb: Callable[[Tensor], Tensor] | None = None) -> None:
-        """With `perturb`, the copy holds disturbed values until the next repack. The masters do not."""
+        """Quantizes the masters. `perturb` alters the copy until the next repack, but never the masters."""
         bits = self.bits(scheme)
         if bits not in self._packed:
             self._packed[bits] = self.backend.allocate(self.experts, sum(self.widths), self.inputs, bits)
@@ -200,6 +191,7 @@ class Matrix:
     def forward(
         self, input: Tensor, scheme: Scheme, expert_ends: Tensor | None, residual: Tensor | None
     ) -> Tensor:
+        """Maps [tokens, inputs] to [tokens, sum(widths)]. `expert_ends` is as in `Backend.linear`."""
         if not scheme.on_masters:
             packed, bits = self.packed(scheme), scheme.activation_bits
             return self.backend.linear(input, packed, bits, expert_ends, self.bias, residual)
@@ -212,7 +204,7 @@ class Matrix:
         return output if residual is None else output.add_(residual)
 
     def backward(self, gradient: Tensor, input: Tensor, scheme: Scheme, expert_ends: Tensor | None) -> Tensor:
-        """Straight through: add to the masters' gradients, and give the input's by the packed weights."""
+        """Adds to the masters' gradients, and returns the input's, which goes through the packed weights."""
         add_product = self.backend.add_weight_gradient if scheme.integer_backward else _add_float_product
         results = []
         for expert, rows in _rows_by_expert(len(input), expert_ends):
@@ -238,8 +230,23 @@ class Matrix:
         return sum(weight.version for weight in self.weights)
 
 
+def _add_float_product(left: Tensor, right: Tensor, total: Tensor) -> None:
+    total.addmm_(left.T, right)
+
+
+def _rows_by_expert(rows: int, expert_ends: Tensor | None) -> list[tuple[int, slice]]:
+    spans = itertools.pairwise([0, rows] if expert_ends is None else [0, *expert_ends.tolist()])
+    return [(expert, slice(start, end)) for expert, (start, end) in enumerate(spans) if start < end]
+
+
 def spread_masters(matrices: Sequence[Matrix], scheme: Scheme) -> None:
-    """Move each trained weight within the precision it was saved at. Its quantized value stays the same."""
+    """Jitters each trained weight within the precision it was saved at, keeping its quantized value.
+
+    Weights that were saved in 16 bits lie on a lattice, where some are exactly on a rounding boundary and the
+    rest are well away from one. The first update, however small, then moves the quantized model as far as a
+    learning rate of 8e-5 would (SmolLM2-135M, 4 bits), and later ones hardly at all. Once spread, weights
+    cross boundaries in proportion to the step.
+    """
     generator = torch.Generator(matrices[0].backend.device).manual_seed(0)
     for matrix in matrices:
         if matrix.role != "body" or matrix.bits(scheme) == 32:
@@ -247,7 +254,7 @@ def spread_masters(matrices: Sequence[Matrix], scheme: Scheme) -> None:
         quantized = functools.partial(_quantized, matrix.backend, matrix.bits(scheme))
         for weight in (each for each in matrix.weights if each.parameter.requires_grad):
             for expert in range(matrix.experts):
-                # Drawn even for masters that another process holds, so that any team spreads them alike.
+                # Drawn even for masters that another process holds, so that any group spreads them alike.
                 shape = weight.shape[1], -(-matrix.inputs // GROUP), GROUP
                 noise = torch.rand(shape, generator=generator, device=generator.device)
                 if not matrix.has_masters:
@@ -261,7 +268,7 @@ def spread_masters(matrices: Sequence[Matrix], scheme: Scheme) -> None:
 
 
 def _moved_within_cells(values: Tensor, noise: Tensor) -> Tensor | None:
-    """None if the values are not on a lattice. Each group keeps its peak, which sets its scale."""
+    """Returns None for values on no 16-bit lattice. Each group keeps its peak, which sets its scale."""
     saved_as = [
         kind for kind in (torch.bfloat16, torch.float16) if torch.equal(values.to(kind).float(), values)
     ]

@@ -140,10 +140,10 @@ def test_two_processes_give_the_scores_of_one(usual, jobs):
 
 
 def test_two_processes_give_the_responses_of_one_and_only_the_leader_speaks(usual, jobs):
-    alone, (leader, other) = posttrain.eval(**jobs.eval("answered alone")), usual
+    alone, (rank_zero, other) = posttrain.eval(**jobs.eval("answered alone")), usual
     assert (jobs.folder / "answered by two").read_bytes() == (jobs.folder / "answered alone").read_bytes()
-    assert json.loads(leader.out)["reward"] == alone.reward
-    assert "Loading" in leader.err and other.out == other.err == ""
+    assert json.loads(rank_zero.out)["reward"] == alone.reward
+    assert "Loading" in rank_zero.err and other.out == other.err == ""
 
 
 @pytest.mark.slow

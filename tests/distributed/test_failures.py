@@ -29,20 +29,20 @@ def test_a_killed_or_interrupted_process_ends_the_rest_and_the_same_command_resu
     forks.finish(arguments("rl", **jobs.rl("unbroken", **settings)))
     command_line, out = arguments("rl", **jobs.rl("run", **settings)), jobs.folder / "run"
 
-    leader, other = with_signal(monkeypatch, forks, command_line, 1, 1, "SIGTERM")
-    assert (leader.wait(), other.wait()) == (130, 130)
-    assert "will save and stop" in leader.err and "Saved step 1" in leader.err and not other.err
+    rank_zero, other = with_signal(monkeypatch, forks, command_line, 1, 1, "SIGTERM")
+    assert (rank_zero.wait(), other.wait()) == (130, 130)
+    assert "will save and stop" in rank_zero.err and "Saved step 1" in rank_zero.err and not other.err
 
-    leader, other = with_signal(monkeypatch, forks, command_line, 4, 1, "SIGKILL")
-    assert (leader.wait(), other.wait()) == (1, -signal.SIGKILL)
-    assert "Another process was killed" in leader.err and "Traceback" not in leader.err
+    rank_zero, other = with_signal(monkeypatch, forks, command_line, 4, 1, "SIGKILL")
+    assert (rank_zero.wait(), other.wait()) == (1, -signal.SIGKILL)
+    assert "Another process was killed" in rank_zero.err and "Traceback" not in rank_zero.err
 
-    leader, other = with_signal(monkeypatch, forks, command_line, 5, 0, "SIGKILL")
-    assert (leader.wait(), other.wait()) == (-signal.SIGKILL, 1)
-    assert "Resuming after step 2" in leader.err and "Another process was killed" in other.err
+    rank_zero, other = with_signal(monkeypatch, forks, command_line, 5, 0, "SIGKILL")
+    assert (rank_zero.wait(), other.wait()) == (-signal.SIGKILL, 1)
+    assert "Resuming after step 2" in rank_zero.err and "Another process was killed" in other.err
 
-    leader, _ = forks.finish(command_line)
-    assert "Resuming after step 4" in leader.err
+    rank_zero, _ = forks.finish(command_line)
+    assert "Resuming after step 4" in rank_zero.err
     assert outcome(out) == outcome(jobs.folder / "unbroken")
 
 
@@ -68,9 +68,11 @@ def test_a_fault_on_one_process_is_reported_once(jobs, forks):
         data = settings["data"] if os.environ["RANK"] == "0" else "absent.jsonl"
         return posttrain.cli.main(arguments("rl", **settings | {"data": data}))
 
-    leader, other = forks.launch(work)
-    assert (leader.wait(), other.wait()) == (2, 2)
-    assert leader.err.startswith("error: Process 1: ") and "absent.jsonl" in leader.err and not other.err
+    rank_zero, other = forks.launch(work)
+    assert (rank_zero.wait(), other.wait()) == (2, 2)
+    assert (
+        rank_zero.err.startswith("error: Process 1: ") and "absent.jsonl" in rank_zero.err and not other.err
+    )
 
 
 def test_every_process_raises_the_fault_and_can_go_on(jobs, forks, tiny_model):
@@ -90,8 +92,8 @@ def test_every_process_raises_the_fault_and_can_go_on(jobs, forks, tiny_model):
             posttrain.sft(**jobs.sft("taken", steps=4, shard=True))
         assert posttrain.sft(**jobs.sft("taken", steps=4, shard=True)).steps == 4
 
-    leader, _ = forks.finish(work)
-    assert "`grade` runs in one process" in leader.err
+    rank_zero, _ = forks.finish(work)
+    assert "`grade` runs in one process" in rank_zero.err
 
 
 @pytest.mark.parametrize(
@@ -101,12 +103,12 @@ def test_every_process_raises_the_fault_and_can_go_on(jobs, forks, tiny_model):
 def test_a_process_that_leaves_unannounced_hangs_nobody(jobs, forks, monkeypatch, error, status, message):
     step = RLTrainer.step
 
-    def only_the_leader_steps(self):
+    def only_rank_zero_steps(self):
         if not current_group().is_rank_zero:
             raise error
         return step(self)
 
-    monkeypatch.setattr(RLTrainer, "step", only_the_leader_steps)
-    leader, other = forks.launch(arguments("rl", **jobs.rl("run")))
-    assert (leader.wait(), other.wait()) == (status, status)
-    assert f"Another process {message}" in leader.err and ("Traceback" in other.err) == (status == 1)
+    monkeypatch.setattr(RLTrainer, "step", only_rank_zero_steps)
+    rank_zero, other = forks.launch(arguments("rl", **jobs.rl("run")))
+    assert (rank_zero.wait(), other.wait()) == (status, status)
+    assert f"Another process {message}" in rank_zero.err and ("Traceback" in other.err) == (status == 1)

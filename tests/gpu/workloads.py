@@ -62,9 +62,9 @@ def alternating(completions, **_):
 
 def run_commands(folder, models):
     Image.new("RGB", (30, 20), "red").save(folder / "red.png")
-    text, pictures = folder / "text.jsonl", folder / "pictures.jsonl"
+    text, images = folder / "text.jsonl", folder / "images.jsonl"
     text.write_text(json.dumps({"question": "Colour?", "answer": "red"}))
-    pictures.write_text(json.dumps({"question": "Colour?", "answer": "red", "image": "red.png"}))
+    images.write_text(json.dumps({"question": "Colour?", "answer": "red", "image": "red.png"}))
     job = {"model": models["llama"], "data": text, "steps": 1}
     lora = {"model": models["large"], "lora_rank": 4}
 
@@ -77,4 +77,4 @@ def run_commands(folder, models):
 
     # This one keeps the tiny widths, which fill no tile.
     seeing = tiny_vision.save_vlm(folder / "vlm", tiny.save(folder / "tiny", "llama"))
-    posttrain.rl(**rl | {"model": seeing, "data": pictures}, out=folder / "seeing")
+    posttrain.rl(**rl | {"model": seeing, "data": images}, out=folder / "seeing")

@@ -192,7 +192,7 @@ def test_rl_on_images_is_exact(job, tmp_path):
 def test_an_untested_family_is_compared_with_transformers_on_an_image(job, monkeypatch):
     monkeypatch.setattr(verify, "TESTED_VISION_FAMILIES", frozenset())
     assert posttrain.Policy.load(job["model"]).exact
-    monkeypatch.setattr("posttrain.model.vision.Vision._see", lambda self, key: torch.ones(1, 16, 24))
+    monkeypatch.setattr("posttrain.model.vision.Vision._run_tower", lambda self, key: torch.ones(1, 16, 24))
     with pytest.raises(UserError, match="differ from those of transformers"):
         posttrain.Policy.load(job["model"])
 

@@ -78,8 +78,7 @@ def _line(task: Task) -> str:
 
 
 class Lines(Progress):
-    """For a log, where rich would show nothing until the end: a line a second, or one a minute for an
-    inner task."""
+    """Shows progress in a log file: a line a second, or a line a minute for a task within another."""
 
     def __init__(self, console: Console) -> None:
         super().__init__(console=console, disable=True, speed_estimate_period=math.inf)

@@ -16,11 +16,11 @@ class DoctorResult:
     backend: str
     device: str
     instruction_set: str | None
-    """Of the processor's kernels; None if they did not load."""
+    """The one that the CPU kernels use, or None if they did not load."""
     threads: int
     cores: int | None
     free_gb: float
-    """Of the device's memory, within any container's limit."""
+    """The device's free memory, within any container's limit."""
     versions: dict[str, str]
     problems: list[str]
 
@@ -49,12 +49,11 @@ def doctor(settings: DeviceSettings) -> DoctorResult:
     with kernels.on(settings.device):
         backend = kernels.backend()
     on_card, for_processor = backend.device.type == "cuda", next(iter(kernels.backends()))
+    machine = f"{platform.system()} {platform.machine()}"
     installed = {each.name.lower(): each.version for each in metadata.distributions()}
     return DoctorResult(
         backend.name,
-        torch.cuda.get_device_name(backend.device)
-        if on_card
-        else f"{platform.system()} {platform.machine()}",
+        torch.cuda.get_device_name(backend.device) if on_card else machine,
         for_processor.removeprefix("cpu-") if for_processor.startswith("cpu-") else None,
         torch.get_num_threads(),
         psutil.cpu_count(logical=False),

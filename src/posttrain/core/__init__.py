@@ -1,1 +1,1 @@
-"""What every layer shares: errors, the settings base, limits and progress."""
+"""What every layer shares: errors, safe writes, limits, progress, statistics and wording."""

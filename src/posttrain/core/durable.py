@@ -9,12 +9,12 @@ from pathlib import Path
 
 
 def partial(path: Path) -> Path:
-    """Where `path` is built before it takes its name."""
+    """Returns the hidden name under which `path` is written until it is complete."""
     return path.with_name(f".{path.name}.partial")
 
 
 def previous(path: Path) -> Path:
-    """Where the old folder waits while a new one takes its name."""
+    """Returns the hidden name that an old folder has while a new one replaces it."""
     return path.with_name(f".{path.name}.previous")
 
 
@@ -60,7 +60,7 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def scratch_folder(path: Path) -> Iterator[Path]:
-    """An empty folder that is gone afterwards. What a killed process left under its name goes first."""
+    """Yields an empty folder and removes it afterwards. Whatever a killed process left there is cleared."""
     shutil.rmtree(path, ignore_errors=True)
     path.mkdir(parents=True)
     try:
@@ -86,7 +86,7 @@ def replacing_folder(path: Path, retire: Callable[[Path], None] = Path.rmdir) ->
 
 
 def settle_folder(path: Path, retire: Callable[[Path], None]) -> None:
-    """No portable call swaps two folders, so it takes two renames. Undo a lone first one, or tidy up."""
+    """Finishes or undoes a replacement, which takes two renames and so may have been cut short."""
     if not previous(path).exists():
         return
     if path.exists():

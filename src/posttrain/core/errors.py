@@ -1,7 +1,4 @@
-"""The errors that a user, rather than the program, has to act on.
-
-The version of each stored format. docs/compatibility.md says when one is raised.
-"""
+"""The errors that a user has to act on, including the refusal of files that a newer release wrote."""
 
 import errno
 import os
@@ -53,16 +50,17 @@ def located(where: str) -> Iterator[None]:
 Kind = Literal["run", "fit", "job"]
 
 FORMATS: dict[Kind, int] = {"run": 1, "fit": 1, "job": 1}
+"""The version of each stored format. docs/compatibility.md says when one is raised."""
 
 MANIFEST = "posttrain.json"
-"""Holds the `run` format of a command's whole output folder."""
+"""The file that marks an output folder as ours, and gives its `run` format."""
 
 CONFIG = "config.toml"
-"""Lies beside the manifest, and holds the same settings for --config."""
+"""This file lies beside the manifest, and holds the same settings in the form that --config reads."""
 
 
 def refuse_newer(kind: Kind, found: int, path: Path, otherwise: str) -> None:
-    """`otherwise` is what the user can do without upgrading."""
+    """Raises if format `found` is too new to read. `otherwise` says what to do short of upgrading."""
     if found > FORMATS[kind]:
         raise UserError(
             f"{path} was written by a newer posttrain ({kind} format {found}; this one reads "

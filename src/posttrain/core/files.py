@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
-    """With `~` as the home folder. A name like `~draft`, on which `Path.expanduser` raises, stays."""
+    """Expands `~` to the home folder. A name like `~draft`, on which `Path.expanduser` raises, is kept."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
@@ -31,7 +31,7 @@ _CANDIDATES = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32
 
 
 def detect_encoding(sample: bytes) -> str | None:
-    """A Unicode encoding, which is certain, or else `WESTERN`, which is a guess. None if it is no text."""
+    """Returns a Unicode encoding if it is certain, `WESTERN` as a guess, or None if this is not text."""
     import chardet
 
     return chardet.detect(sample, include_encodings=_CANDIDATES, compat_names=False)["encoding"]
@@ -50,9 +50,10 @@ def codec_named(encoding: str) -> str:
 def destination(
     flag: str, name: str, kind: str, is_ours: Callable[[Path], bool], inputs: Iterable[str | Path | None] = ()
 ) -> Path:
-    """The path to write, whose folder may not exist yet. Ask before the work, so a slip costs no wait.
+    """Returns the path for an output file, or raises if writing there would destroy something.
 
-    `is_ours` tells whether a file is `kind`, such as "a fit". An empty file has nothing to lose.
+    `is_ours` tells whether an existing file is `kind`, such as "a fit", and so may be replaced. Call this
+    before the work, so that a slip costs no wait. The file's folder may not exist yet.
     """
     path = expanded(name)
     with explaining_storage_errors(f"write {path}"):

@@ -1,7 +1,4 @@
-"""Lets a loop finish its step and save before it obeys Ctrl-C, a scheduler's SIGTERM or a hang-up.
-
-Keeps standard output for the result.
-"""
+"""Controls how the process meets the outside: the signals that stop it, and its standard output."""
 
 import logging
 import os
@@ -44,10 +41,11 @@ class Interrupt:
 
 @contextmanager
 def deferred_interrupt(*, launched: bool = False) -> Iterator[Interrupt]:
-    """The first signal sets `requested`: save, then raise KeyboardInterrupt. A second raises it at once.
+    """Lets a loop finish its step and save before it obeys Ctrl-C, SIGTERM or SIGHUP.
 
-    Only Ctrl-C counts as a second if the process was `launched`: a scheduler's SIGTERM also reaches the
-    launcher, which passes it on. SIGHUP never counts, as both the shell and the system may send it.
+    The first signal only sets `requested`, and the loop should then save and raise KeyboardInterrupt. A
+    second signal raises it at once. SIGHUP never counts as a second, since both the shell and the system may
+    send it. Nor does SIGTERM in a `launched` process, which gets it from both the scheduler and the launcher.
     """
     interrupt = Interrupt()
     repeated = [*hang_ups(), *([signal.SIGTERM] if launched else [])]

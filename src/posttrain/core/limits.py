@@ -10,7 +10,7 @@ MAX_IMAGE_BYTES = 64_000_000
 MAX_IMAGE_PIXELS = 50_000_000
 
 MAX_STEPS = 1_000_000_000
-"""Enough to mean "until I stop it"."""
+"""This is high enough to mean "until I stop it"."""
 MAX_EPOCHS = 1_000_000
 MAX_EVALUATIONS = 1_000_000
 MAX_EVAL_POINTS = 10_000
@@ -25,9 +25,9 @@ MAX_REDRAWS = 1_000
 MAX_EXAMPLE_TOKENS = 1_000_000_000
 """Enough to mean "never cut"."""
 MAX_PASS_TOKENS = 10_000_000
-"""Of a micro-batch, or of a response."""
+"""The most tokens in a micro-batch, or in one response."""
 MAX_IMAGE_TOKENS = 65_536
-"""A token's place in its image is stored in 16 bits."""
+"""A token's index within its image is stored in 16 bits."""
 
 MAX_CLIP = 1e9
 """Enough to mean "never clip", and well within fp32."""

@@ -21,7 +21,7 @@ class Estimate:
 
 
 def mean_estimate(values: Iterable[float]) -> Estimate:
-    """With Student's interval, if there is more than one value."""
+    """Returns the mean, with Student's interval if there is more than one value."""
     from scipy.special import stdtrit  # slow to import
 
     sample = [float(each) for each in values]

@@ -1,7 +1,4 @@
-"""Counts and lists, in words.
-
-Tables for a terminal.
-"""
+"""Formats counts, lists and tables for people to read."""
 
 from collections.abc import Sequence
 
@@ -11,6 +8,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def some_of(names: Sequence[str], separator: str, most: int = 5) -> str:
+    """Joins the first `most` names, and says how many more there are."""
     return separator.join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 

@@ -26,10 +26,11 @@ Owned = Sequence[tuple["Tensor", int]]
 
 
 class ProcessGroup:
-    """A team of one. `Group` gives the exchanges their bodies, and every process must make the same ones.
+    """A group of one process. `TorchGroup` overrides the exchanges for a group of several.
 
-    A process that has met a UserError tells the others at their next `gather`, where they raise it too.
-    So wherever one may have failed, a `gather` must come before any tensor is exchanged.
+    Every process must make the same exchanges in the same order. One that has met a UserError tells the
+    others at their next `gather`, where they raise it too. So wherever a process may have failed, a `gather`
+    must come before any tensor is exchanged.
     """
 
     rank, size = RANK_ZERO, 1
@@ -40,7 +41,7 @@ class ProcessGroup:
         return self.rank == RANK_ZERO
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value, by rank."""
+        """Returns every process's value, in order of rank."""
         return [value]
 
     def reduce(self, tensors: Owned) -> None:
@@ -50,15 +51,15 @@ class ProcessGroup:
         """Overwrite every copy of each tensor with its owner's."""
 
     def send(self, tensor: "Tensor", source: int, target: int) -> "Tensor":
-        """To `target`, the `tensor` of `source`. The others' give only its shape and type, and come back."""
+        """On `target`, returns the `tensor` of `source`. Every other process gets its own back."""
         return tensor
 
     def pass_on(self, warning: str) -> None:
-        """Have the leader log this, at the next `gather`."""
+        """Has rank 0 log this warning at the next `gather`."""
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """A command. It succeeds on every process, or fails on all of them."""
+        """Wraps a command, so that it succeeds on every process or fails on all of them."""
         yield
 
     def barrier(self) -> None:
@@ -72,7 +73,7 @@ class ProcessGroup:
 
     @contextmanager
     def delegate(self, resource: Callable[[], AbstractContextManager[T]]) -> Iterator["RankZeroResource[T]"]:
-        """Open something, such as a folder, on the leader alone."""
+        """Opens a resource, such as a run folder, on rank 0 alone."""
         with ExitStack() as stack:
             held = stack.enter_context(resource()) if self.is_rank_zero else None
             self.barrier()
@@ -80,7 +81,7 @@ class ProcessGroup:
         self.barrier()  # closing it may be slow, or fail
 
     def partition(self, costs: Sequence[int], loads: Sequence[int] = ()) -> list[int]:
-        """A rank for each cost: the dearest first, each to whoever has least. `loads` they have already."""
+        """Returns a rank for each cost, so as to even out the work on top of the ranks' existing `loads`."""
         queue = sorted(zip(loads or [0] * self.size, range(self.size), strict=True))
         ranks = [RANK_ZERO] * len(costs)
         for at in sorted(range(len(costs)), key=lambda at: -costs[at]):
@@ -89,15 +90,16 @@ class ProcessGroup:
         return ranks
 
     def share(self, items: Sequence[T], ranks: Sequence[int]) -> list[T]:
+        """Returns the items that `ranks` assigns to this process."""
         return [item for item, rank in zip(items, ranks, strict=True) if rank == self.rank]
 
     def merge(self, own: Sequence[R], ranks: Sequence[int]) -> list[R]:
-        """The inverse of `share`: from each process's results, all of them in the order of the items."""
+        """Undoes `share`: gathers every process's results, in the order of the original items."""
         parts = [iter(part) for part in self.gather(own)]
         return [next(parts[rank]) for rank in ranks]
 
     def require_same(self, facts: Mapping[str, object]) -> None:
-        """Machines may hold different files under one name."""
+        """Raises unless all processes agree on `facts`. Machines may hold different files under one name."""
         first, *others = self.gather(facts)
         for rank, theirs in enumerate(others, 1):
             if names := [name for name in {**first, **theirs} if first.get(name) != theirs.get(name)]:
@@ -109,7 +111,7 @@ class ProcessGroup:
 
 @dataclass(frozen=True)
 class RankZeroResource(Generic[T]):
-    """Something that only the leader holds, and uses on behalf of all."""
+    """Something that only rank 0 holds, and uses on behalf of all."""
 
     group: ProcessGroup
     held: T | None
@@ -117,8 +119,6 @@ class RankZeroResource(Generic[T]):
     def do(self, action: Callable[[T], R]) -> R:
         return self.group.on_rank_zero(lambda: action(cast(T, self.held)))
 
-
-SIZE_VARIABLE = "WORLD_SIZE"
 
 _group = ProcessGroup()
 
@@ -141,4 +141,4 @@ def in_process_group() -> Iterator[ProcessGroup]:
 
 def was_launched() -> bool:
     # A cluster may set the size for a whole container. Only a launcher sets the local rank.
-    return "LOCAL_RANK" in os.environ and os.environ.get(SIZE_VARIABLE, "1") != "1"
+    return "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"

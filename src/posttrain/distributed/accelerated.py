@@ -1,4 +1,4 @@
-"""What we take from Accelerate: the process group, and its trackers."""
+"""The only calls into Accelerate, which starts the process group and writes to metric trackers."""
 
 from datetime import timedelta
 from pathlib import Path
@@ -10,7 +10,7 @@ from accelerate import PartialState, tracking
 
 
 def start_process_group(timeout: timedelta) -> None:
-    """One that carries tensors of either device. Each process takes the GPU of its local rank."""
+    """Starts a group that carries both CPU and GPU tensors. Each process takes the GPU of its local rank."""
     gpu = torch.cuda.is_available()
     PartialState(cpu=not gpu, backend="cpu:gloo,cuda:nccl" if gpu else "gloo", timeout=timeout)
 

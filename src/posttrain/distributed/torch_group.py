@@ -1,9 +1,4 @@
-"""Ends this process soon after another has gone, whatever this one is computing or waiting for.
-
-It ends without clean-up, which the folders are built to survive.
-
-A team of several processes, on torch.distributed.
-"""
+"""A group of several processes on torch.distributed, with a heartbeat that notices when one has gone."""
 
 import atexit
 import logging
@@ -26,85 +21,6 @@ from posttrain.distributed import Owned, ProcessGroup, accelerated
 logger = logging.getLogger(__name__)
 
 
-BEAT_SECONDS = 1.0
-SILENCE = timedelta(minutes=2)
-"""After which a machine that closed no connection, having lost power or its network, counts as gone."""
-
-_GRACE_BEATS = 3  # in which to finish, when all are ending for the same reason
-_FAILED, _INTERRUPTED = 1, 130
-
-
-class Heartbeat:
-    def __init__(self) -> None:
-        self._group = distributed.new_group(backend="gloo", timeout=SILENCE)
-        self._in_command, self._status = False, _FAILED
-        self._leaving = threading.Event()
-        self._thread = threading.Thread(target=self._beat, daemon=True)
-        self._thread.start()
-        atexit.register(self._leave)
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        self._in_command = True
-        try:
-            yield
-        except KeyboardInterrupt:
-            self._status = _INTERRUPTED
-            raise
-        finally:
-            self.stand_down()
-
-    def stand_down(self) -> None:
-        """This process is ending of its own accord, and may take its time."""
-        self._in_command = False
-
-    @contextmanager
-    def exchanging(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError:
-            time.sleep(_GRACE_BEATS * BEAT_SECONDS)  # if a process has gone, the next beat says so plainly
-            raise
-
-    def _beat(self) -> None:
-        beats_alone = 0
-        while True:
-            leaving = self._leaving.wait(BEAT_SECONDS)
-            state = torch.tensor([not leaving, self._status if leaving else 0])
-            try:
-                distributed.all_reduce(state, distributed.ReduceOp.MAX, self._group)
-            except RuntimeError:
-                if self._leaving.is_set():
-                    return
-                _abandon("was killed, or cannot be reached", _FAILED)
-            any_stays, status_of_leaver = state.tolist()
-            if not any_stays:
-                return
-            beats_alone = beats_alone + 1 if status_of_leaver and self._in_command else 0
-            if beats_alone > _GRACE_BEATS:
-                _abandon(
-                    "was interrupted" if status_of_leaver == _INTERRUPTED else "failed", status_of_leaver
-                )
-
-    def _leave(self) -> None:
-        """Together: a launcher ends them all once one has failed, perhaps before the leader says why."""
-        self._leaving.set()
-        self._thread.join()
-        distributed.destroy_process_group()
-        # Only this ends the group's threads. One that frees a tensor while Python shuts down aborts it.
-        del self._group
-
-
-def _abandon(what_happened: str, status: int) -> NoReturn:
-    print(
-        f"error: Another process {what_happened}, so process {distributed.get_rank()} stops too. "
-        "Run the same command to resume.",
-        file=sys.stderr,
-        flush=True,
-    )
-    os._exit(status)
-
-
 T = TypeVar("T")
 
 # Long, as one process may rightly sample or save for a long time. The heartbeat notices one that is gone.
@@ -118,11 +34,11 @@ class _Report(NamedTuple):
     failure: str | None
 
 
-class _Parcel(NamedTuple):
+class _Bucket(NamedTuple):
     contents: Tensor
     owner: int
     parts: list[Tensor]
-    """What the contents were joined from, if anything."""
+    """The small tensors that were concatenated into `contents`. It is empty for a large tensor."""
 
 
 class TorchGroup(ProcessGroup):
@@ -197,16 +113,95 @@ class TorchGroup(ProcessGroup):
     def _exchange(self, collective: Callable[..., Any], tensors: Owned) -> None:
         """Small tensors of one owner travel as one, since each message has its delay."""
         small = defaultdict[tuple[int, torch.dtype, torch.device], list[Tensor]](list)
-        parcels = []
+        buckets = []
         for tensor, owner in tensors:
             if tensor.nbytes >= _SMALL_BYTES:
-                parcels.append(_Parcel(tensor, owner, []))
+                buckets.append(_Bucket(tensor, owner, []))
             else:
                 small[owner, tensor.dtype, tensor.device].append(tensor.view(-1))
-        parcels += [_Parcel(torch.cat(parts), owner, parts) for (owner, *_), parts in small.items()]
+        buckets += [_Bucket(torch.cat(parts), owner, parts) for (owner, *_), parts in small.items()]
         with self._heartbeat.exchanging():
-            for work in [collective(each.contents, each.owner, async_op=True) for each in parcels]:
+            for work in [collective(each.contents, each.owner, async_op=True) for each in buckets]:
                 work.wait()
-        for contents, _, parts in parcels:
+        for contents, _, parts in buckets:
             if parts:
                 torch.split_with_sizes_copy(contents, [len(part) for part in parts], out=parts)
+
+
+BEAT_SECONDS = 1.0
+SILENCE = timedelta(minutes=2)
+"""A machine that loses power or its network closes no connection, so it counts as gone after this long."""
+
+_GRACE_BEATS = 3  # in which to finish, when all are ending for the same reason
+_FAILED, _INTERRUPTED = 1, 130
+
+
+class Heartbeat:
+    """A thread that ends this process soon after another has gone, whatever this one is waiting for.
+
+    The process ends without cleaning up, which run folders are built to survive.
+    """
+
+    def __init__(self) -> None:
+        self._group = distributed.new_group(backend="gloo", timeout=SILENCE)
+        self._in_command, self._status = False, _FAILED
+        self._leaving = threading.Event()
+        self._thread = threading.Thread(target=self._beat, daemon=True)
+        self._thread.start()
+        atexit.register(self._leave)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self._in_command = True
+        try:
+            yield
+        except KeyboardInterrupt:
+            self._status = _INTERRUPTED
+            raise
+        finally:
+            self.stand_down()
+
+    def stand_down(self) -> None:
+        """This process is ending of its own accord, and may take its time."""
+        self._in_command = False
+
+    @contextmanager
+    def exchanging(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError:
+            time.sleep(_GRACE_BEATS * BEAT_SECONDS)  # if a process has gone, the next beat says so plainly
+            raise
+
+    def _beat(self) -> None:
+        beats_alone = 0
+        while True:
+            leaving = self._leaving.wait(BEAT_SECONDS)
+            state = torch.tensor([not leaving, self._status if leaving else 0])
+            try:
+                distributed.all_reduce(state, distributed.ReduceOp.MAX, self._group)
+            except RuntimeError:
+                if self._leaving.is_set():
+                    return
+                _abandon("was killed, or cannot be reached", _FAILED)
+            any_stays, status_of_leaver = state.tolist()
+            if not any_stays:
+                return
+            beats_alone = beats_alone + 1 if status_of_leaver and self._in_command else 0
+            if beats_alone > _GRACE_BEATS:
+                what_happened = "was interrupted" if status_of_leaver == _INTERRUPTED else "failed"
+                _abandon(what_happened, status_of_leaver)
+
+    def _leave(self) -> None:
+        """Waits for the others, since a launcher kills all once one exits, perhaps before rank 0 says why."""
+        self._leaving.set()
+        self._thread.join()
+        distributed.destroy_process_group()
+        # Only this ends the group's threads. One that frees a tensor while Python shuts down aborts it.
+        del self._group
+
+
+def _abandon(what_happened: str, status: int) -> NoReturn:
+    message = f"Another process {what_happened}, so process {distributed.get_rank()} stops too."
+    print(f"error: {message} Run the same command to resume.", file=sys.stderr, flush=True)
+    os._exit(status)

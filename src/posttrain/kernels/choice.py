@@ -1,7 +1,4 @@
-"""Which back end runs: that of the device asked for, unless POSTTRAIN_KERNELS names one.
-
-What would make a back end wrong or slow on this machine.
-"""
+"""Chooses the fastest back end for the device, unless POSTTRAIN_KERNELS names one, and checks it."""
 
 import functools
 import logging
@@ -24,6 +21,9 @@ logger = logging.getLogger(__name__)
 
 _device = ContextVar("device", default="auto")
 _OLDEST_CARD = (8, 0)
+
+
+_TOLERANCE = 0.02  # 8-bit weights are about 0.005 off
 SLOW = ("cpu-portable", "reference", "triton-interpreter")
 
 
@@ -116,27 +116,24 @@ def _triton(device: torch.device) -> Backend:
     return TritonBackend(device)
 
 
-_TOLERANCE = 0.02  # 8-bit weights are about 0.005 off
-
-
 def problems(backend: Backend) -> list[str]:
+    """Returns a message for each thing that would make `backend` wrong or slow on this machine."""
     on_processor, threads = backend.device.type == "cpu", torch.get_num_threads()
-    checks = {
-        "The kernels gave a wrong product. Reinstall posttrain, and report it if that stays.": (
-            not _product_error(backend) < _TOLERANCE
-        ),
-        f"The {backend.name} kernels are many times slower than the vector ones, which need AVX2 or Arm's "
-        "dot products. If this processor has them, unset POSTTRAIN_KERNELS or reinstall posttrain.": (
-            backend.name in SLOW
-        ),
-        "There are more threads than processors, so they will wait on each other. Lower OMP_NUM_THREADS.": (
-            on_processor and threads > (psutil.cpu_count() or threads)
-        ),
-        "An NVIDIA driver is here, but this build of torch has no CUDA. Install one that has.": (
-            shutil.which("nvidia-smi") and not torch.version.cuda
-        ),
-    }
-    return [message for message, found in checks.items() if found]
+    found = []
+    if not _product_error(backend) < _TOLERANCE:  # NaN fails too
+        found.append("The kernels gave a wrong product. Reinstall posttrain, and report it if that stays.")
+    if backend.name in SLOW:
+        found.append(
+            f"The {backend.name} kernels are many times slower than the vector ones, which need AVX2 or "
+            "Arm's dot products. If this processor has them, unset POSTTRAIN_KERNELS or reinstall posttrain."
+        )
+    if on_processor and threads > (psutil.cpu_count() or threads):
+        found.append(
+            "There are more threads than processors, so they will wait on each other. Lower OMP_NUM_THREADS."
+        )
+    if shutil.which("nvidia-smi") and not torch.version.cuda:
+        found.append("An NVIDIA driver is here, but this build of torch has no CUDA. Install one that has.")
+    return found
 
 
 def _product_error(backend: Backend) -> float:

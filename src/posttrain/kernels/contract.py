@@ -35,7 +35,7 @@ class Packed:
 
 
 class Sizes(NamedTuple):
-    """How much work at once runs a back end at full speed."""
+    """How much work a back end needs at once to run at full speed."""
 
     sequences: int = 128
     prefill_tokens: int = 1024
@@ -49,7 +49,7 @@ class Attention(NamedTuple):
     """The most keys that a query sees, itself included; 0 for all."""
     scale: float
     soft_cap: float
-    """0 for none."""
+    """Scores become `soft_cap * tanh(score / soft_cap)`, unless this is 0."""
 
 
 class Norm(NamedTuple):
@@ -72,7 +72,7 @@ class DenseLayer(NamedTuple):
 
 
 FusedLayer = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
-"""From hidden states, cos, sin, places, the cache and its block table, to the inner results and the output.
+"""From hidden states, cos, sin, slot mapping, cache and block table, to inner results and output.
 
 The inner results are side by side: q, k and v; attention; the states after it; gate and up.
 """
@@ -86,7 +86,7 @@ class AdamWStep(NamedTuple):
     epsilon: float
     weight_decay: float
     number: int
-    """From 1."""
+    """The step's number, counted from 1."""
     seed: int
 
 
@@ -121,13 +121,17 @@ class Backend(Protocol):
         bias: Tensor | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """With experts, the rows are sorted by expert and `expert_ends` says where each one's end."""
+        """Maps [tokens, inputs] to [tokens, outputs], and then adds `bias` and `residual`.
+
+        With experts, the rows are sorted by expert, and `expert_ends` [experts] says where each one's rows
+        end.
+        """
 
     def input_gradient(self, gradient: Tensor, packed: Packed, expert: int) -> Tensor:
         """`gradient @ weights`, on the fastest arithmetic: about 12 bits on a CPU, and bf16 on a GPU."""
 
     def add_weight_gradient(self, gradient: Tensor, input: Tensor, total: Tensor) -> None:
-        """`total += gradient.T @ input`, likewise."""
+        """Does `total += gradient.T @ input`, on the same arithmetic as `input_gradient`."""
 
     def attend(
         self,
@@ -139,7 +143,7 @@ class Backend(Protocol):
         cache: Tensor,
         block_table: Tensor | None = None,
     ) -> Tensor:
-        """Store the keys and values in `cache`, [2, key heads, slots, padded head width], then attend.
+        """Store the keys and values in `cache`, [2, KV heads, slots, padded head_dim], then attend.
 
         With `block_table`, int32 [blocks], the slots in `slot_mapping` are virtual: their block `i` is the
         cache's block `block_table[i]`. The result does not depend on where the blocks are.
@@ -175,12 +179,17 @@ class Backend(Protocol):
     def activate_backward(self, kind: Activation, input: Tensor, gated: bool, gradient: Tensor) -> Tensor: ...
 
     def fuse(self, layer: DenseLayer) -> FusedLayer | None:
-        """The bits of the separate kernels, with less overhead. None if there is nothing to gain."""
+        """Returns one call that gives the bits of the layer's separate kernels, or None if that gains
+        nothing.
+        """
 
     def softmax(self, logits: Tensor) -> Tensor: ...
 
     def draw(self, logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Tokens, log-probabilities and entropies. A negative uniform (float64) takes the likeliest token."""
+        """Samples a token from each row of logits, and returns tokens, log-probabilities and entropies.
+
+        `uniforms` is float64 [rows]. A negative one takes the likeliest token.
+        """
 
     def score(self, logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
         """The log-probabilities that `draw` gives these tokens."""
@@ -190,7 +199,7 @@ class Backend(Protocol):
     ) -> Tensor: ...
 
     def kept_words(self, width: int) -> int:
-        """The int32 words that `keep` needs for a row."""
+        """Returns how many int32 words of the activation cache `keep` needs for `width` values."""
 
     def keep(self, values: Tensor, rows: Tensor, kept: Tensor) -> None:
         """Store `values` at `rows` of `kept`, in about 16 bits. On a GPU, a row of -1 is skipped."""

@@ -162,7 +162,7 @@ class CpuBackend:
         return out, parts.sum(0)
 
     def activate(self, kind: Activation, input: Tensor, gated: bool) -> Tensor:
-        out = _empty(input.shape[0], input.shape[1] >> gated)
+        out = _empty(input.shape[0], input.shape[1] // 2 if gated else input.shape[1])
         self._kernels.activate(_native.Activation[kind], _view(input), gated, out.numpy())
         return out
 

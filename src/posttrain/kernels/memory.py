@@ -1,4 +1,4 @@
-"""Large buffers, and the room that there is for them."""
+"""Allocates large buffers, measures the memory that is in use and free, and explains running out of it."""
 
 import ctypes
 import errno
@@ -25,7 +25,7 @@ _SIGNS_OF_SHORTAGE = (os.strerror(errno.ENOMEM), "DefaultCPUAllocator", "bad_all
 
 
 def zeros(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device = CPU) -> torch.Tensor:
-    """On the CPU, mapped so that pages cost nothing until touched, and are huge where the system allows."""
+    """Like `torch.zeros`, but a large CPU tensor costs nothing until touched, and may get huge pages."""
     size = math.prod(shape) * dtype.itemsize
     if size < _HUGE_PAGE or device != CPU:
         return torch.zeros(shape, dtype=dtype, device=device)

@@ -29,6 +29,159 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
+class ReferenceBackend:
+    name = "reference"
+    device, sizes, has_fp8 = CPU, Sizes(), True
+
+    def allocate(self, experts: int, outputs: int, inputs: int, bits: int) -> Packed:
+        return Packed(experts, outputs, inputs, bits, torch.zeros(experts, outputs, inputs))
+
+    def pack(self, parts: Sequence[Tensor], packed: Packed, expert: int) -> None:
+        packed.storage[expert] = quantize_weights(torch.cat(list(parts)).detach(), packed.bits)
+
+    def unpack(self, packed: Packed, expert: int) -> Tensor:
+        weights: Tensor = packed.storage[expert]
+        return weights
+
+    def buffers(self, packed: Packed) -> Sequence[Tensor]:
+        return [packed.storage]
+
+    def linear(
+        self,
+        input: Tensor,
+        packed: Packed,
+        activation_bits: int,
+        expert_ends: Tensor | None = None,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        bits = FP8 if packed.bits == FP8 else activation_bits
+        rows = input.double() if packed.bits == 32 else quantize_activations(input, bits)
+        spans = itertools.pairwise([0, len(input)] if expert_ends is None else [0, *expert_ends.tolist()])
+        products = [rows[start:end] @ packed.storage[e].double().T for e, (start, end) in enumerate(spans)]
+        return sum((extra for extra in (bias, residual) if extra is not None), torch.cat(products).float())
+
+    def input_gradient(self, gradient: Tensor, packed: Packed, expert: int) -> Tensor:
+        return gradient @ self.unpack(packed, expert)
+
+    def add_weight_gradient(self, gradient: Tensor, input: Tensor, total: Tensor) -> None:
+        total.addmm_(gradient.T, input)
+
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        slot_mapping: Tensor,
+        shape: Attention,
+        cache: Tensor,
+        block_table: Tensor | None = None,
+    ) -> Tensor:
+        cache = cache[..., : shape.head_dim]
+        physical = torch.arange(cache.shape[2])
+        if block_table is not None:
+            physical = physical.view(-1, BLOCK)[block_table].flatten()
+        slots = physical[slot_mapping[:, 2] + slot_mapping[:, 3]]
+        for side, rows in zip(cache.unbind(), (keys, values), strict=True):
+            side[:, slots] = _by_head(rows, shape.head_dim).to(cache.dtype)
+        return _attention(queries, cache[0][:, physical], cache[1][:, physical], slot_mapping, shape).float()
+
+    def attend_backward(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        slot_mapping: Tensor,
+        shape: Attention,
+        gradient: Tensor,
+        low_precision: bool = False,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        slots = slot_mapping[:, 2] + slot_mapping[:, 3]
+        row_of_slot = torch.zeros(round_up(int(slots.max()) + 1), dtype=torch.int64)
+        row_of_slot[slots] = torch.arange(len(slots))
+
+        def attend(queries: Tensor, *sides: Tensor) -> Tensor:
+            keys, values = (_by_head(side[row_of_slot], shape.head_dim) for side in sides)
+            return _attention(queries, keys, values, slot_mapping, shape)
+
+        for_queries, for_keys, for_values = _gradients(attend, (queries, keys, values), gradient)
+        return for_queries, for_keys, for_values
+
+    def rotate(self, input: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor:
+        heads = input.unflatten(1, (-1, cos.shape[1]))
+        first, second = heads.chunk(2, dim=2)
+        turned = torch.cat((second, -first) if backward else (-second, first), dim=2)
+        return (heads * cos[:, None] + turned * sin[:, None]).flatten(1)
+
+    def normalize(self, input: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
+        scaled = _normalize(input.double(), weight.double(), norm).float()
+        return scaled if bias is None else scaled + bias
+
+    def normalize_backward(
+        self, input: Tensor, weight: Tensor, norm: Norm, gradient: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        for_input, for_weight = _gradients(lambda x, w: _normalize(x, w, norm), (input, weight), gradient)
+        return for_input, for_weight
+
+    def activate(self, kind: Activation, input: Tensor, gated: bool) -> Tensor:
+        return _activate(kind, input.double(), gated).float()
+
+    def activate_backward(self, kind: Activation, input: Tensor, gated: bool, gradient: Tensor) -> Tensor:
+        return _gradients(lambda x: _activate(kind, x, gated), (input,), gradient)[0]
+
+    def fuse(self, layer: DenseLayer) -> None:
+        return None
+
+    def softmax(self, logits: Tensor) -> Tensor:
+        return logits.double().softmax(1).float()
+
+    def draw(self, logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        probabilities = _log_softmax(logits, temperatures).exp()
+        running = probabilities.cumsum(1)
+        drawn = (running <= uniforms[:, None] * running[:, -1:]).sum(1)
+        tokens = torch.where(uniforms < 0, logits.argmax(1), drawn)
+        entropies = torch.special.entr(probabilities).sum(1).float()
+        return tokens, self.score(logits, temperatures, tokens), entropies
+
+    def score(self, logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
+        return _score(logits, temperatures, tokens).float()
+
+    def score_backward(
+        self, logits: Tensor, temperatures: Tensor, tokens: Tensor, gradient: Tensor
+    ) -> Tensor:
+        return _gradients(lambda x: _score(x, temperatures, tokens), (logits,), gradient)[0]
+
+    def kept_words(self, width: int) -> int:
+        return width
+
+    def keep(self, values: Tensor, rows: Tensor, kept: Tensor) -> None:
+        kept.view(torch.float32)[rows] = values
+
+    def recall(self, kept: Tensor, rows: Tensor, width: int) -> Tensor:
+        return kept.view(torch.float32)[rows]
+
+    def sum_of_squares(self, values: Tensor) -> float:
+        return float(values.double().square().sum())
+
+    @torch.no_grad()
+    def adamw(self, weights: Tensor, gradient: Tensor, moments: Tensor, step: AdamWStep) -> None:
+        small = moments.numel() == weights.numel()
+        stored = moments.view(torch.bfloat16).view(-1, 2).T if small else moments.view(2, -1)
+        scaled = gradient.flatten() * step.gradient_scale
+        mean = stored[0].float().lerp(scaled, 1 - step.beta1)
+        variance = stored[1].float().lerp(scaled.square(), 1 - step.beta2)
+        size = (variance / (1 - step.beta2**step.number)).sqrt() + step.epsilon
+        weights.mul_(1 - step.lr * step.weight_decay)
+        weights.view(-1).addcdiv_(mean, size, value=-step.lr / (1 - step.beta1**step.number))
+        gradient.zero_()
+        updated = torch.stack((mean, variance))
+        if small:
+            generator = torch.Generator().manual_seed(step.seed)
+            noise = torch.randint(1 << 16, updated.shape, generator=generator, dtype=torch.int32)
+            updated = (updated.view(torch.int32) + noise & -(1 << 16)).view(torch.float32)
+        stored.copy_(updated)
+
+
 def _grouped(matrix: Tensor) -> Tensor:
     return functional.pad(matrix, (0, -matrix.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
 
@@ -87,7 +240,7 @@ def _gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor], gradie
 def _attention(
     queries: Tensor, keys: Tensor, values: Tensor, slot_mapping: Tensor, shape: Attention
 ) -> Tensor:
-    """Keys and values are [key heads, slots, head width]."""
+    """Keys and values are [KV heads, slots, head_dim]."""
     rows = []
     for query, (prompt_slot, prompt_length, own_slot, index) in zip(
         queries, slot_mapping.tolist(), strict=True
@@ -123,160 +276,3 @@ def _log_softmax(logits: Tensor, temperatures: Tensor) -> Tensor:
 
 def _score(logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
     return _log_softmax(logits, temperatures).gather(1, tokens[:, None])[:, 0]
-
-
-class ReferenceBackend:
-    name = "reference"
-    device, sizes, has_fp8 = CPU, Sizes(), True
-
-    def allocate(self, experts: int, outputs: int, inputs: int, bits: int) -> Packed:
-        return Packed(experts, outputs, inputs, bits, torch.zeros(experts, outputs, inputs))
-
-    def pack(self, parts: Sequence[Tensor], packed: Packed, expert: int) -> None:
-        packed.storage[expert] = quantize_weights(torch.cat(list(parts)).detach(), packed.bits)
-
-    def unpack(self, packed: Packed, expert: int) -> Tensor:
-        weights: Tensor = packed.storage[expert]
-        return weights
-
-    def buffers(self, packed: Packed) -> Sequence[Tensor]:
-        return [packed.storage]
-
-    def linear(
-        self,
-        input: Tensor,
-        packed: Packed,
-        activation_bits: int,
-        expert_ends: Tensor | None = None,
-        bias: Tensor | None = None,
-        residual: Tensor | None = None,
-    ) -> Tensor:
-        bits = FP8 if packed.bits == FP8 else activation_bits
-        rows = input.double() if packed.bits == 32 else quantize_activations(input, bits)
-        spans = itertools.pairwise([0, len(input)] if expert_ends is None else [0, *expert_ends.tolist()])
-        products = [rows[start:end] @ packed.storage[e].double().T for e, (start, end) in enumerate(spans)]
-        return sum((extra for extra in (bias, residual) if extra is not None), torch.cat(products).float())
-
-    def input_gradient(self, gradient: Tensor, packed: Packed, expert: int) -> Tensor:
-        return gradient @ self.unpack(packed, expert)
-
-    def add_weight_gradient(self, gradient: Tensor, input: Tensor, total: Tensor) -> None:
-        total.addmm_(gradient.T, input)
-
-    def attend(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        slot_mapping: Tensor,
-        shape: Attention,
-        cache: Tensor,
-        block_table: Tensor | None = None,
-    ) -> Tensor:
-        cache = cache[..., : shape.head_dim]
-        physical = torch.arange(cache.shape[2])
-        if block_table is not None:
-            physical = physical.view(-1, BLOCK)[block_table].flatten()
-        for side, rows in zip(cache.unbind(), (keys, values), strict=True):
-            side[:, physical[slot_mapping[:, 2] + slot_mapping[:, 3]]] = _by_head(rows, shape.head_dim).to(
-                cache.dtype
-            )
-        return _attention(queries, cache[0][:, physical], cache[1][:, physical], slot_mapping, shape).float()
-
-    def attend_backward(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        slot_mapping: Tensor,
-        shape: Attention,
-        gradient: Tensor,
-        low_precision: bool = False,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        slots = slot_mapping[:, 2] + slot_mapping[:, 3]
-        row_of_slot = torch.zeros(round_up(int(slots.max()) + 1), dtype=torch.int64)
-        row_of_slot[slots] = torch.arange(len(slots))
-
-        def attend(queries: Tensor, *sides: Tensor) -> Tensor:
-            keys, values = (_by_head(side[row_of_slot], shape.head_dim) for side in sides)
-            return _attention(queries, keys, values, slot_mapping, shape)
-
-        for_queries, for_keys, for_values = _gradients(attend, (queries, keys, values), gradient)
-        return for_queries, for_keys, for_values
-
-    def rotate(self, input: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor:
-        heads = input.unflatten(1, (-1, cos.shape[1]))
-        first, second = heads.chunk(2, dim=2)
-        turned = torch.cat((second, -first) if backward else (-second, first), dim=2)
-        return (heads * cos[:, None] + turned * sin[:, None]).flatten(1)
-
-    def normalize(self, input: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
-        scaled = _normalize(input.double(), weight.double(), norm).float()
-        return scaled if bias is None else scaled + bias
-
-    def normalize_backward(
-        self, input: Tensor, weight: Tensor, norm: Norm, gradient: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        for_input, for_weight = _gradients(lambda x, w: _normalize(x, w, norm), (input, weight), gradient)
-        return for_input, for_weight
-
-    def activate(self, kind: Activation, input: Tensor, gated: bool) -> Tensor:
-        return _activate(kind, input.double(), gated).float()
-
-    def activate_backward(self, kind: Activation, input: Tensor, gated: bool, gradient: Tensor) -> Tensor:
-        return _gradients(lambda x: _activate(kind, x, gated), (input,), gradient)[0]
-
-    def fuse(self, layer: DenseLayer) -> None:
-        return None
-
-    def softmax(self, logits: Tensor) -> Tensor:
-        return logits.double().softmax(1).float()
-
-    def draw(self, logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        probabilities = _log_softmax(logits, temperatures).exp()
-        running = probabilities.cumsum(1)
-        drawn = (running <= uniforms[:, None] * running[:, -1:]).sum(1)
-        tokens = torch.where(uniforms < 0, logits.argmax(1), drawn)
-        return (
-            tokens,
-            self.score(logits, temperatures, tokens),
-            torch.special.entr(probabilities).sum(1).float(),
-        )
-
-    def score(self, logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
-        return _score(logits, temperatures, tokens).float()
-
-    def score_backward(
-        self, logits: Tensor, temperatures: Tensor, tokens: Tensor, gradient: Tensor
-    ) -> Tensor:
-        return _gradients(lambda x: _score(x, temperatures, tokens), (logits,), gradient)[0]
-
-    def kept_words(self, width: int) -> int:
-        return width
-
-    def keep(self, values: Tensor, rows: Tensor, kept: Tensor) -> None:
-        kept.view(torch.float32)[rows] = values
-
-    def recall(self, kept: Tensor, rows: Tensor, width: int) -> Tensor:
-        return kept.view(torch.float32)[rows]
-
-    def sum_of_squares(self, values: Tensor) -> float:
-        return float(values.double().square().sum())
-
-    @torch.no_grad()
-    def adamw(self, weights: Tensor, gradient: Tensor, moments: Tensor, step: AdamWStep) -> None:
-        small = moments.numel() == weights.numel()
-        stored = moments.view(torch.bfloat16).view(-1, 2).T if small else moments.view(2, -1)
-        scaled = gradient.flatten() * step.gradient_scale
-        mean = stored[0].float().lerp(scaled, 1 - step.beta1)
-        variance = stored[1].float().lerp(scaled.square(), 1 - step.beta2)
-        size = (variance / (1 - step.beta2**step.number)).sqrt() + step.epsilon
-        weights.mul_(1 - step.lr * step.weight_decay)
-        weights.view(-1).addcdiv_(mean, size, value=-step.lr / (1 - step.beta1**step.number))
-        gradient.zero_()
-        updated = torch.stack((mean, variance))
-        if small:
-            generator = torch.Generator().manual_seed(step.seed)
-            noise = torch.randint(1 << 16, updated.shape, generator=generator, dtype=torch.int32)
-            updated = (updated.view(torch.int32) + noise & -(1 << 16)).view(torch.float32)
-        stored.copy_(updated)

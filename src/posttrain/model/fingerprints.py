@@ -1,9 +1,7 @@
-"""Digests of a model's files. They hold no path, so a moved model has the same ones.
+"""Fingerprints a model, so that a resumed run, or LoRA adapters, can tell that it is still the same one.
 
-They come from the files and not from loaded objects, which a job may alter and which differ between
-versions of `transformers`.
-
-The model that LoRA adapters were trained on. They record it, as on any other they give other results.
+A fingerprint is a digest of the model's files. It holds no path, so a model may be moved. Loaded objects
+would not do, since a job may alter them and they differ between versions of `transformers`.
 """
 
 import functools
@@ -23,6 +21,10 @@ from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 from posttrain.core import progress
 from posttrain.core.errors import UserError
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_RECORD = "base_model.json"
+
 # These say who saved a file and where, and change nothing that the model computes.
 _INCIDENTAL = {
     "_name_or_path",
@@ -40,34 +42,36 @@ _BYTES_WORTH_SHOWING = 1 << 30
 
 
 def of_network(location: str) -> dict[str, str]:
-    """The weights, to the last byte, and the config. A Hub model's are fetched if they are not cached."""
-    config = _settings(folder_of(location) / "config.json")
+    """Digests every byte of the weights, and the config. A Hub model is fetched if it is not cached."""
+    config = _settings(_folder_of(location) / "config.json")
     name = config.get("transformers_weights", "model.safetensors")
-    single = None if name.endswith(".json") else _fetch(location, name)
-    index = None if single else _fetch(location, name.removesuffix(".index.json") + ".index.json")
-    files = [single] if single else get_checkpoint_shard_files(location, index)[0] if index else []
+    files = []
+    if not name.endswith(".json") and (single := _fetch(location, name)):
+        files = [single]
+    elif index := _fetch(location, name.removesuffix(".index.json") + ".index.json"):
+        files = get_checkpoint_shard_files(location, index)[0]
     # With no such files, only its name tells one model from another.
     return {"weights": _of_files(map(Path, files)) if files else location, "config": _digest(config)}
 
 
 def of_code(location: str, classes: Iterable[str]) -> str:
-    """Of the modules that hold these classes, each named as `module.Class`."""
+    """Digests the Python files that define these classes, each of which is named as `module.Class`."""
     files = (_fetch(location, f"{name.rpartition('.')[0]}.py") for name in classes if "--" not in name)
     return _digest([_text(Path(file)) for file in files if file])
 
 
 def of_adapter(folder: Path) -> str:
-    config = _settings(folder / "adapter_config.json")
+    config = _settings(folder / ADAPTER_CONFIG)
     # peft writes sets, in an order that differs from one process to the next.
     config = {
         name: sorted(map(str, each)) if isinstance(each, list) else each for name, each in config.items()
     }
-    return _digest([config, _of_files(folder.glob("adapter_model.safetensors"))])
+    return _digest([config, _of_files(folder.glob(ADAPTER_WEIGHTS))])
 
 
 def of_tokens(location: str, stop_ids: Iterable[int]) -> dict[str, str]:
-    """The tokenizer and the chat template. A Hub model's tokenizer must have been loaded."""
-    folder = folder_of(location)
+    """Digests the tokenizer and the chat template. A Hub model's tokenizer must have been loaded before."""
+    folder = _folder_of(location)
     settings = [_settings(folder / f"{name}.json") for name in ("tokenizer_config", *_TOKEN_SETTINGS)]
     inline = [each.pop("chat_template", None) for each in settings]
     templates = _matching(folder, "chat_template.j*", "additional_chat_templates/*.jinja")
@@ -83,11 +87,64 @@ def of_image_processor(location: str) -> str:
     return _digest([_settings(Path(file)) for file in files if file])
 
 
-def folder_of(location: str) -> Path:
-    """The folder itself, or a Hub id's snapshot in the cache."""
-    return (
-        Path(location) if Path(location).is_dir() else Path(str(cached_file(location, "config.json"))).parent
+@dataclass(frozen=True)
+class BaseRecord:
+    """The model that LoRA adapters were trained on. It is saved with them, as they suit no other."""
+
+    location: str
+    """A Hub id or an absolute path. In the record, a path starts from the adapters' folder."""
+    fingerprints: dict[str, str]
+
+    @classmethod
+    def at(cls, location: str) -> Self:
+        absolute = str(Path(location).resolve()) if Path(location).is_dir() else location
+        return cls(absolute, of_network(location))
+
+    def record_in(self, adapters: Path) -> None:
+        is_path = Path(self.location).is_absolute()
+        location = os.path.relpath(self.location, adapters.resolve()) if is_path else self.location
+        (adapters / _RECORD).write_text(json.dumps(vars(self) | {"location": location}, indent=2))
+
+
+def find_base(adapters: Path, named: str) -> str:
+    """Returns the adapters' base model: the one `named` in their config, or that one moved with them."""
+    advice = (
+        f"If the base has moved, put its new path in base_model_name_or_path, in {adapters / ADAPTER_CONFIG}."
     )
+    recorded = _read(adapters / _RECORD)
+    is_gone = Path(named).is_absolute() and not (Path(named) / "config.json").is_file()
+    if recorded is None and not is_gone:
+        return named
+    if recorded:
+        found = {} if is_gone else of_network(named)
+        if found == recorded.fingerprints:
+            return named
+        beside = (adapters / recorded.location).resolve()
+        if (beside / "config.json").is_file() and BaseRecord.at(
+            str(beside)
+        ).fingerprints == recorded.fingerprints:
+            return str(beside)
+        if changed := [part for part in found if found[part] != recorded.fingerprints.get(part)]:
+            raise UserError(
+                f"The adapters in {adapters} were trained on another base model: the {' and '.join(changed)} "
+                f"of {named} changed since then. Restore that model. {advice}"
+            )
+    raise UserError(f"The adapters in {adapters} were trained on {named}, which is not there. {advice}")
+
+
+def _read(record: Path) -> BaseRecord | None:
+    """Adapters from release 0.1.0, or from another program, have no record."""
+    try:
+        return TypeAdapter(BaseRecord).validate_json(record.read_bytes()) if record.is_file() else None
+    except ValueError:
+        raise UserError(f"{record} is damaged. Restore it, or delete it to use the base unchecked.") from None
+
+
+def _folder_of(location: str) -> Path:
+    """The folder itself, or a Hub id's snapshot in the cache."""
+    if Path(location).is_dir():
+        return Path(location)
+    return Path(str(cached_file(location, "config.json"))).parent
 
 
 def _fetch(location: str, name: str) -> str | None:
@@ -140,56 +197,3 @@ def _of_contents(files: tuple[tuple[Path, int, int, int], ...]) -> str:
         ThreadPoolExecutor(4) as pool,
     ):
         return _digest([*pool.map(read, [path for path, *_ in files])])
-
-
-ADAPTER_CONFIG = "adapter_config.json"
-_RECORD = "base_model.json"
-
-
-@dataclass(frozen=True)
-class Base:
-    location: str
-    """A Hub id or an absolute path. In the record, a path starts from the adapters' folder."""
-    fingerprints: dict[str, str]
-
-    @classmethod
-    def at(cls, location: str) -> Self:
-        absolute = str(Path(location).resolve()) if Path(location).is_dir() else location
-        return cls(absolute, of_network(location))
-
-    def record_in(self, adapters: Path) -> None:
-        is_path = Path(self.location).is_absolute()
-        location = os.path.relpath(self.location, adapters.resolve()) if is_path else self.location
-        (adapters / _RECORD).write_text(json.dumps(vars(self) | {"location": location}, indent=2))
-
-
-def find_base(adapters: Path, named: str) -> str:
-    """The base that their config has `named`, or the same model if it has moved along with them."""
-    advice = (
-        f"If the base has moved, put its new path in base_model_name_or_path, in {adapters / ADAPTER_CONFIG}."
-    )
-    recorded = _read(adapters / _RECORD)
-    is_gone = Path(named).is_absolute() and not (Path(named) / "config.json").is_file()
-    if recorded is None and not is_gone:
-        return named
-    if recorded:
-        found = {} if is_gone else of_network(named)
-        if found == recorded.fingerprints:
-            return named
-        beside = (adapters / recorded.location).resolve()
-        if (beside / "config.json").is_file() and Base.at(str(beside)).fingerprints == recorded.fingerprints:
-            return str(beside)
-        if changed := [part for part in found if found[part] != recorded.fingerprints.get(part)]:
-            raise UserError(
-                f"The adapters in {adapters} were trained on another base model: the {' and '.join(changed)} "
-                f"of {named} changed since then. Restore that model. {advice}"
-            )
-    raise UserError(f"The adapters in {adapters} were trained on {named}, which is not there. {advice}")
-
-
-def _read(record: Path) -> Base | None:
-    """Adapters from release 0.1.0, or from another program, have no record."""
-    try:
-        return TypeAdapter(Base).validate_json(record.read_bytes()) if record.is_file() else None
-    except ValueError:
-        raise UserError(f"{record} is damaged. Restore it, or delete it to use the base unchecked.") from None

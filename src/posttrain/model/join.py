@@ -31,8 +31,8 @@ def join(text: ModelSource, tower_name: str, image_tokens: int | None, seed: int
     """Write the joined model to `folder`. Only its projector is new, and that is drawn from `seed`."""
     if text.is_multimodal:
         raise UserError(f"--model {text.name} has a vision tower already. Leave out {_FLAG}.")
-    tower, images = _load_tower(tower_name)
-    side, leading = _grid(tower, images, tower_name)
+    tower, image_processor = _load_tower(tower_name)
+    side, class_tokens = _grid(tower, image_processor, tower_name)
     sides = [each for each in range(side, 0, -1) if side % each == 0]
     pooled = math.isqrt(image_tokens or side**2)
     if pooled not in sides or pooled**2 != (image_tokens or side**2):
@@ -40,25 +40,25 @@ def join(text: ModelSource, tower_name: str, image_tokens: int | None, seed: int
             f"With {tower_name}, --image-tokens is one of {', '.join(str(n * n) for n in sides)}."
         )
 
-    factor, strategy = side // pooled, "default" if leading else "full"
-    processor = _processor(text.tokenizer, images, tower.config.patch_size * factor, strategy, leading)
+    factor, strategy = side // pooled, "default" if class_tokens else "full"
+    pixels = tower.config.patch_size * factor
+    processor = _processor(text.tokenizer, image_processor, pixels, strategy, class_tokens)
     language = _with_room_for(len(processor.tokenizer), text.load())
-    settings = language.config
-    settings.logit_scale = getattr(settings, "logit_scale", None) or 1 / getattr(
-        settings, "logits_scaling", 1.0
-    )
+    text_config = language.config
+    if not getattr(text_config, "logit_scale", None):
+        text_config.logit_scale = 1 / getattr(text_config, "logits_scaling", 1.0)
     if not hasattr(language.base_model, "embed_tokens"):  # Aya Vision can tie its head to no other name
-        head, settings.tie_word_embeddings = language.get_output_embeddings(), False
+        head, text_config.tie_word_embeddings = language.get_output_embeddings(), False
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
     config = AyaVisionConfig(
         vision_config=tower.config,
-        text_config=settings,
+        text_config=text_config,
         vision_feature_select_strategy=strategy,
         downsample_factor=factor,
         image_token_index=processor.image_token_id,
-        tie_word_embeddings=settings.tie_word_embeddings,
+        tie_word_embeddings=text_config.tie_word_embeddings,
     )
-    config.alignment_intermediate_size = 2 * settings.hidden_size
+    config.alignment_intermediate_size = 2 * text_config.hidden_size
     with torch.device("meta"):
         model: Any = AyaVisionForConditionalGeneration(config)
     with torch.random.fork_rng(), explaining_load(_FLAG, tower_name):
@@ -82,39 +82,41 @@ def _load_tower(name: str) -> tuple[Any, Any]:
         tower = AutoModel.from_pretrained(
             name, config=config, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
         )
-        images = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    if getattr(images, "do_center_crop", False):  # a crop would hide what a question may be about
-        images.size, images.do_center_crop = images.crop_size, False
-    return tower, images
+        image_processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    if getattr(image_processor, "do_center_crop", False):  # a crop would hide what a question may be about
+        image_processor.size, image_processor.do_center_crop = image_processor.crop_size, False
+    return tower, image_processor
 
 
 @torch.no_grad()
-def _grid(tower: Any, images: Any, name: str) -> tuple[int, int]:
-    """The patches along an image's side, and the class tokens before them."""
-    height, width = images.size.get("height"), images.size.get("width")
+def _grid(tower: Any, image_processor: Any, name: str) -> tuple[int, int]:
+    """Returns the number of patches along an image's side, and the number of class tokens before them."""
+    height, width = image_processor.size.get("height"), image_processor.size.get("width")
     if height and height == width:
         side = height // tower.config.patch_size
-        leading = tower(torch.zeros(1, 3, height, width)).last_hidden_state.shape[1] - side**2
-        if leading in (0, 1):
-            return side, leading
+        class_tokens = tower(torch.zeros(1, 3, height, width)).last_hidden_state.shape[1] - side**2
+        if class_tokens in (0, 1):
+            return side, class_tokens
     raise UserError(f"{_FLAG} {name} must give a square grid of patches, after at most one class token.")
 
 
-def _processor(tokens: Tokenizer, images: Any, pixels: int, strategy: str, leading: int) -> Any:
-    tokenizer = tokens.hf
-    if tokens.has_chat_template:
-        template = FLATTEN_PARTS + tokenizer.get_chat_template()
+def _processor(
+    tokenizer: Tokenizer, image_processor: Any, pixels: int, strategy: str, class_tokens: int
+) -> Any:
+    hf = tokenizer.hf
+    if tokenizer.has_chat_template:
+        template = FLATTEN_PARTS + hf.get_chat_template()
     else:
         # A model parks its spare attention on the first token, and breaks if that is an image's, which moves.
-        template = plain_template(tokens, starts=True)
-    tokenizer.add_tokens([IMAGE_MARK], special_tokens=True)
-    tokenizer.chat_template = template
-    return LlavaProcessor(images, tokenizer, pixels, strategy, template, IMAGE_MARK, leading)
+        template = plain_template(tokenizer, starts=True)
+    hf.add_tokens([IMAGE_MARK], special_tokens=True)
+    hf.chat_template = template
+    return LlavaProcessor(image_processor, hf, pixels, strategy, template, IMAGE_MARK, class_tokens)
 
 
 @torch.no_grad()
 def _with_room_for(vocabulary: int, model: Any) -> Any:
-    """A new row is the mean of the others, so that its token is never the likeliest."""
+    """Grows the embeddings. A new row is the mean of the others, so its token is never the likeliest."""
     known = model.config.vocab_size
     if vocabulary > known:
         model.resize_token_embeddings(vocabulary, mean_resizing=False)

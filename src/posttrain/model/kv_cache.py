@@ -14,6 +14,8 @@ logger = logging.getLogger(__name__)
 
 
 class KVCache:
+    """The keys and values of every layer, by slot. The caller decides which sequence owns which slots."""
+
     def __init__(self, slots: int, *, lasting: bool = True) -> None:
         """A cache that is not `lasting` serves one pass over whole sequences, so all layers share it."""
         self.slots = round_up(slots)
@@ -27,7 +29,7 @@ class KVCache:
     def of(
         self, layer: Hashable, heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
     ) -> Tensor:
-        """Returns a layer's keys and values, [2, KV heads, slots, padded head width]."""
+        """Returns a layer's keys and values, [2, KV heads, slots, padded head_dim]."""
         key = (layer if self._lasting else None, heads, head_dim, dtype)
         if key not in self._layers:
             self._layers[key] = memory.zeros(
@@ -54,6 +56,8 @@ _LEAST_ROWS = 16
 
 
 class Graphs:
+    """Decoding passes as CUDA graphs. Replaying one launches a whole model's kernels with no Python."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pool = torch.cuda.graph_pool_handle()
@@ -61,9 +65,9 @@ class Graphs:
         self._possible = True
 
     def run(self, key: Hashable, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
-        """`function` of the inputs, row for row. The result is good until the next call.
+        """Returns `function(*inputs)`, which is valid until the next call. The inputs have equally many rows.
 
-        Rows are padded to a power of two by repeating the last, which only stores its own values again.
+        The rows are padded to a power of two by repeating the last, which only stores its own keys again.
         """
         count = len(inputs[0])
         rows = max(_LEAST_ROWS, 1 << (count - 1).bit_length())
@@ -72,9 +76,9 @@ class Graphs:
             self._capture((key, rows), function, [each[padding].to(self._device) for each in inputs])
         if not self._possible:
             return function(*(each.to(self._device) for each in inputs))
-        graph, places, result = self._captured[key, rows]
-        for place, each in zip(places, inputs, strict=True):
-            place.copy_(each[padding], non_blocking=True)
+        graph, static_inputs, result = self._captured[key, rows]
+        for static, each in zip(static_inputs, inputs, strict=True):
+            static.copy_(each[padding], non_blocking=True)
         graph.replay()
         return result[:count]
 

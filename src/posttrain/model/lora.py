@@ -12,10 +12,8 @@ from torch import Tensor
 
 from posttrain.core.errors import UserError
 from posttrain.model import patch
-from posttrain.model.fingerprints import Base
+from posttrain.model.fingerprints import ADAPTER_WEIGHTS, BaseRecord
 from posttrain.quant import LowRank, Weight
-
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Adapters:
         """Freeze `model`, and give an adapter to each of its weights but the head and the routers."""
         model.requires_grad_(False)
         self.lora = lora
-        self._base = Base.at(model.name_or_path)  # now, as its files may change during the training
+        self._base = BaseRecord.at(model.name_or_path)  # now, as its files may change during the training
         self._has_tower = hasattr(model.config, "vision_config")
         self._weights = {
             name: weight
@@ -85,7 +83,7 @@ class Adapters:
             view.copy_(stored[name].view(view.shape))
 
     def _stored_views(self) -> dict[str, Tensor]:
-        """By `peft`'s names, A as [experts, rank, inputs] and B as [outputs, rank, experts]."""
+        """Returns A as [experts, rank, inputs] and B as [outputs, rank, experts], by `peft`'s names."""
         views = {}
         for name, weight in self._weights.items():
             assert weight.adapter

@@ -1,10 +1,7 @@
-"""What the ops inside a model need to know about the pass that is running.
+"""The kernels as differentiable operations on [tokens, features] tensors.
 
-The kernels as differentiable operations on [tokens, width] tensors, within the running pass.
-
-Mixtures of experts. The router stays in fp32, and its choices and the final sum have a fixed order.
-
-Rotary angles, computed once for each position and then looked up.
+`patch.py` puts these ops inside a `transformers` model, whose code passes none of our arguments down. So each
+op reads its back end, scheme and caches from the `Pass` that is running, which `current()` returns.
 """
 
 import functools
@@ -24,6 +21,9 @@ from posttrain.model.activation_cache import ActivationAccess
 from posttrain.model.kv_cache import KVCache
 from posttrain.quant import Matrix, Scheme
 
+# Angles are always computed in these blocks, so that none depends on how far the table has grown.
+_ROTARY_BLOCK = 64
+
 _running: ContextVar["Pass"] = ContextVar("pass")
 current = _running.get
 
@@ -34,22 +34,21 @@ class Pass:
     scheme: Scheme
     activations: ActivationAccess | None = None
     backward_activations: ActivationAccess | None = None
-    """Replays this pass when its gradients are wanted."""
+    """Where the backward pass finds this pass's results, when it runs each layer again."""
     slot_mapping: Tensor | None = None
     cache: KVCache | None = None
     longest_sequence: int = 1
-    """Above every position, and known without asking the device."""
+    """An upper bound on the sequence lengths, kept on the host so that reading it never waits for the GPU."""
 
     def kept_result(self, key: Hashable, compute: Callable[[], Tensor], exact: bool = False) -> Tensor:
+        """Returns a costly result. `activations` decides if it is computed, stored too, or only read back."""
         return compute() if self.activations is None else self.activations.through(key, compute, exact)
 
     def cache_of(self, layer: Hashable, kv_dim: int, head_dim: int) -> tuple[Tensor, Tensor | None]:
         """Returns the layer's keys and values, and the block table, as `Backend.attend` takes them."""
         assert self.cache is not None
-        stored = self.cache.of(
-            layer, kv_dim // head_dim, head_dim, self.scheme.cache_dtype, self.backend.device
-        )
-        return stored, self.cache.block_table
+        kv_heads, dtype = kv_dim // head_dim, self.scheme.cache_dtype
+        return self.cache.of(layer, kv_heads, head_dim, dtype, self.backend.device), self.cache.block_table
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -68,13 +67,16 @@ class _Op(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, result: list[Tensor], backward: Callable[[Tensor], Gradients], *_: Any) -> Tensor:
-        ctx.pull_back = backward
+        ctx.backward_function = backward
         return result.pop()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
-        pull_back, ctx.pull_back = ctx.pull_back, None  # frees the inputs that it holds
-        return None, None, *pull_back(gradient)
+        backward_function, ctx.backward_function = (
+            ctx.backward_function,
+            None,
+        )  # frees the inputs that it holds
+        return None, None, *backward_function(gradient)
 
 
 def _op(compute: Callable[[], Tensor], backward: Callable[[Tensor], Gradients], *inputs: Any) -> Tensor:
@@ -87,7 +89,7 @@ def _op(compute: Callable[[], Tensor], backward: Callable[[Tensor], Gradients], 
 
 
 def replayed(function: Callable[[Tensor], Tensor], input: Tensor, stand_in: Tensor | None = None) -> Tensor:
-    """`function(input)`, or `stand_in` for it. Only `input` is held, and the backward pass runs it again."""
+    """Returns `function(input)`, or `stand_in` if given. Only `input` is kept, and backward runs it again."""
     now = current()
 
     def backward(gradient: Tensor) -> Gradients:
@@ -111,50 +113,13 @@ def linear(matrix: Matrix, input: Tensor, residual: Tensor | None = None) -> Ten
     now = current()
 
     def compute() -> Tensor:
-        return now.kept_result(
-            matrix, lambda: matrix.forward(input, now.scheme, None, residual), matrix.role == "router"
-        )
+        exact = matrix.role == "router"
+        return now.kept_result(matrix, lambda: matrix.forward(input, now.scheme, None, residual), exact)
 
     def backward(gradient: Tensor) -> Gradients:
         return matrix.backward(gradient, input, now.scheme, None), None if residual is None else gradient
 
     return _op(compute, backward, input, residual)
-
-
-@dataclass(frozen=True)
-class Routing:
-    """Each token's choices of expert, sorted by expert."""
-
-    tokens: int
-    order: Tensor
-    inverse: Tensor
-    expert_ends: Tensor
-
-    @classmethod
-    def of(cls, choices: Tensor, experts: int) -> "Routing":
-        ranked, order = choices.flatten().sort(stable=True)
-        ends = torch.searchsorted(ranked, torch.arange(experts, device=choices.device), right=True)
-        return cls(len(choices), order, order.argsort(), ends)
-
-
-def expert_linear(matrix: Matrix, input: Tensor, routing: Routing) -> Tensor:
-    """Input and result have a row for each choice, in the routing's order."""
-    now = current()
-
-    def product() -> Tensor:
-        return matrix.forward(input, now.scheme, routing.expert_ends, None)
-
-    def compute() -> Tensor:
-        if now.activations is None:
-            return product()
-        by_token = now.kept_result(
-            matrix, lambda: product().index_select(0, routing.inverse).view(routing.tokens, -1)
-        )
-        return by_token.view(len(input), -1).index_select(0, routing.order)
-
-    return _op(
-        compute, lambda gradient: (matrix.backward(gradient, input, now.scheme, routing.expert_ends),), input
-    )
 
 
 def attend(layer: Hashable, queries: Tensor, keys: Tensor, values: Tensor, shape: Attention) -> Tensor:
@@ -218,8 +183,44 @@ def score(logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
     )
 
 
+@dataclass(frozen=True)
+class Routing:
+    """Each token's choices of expert, sorted by expert."""
+
+    tokens: int
+    order: Tensor
+    inverse: Tensor
+    expert_ends: Tensor
+
+    @classmethod
+    def of(cls, choices: Tensor, experts: int) -> "Routing":
+        ranked, order = choices.flatten().sort(stable=True)
+        ends = torch.searchsorted(ranked, torch.arange(experts, device=choices.device), right=True)
+        return cls(len(choices), order, order.argsort(), ends)
+
+
+def expert_linear(matrix: Matrix, input: Tensor, routing: Routing) -> Tensor:
+    """Applies each row's expert. Input and result have a row for each choice, in the routing's order."""
+    now = current()
+
+    def product() -> Tensor:
+        return matrix.forward(input, now.scheme, routing.expert_ends, None)
+
+    def compute() -> Tensor:
+        if now.activations is None:
+            return product()
+        by_token = now.kept_result(
+            matrix, lambda: product().index_select(0, routing.inverse).view(routing.tokens, -1)
+        )
+        return by_token.view(len(input), -1).index_select(0, routing.order)
+
+    return _op(
+        compute, lambda gradient: (matrix.backward(gradient, input, now.scheme, routing.expert_ends),), input
+    )
+
+
 def route(router: Matrix, count: int, normalized: bool, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Logits, then each token's weights and experts. Of equal logits, the first expert wins."""
+    """Returns logits [tokens, experts], and weights and choices [tokens, count]. Ties go to the first."""
     logits = linear(router, hidden.reshape(-1, router.inputs))
     choices = logits.detach().argsort(dim=1, descending=True, stable=True)[:, :count]
     weights = softmax(logits.gather(1, choices)) if normalized else softmax(logits).gather(1, choices)
@@ -229,7 +230,7 @@ def route(router: Matrix, count: int, normalized: bool, hidden: Tensor) -> tuple
 def mix(
     gate_up: Matrix, activation: Activation, down: Matrix, hidden: Tensor, choices: Tensor, weights: Tensor
 ) -> Tensor:
-    """Tokens are grouped by expert, so each expert's weights are read once."""
+    """Sums each token's chosen experts by `weights`. Tokens are grouped so that each expert is read once."""
     tokens, count = choices.shape
     routing = Routing.of(choices, gate_up.experts)
     inner = expert_linear(gate_up, take(hidden, routing.order // count), routing)
@@ -238,10 +239,9 @@ def mix(
     return functools.reduce(operator.add, weighted.unbind(1))  # `sum` would pick its order by the shape
 
 
-_BLOCK = 64  # always the same positions together, so a value never depends on how far the table has grown
-
-
 class RotaryTable:
+    """Stands in for a rotary embedding. It computes each position's cos and sin only once."""
+
     def __init__(self, compute: Callable[..., tuple[Tensor, Tensor]]) -> None:
         self._compute = compute
         self._tables: dict[Hashable, list[Tensor]] = defaultdict(list)
@@ -253,10 +253,10 @@ class RotaryTable:
         tables, needed = self._tables[layer_type], current().longest_sequence
         if (known := tables[-1].shape[1] if tables else 0) < needed:
             kind = () if layer_type is None else (layer_type,)
-            block = torch.arange(_BLOCK, device=hidden.device)[None]
+            block = torch.arange(_ROTARY_BLOCK, device=hidden.device)[None]
             added = [
                 torch.cat(self._compute(hidden, block + start, *kind))
-                for start in range(known, max(needed, 2 * known), _BLOCK)
+                for start in range(known, max(needed, 2 * known), _ROTARY_BLOCK)
             ]
             tables.append(torch.cat([*tables[-1:], *added], dim=1))
         cos, sin = tables[-1][:, position_ids]

@@ -22,6 +22,11 @@ from posttrain.model.activation_cache import Replaying
 from posttrain.model.ops import Pass, RotaryTable, current
 from posttrain.quant import Matrix, Scheme, Weight
 
+FUSED_LAYERS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
+
+
+_ATTENTION = "posttrain"
+
 _ACTIVATION_CLASSES: Any = tuple(each[0] if isinstance(each, tuple) else each for each in ACT2CLS.values())
 
 
@@ -29,6 +34,56 @@ class NormKind(NamedTuple):
     norm: Norm
     offset: float
     """Added to the weight. Gemma stores its own as a difference from 1."""
+
+
+def swap_ops(decoder: Any, weights: Mapping[str, Weight], backend: Backend, prefix: str) -> list[Matrix]:
+    """Swap every module that has a kernel. `weights` is keyed by parameter name, starting with `prefix`."""
+    matrices: list[Matrix] = []
+
+    def matrix_in(module_name: str) -> Callable[..., Matrix]:
+        def matrix(*names: str, **options: Any) -> Matrix:
+            matrices.append(Matrix(backend, [weights[f"{module_name}.{name}"] for name in names], **options))
+            return matrices[-1]
+
+        return matrix
+
+    def swap(name: str, module: Any) -> None:
+        forward: Callable[..., Any] | None = None
+        if type(module).__name__ in FUSED_LAYERS and (activation := activation_of(module.mlp.act_fn)):
+            forward = FusedDecoderLayer(module, activation, matrix_in(name))
+        if forward is None:
+            forward = _replacement_for(module, matrix_in(name))
+            for child_name, child in module.named_children():
+                swap(f"{name}.{child_name}", child)
+        if isinstance(module, GradientCheckpointingLayer):
+            forward = partial(_replayed_layer, forward or module.forward)
+        if forward:
+            module.forward = forward
+
+    swap(prefix, decoder)
+    decoder.config._attn_implementation = _ATTENTION  # an unknown name also stops masks from being built
+    return matrices
+
+
+def _replacement_for(module: Any, matrix: Callable[..., Matrix]) -> Callable[..., Any] | None:
+    """Returns a new `forward` for the module, or None if it keeps its own."""
+    if is_experts(module) and (kind := activation_of(module.act_fn)):
+        return partial(ops.mix, matrix("gate_up_proj"), kind, matrix("down_proj"))
+    if is_router(module):
+        normalized = getattr(module, "norm_topk_prob", True)
+        return partial(ops.route, matrix("weight", role="router"), module.top_k, normalized)
+    if weights_of(module):
+        return partial(_by_rows, partial(ops.linear, matrix("weight")))
+    if norm := norm_of(module):
+        return partial(_by_rows, partial(_normalize, module, norm))
+    if activation := activation_of(module):
+        return partial(_by_rows, partial(ops.activate, activation))
+    if type(module).__name__.endswith("RotaryEmbedding"):
+        return RotaryTable(module.forward)
+    if isinstance(module, torch.nn.Embedding):
+        # A dense gradient is the size of the table, but a GPU adds a sparse one in no fixed order.
+        module.sparse = module.weight.is_cpu
+    return None
 
 
 def decoder_of(model: Any) -> Any:
@@ -63,6 +118,7 @@ def is_router(module: nn.Module) -> bool:
 
 
 def activation_of(module: object) -> Activation | None:
+    """Returns the kernel's name for an activation module, or None if no kernel gives its values."""
     if not isinstance(module, _ACTIVATION_CLASSES) or list(module.parameters()):
         return None
     probe = torch.linspace(-6, 6, 49)
@@ -92,58 +148,6 @@ def norm_of(module: Any) -> NormKind | None:
     return None
 
 
-_ATTENTION = "posttrain"
-
-
-def swap_ops(decoder: Any, weights: Mapping[str, Weight], backend: Backend, prefix: str) -> list[Matrix]:
-    """Swap every module that has a kernel. `weights` is keyed by parameter name, starting with `prefix`."""
-    matrices: list[Matrix] = []
-
-    def matrix_in(module_name: str) -> Callable[..., Matrix]:
-        def matrix(*names: str, **options: Any) -> Matrix:
-            matrices.append(Matrix(backend, [weights[f"{module_name}.{name}"] for name in names], **options))
-            return matrices[-1]
-
-        return matrix
-
-    def swap(name: str, module: Any) -> None:
-        forward: Callable[..., Any] | None = None
-        if type(module).__name__ in FUSED_LAYERS and (activation := activation_of(module.mlp.act_fn)):
-            forward = FusedDecoderLayer(module, activation, matrix_in(name))
-        if forward is None:
-            forward = _own_op(module, matrix_in(name))
-            for child_name, child in module.named_children():
-                swap(f"{name}.{child_name}", child)
-        if isinstance(module, GradientCheckpointingLayer):
-            forward = partial(_replayed_layer, forward or module.forward)
-        if forward:
-            module.forward = forward
-
-    swap(prefix, decoder)
-    decoder.config._attn_implementation = _ATTENTION  # an unknown name also stops masks from being built
-    return matrices
-
-
-def _own_op(module: Any, matrix: Callable[..., Matrix]) -> Callable[..., Any] | None:
-    if is_experts(module) and (kind := activation_of(module.act_fn)):
-        return partial(ops.mix, matrix("gate_up_proj"), kind, matrix("down_proj"))
-    if is_router(module):
-        normalized = getattr(module, "norm_topk_prob", True)
-        return partial(ops.route, matrix("weight", role="router"), module.top_k, normalized)
-    if weights_of(module):
-        return partial(_by_rows, partial(ops.linear, matrix("weight")))
-    if norm := norm_of(module):
-        return partial(_by_rows, partial(_normalize, module, norm))
-    if activation := activation_of(module):
-        return partial(_by_rows, partial(ops.activate, activation))
-    if type(module).__name__.endswith("RotaryEmbedding"):
-        return RotaryTable(module.forward)
-    if isinstance(module, torch.nn.Embedding):
-        # A dense gradient is the size of the table, but a GPU adds a sparse one in no fixed order.
-        module.sparse = module.weight.is_cpu
-    return None
-
-
 def _by_rows(op: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
     return op(input.reshape(-1, input.shape[-1])).view(*input.shape[:-1], -1)
 
@@ -160,29 +164,28 @@ def _replayed_layer(forward: Callable[..., Tensor], hidden: Tensor, *args: Any, 
 def _attend(
     module: Any, queries: Tensor, keys: Tensor, values: Tensor, mask: object, **options: Any
 ) -> tuple[Tensor, None]:
-    _, heads, tokens, width = queries.shape
+    """Adapts `ops.attend` to `transformers`, which passes [1, heads, tokens, head_dim] tensors."""
+    _, heads, tokens, head_dim = queries.shape
     window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
-    shape = Attention(
-        width, window or 0, options.get("scaling") or width**-0.5, options.get("softcap") or 0.0
-    )
+    scale = options.get("scaling") or head_dim**-0.5
+    shape = Attention(head_dim, window or 0, scale, options.get("softcap") or 0.0)
     rows = [each[0].transpose(0, 1).reshape(tokens, -1) for each in (queries, keys, values)]
-    return ops.attend(module, rows[0], rows[1], rows[2], shape).view(1, tokens, heads, width), None
+    return ops.attend(module, rows[0], rows[1], rows[2], shape).view(1, tokens, heads, head_dim), None
 
 
 def _configured_window(module: Any) -> int | None:
-    """Some families say so only through their mask."""
+    """Reads the sliding window from the config, for families that pass it only through their mask."""
     kinds = getattr(module.config, "layer_types", None)
     slides = kinds is None or kinds[module.layer_idx] == "sliding_attention"
     return getattr(module.config, "sliding_window", None) if slides else None
 
 
-AttentionInterface.register(_ATTENTION, _attend)
-
-
-FUSED_LAYERS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
-
-
 class FusedDecoderLayer:
+    """A Llama-like layer with q, k and v in one product, and gate and up in another.
+
+    It gives the same bits as the layer would with its modules swapped one by one, in far less Python.
+    """
+
     def __init__(self, module: Any, activation: Activation, matrix: Callable[..., Matrix]) -> None:
         attention, self._activation = module.self_attn, activation
         self._products = (
@@ -209,9 +212,8 @@ class FusedDecoderLayer:
 
     def _op_by_op(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         (qkv, output, gate_up, down), (first, second, for_queries, for_keys) = self._products, self._norms
-        queries, keys, values = ops.linear(qkv, self._normalize(hidden, first)).split_with_sizes(
-            qkv.widths, 1
-        )
+        projected = ops.linear(qkv, self._normalize(hidden, first))
+        queries, keys, values = projected.split_with_sizes(qkv.widths, 1)
         queries = ops.rotate(self._normalize(queries, for_queries), cos, sin)
         keys = ops.rotate(self._normalize(keys, for_keys), cos, sin)
         hidden = ops.linear(output, ops.attend(self, queries, keys, values, self._attention), residual=hidden)
@@ -221,9 +223,8 @@ class FusedDecoderLayer:
     def _in_one_call(self, fused: FusedLayer, now: Pass, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         assert now.slot_mapping is not None
         qkv, output, gate_up, down = self._products
-        inner, result = fused(
-            hidden, cos, sin, now.slot_mapping, *now.cache_of(self, qkv.widths[1], cos.shape[1])
-        )
+        cache, block_table = now.cache_of(self, qkv.widths[1], cos.shape[1])
+        inner, result = fused(hidden, cos, sin, now.slot_mapping, cache, block_table)
         if now.activations:
             parts = inner.split_with_sizes([sum(qkv.widths), output.inputs, qkv.inputs, 2 * down.inputs], 1)
             for key, values in zip((qkv, self, output, gate_up, down), (*parts, result), strict=True):
@@ -241,3 +242,6 @@ class FusedDecoderLayer:
         if weight is None:
             return rows
         return ops.normalize(rows.reshape(-1, len(weight)), weight, None, self._norm).view(len(rows), -1)
+
+
+AttentionInterface.register(_ATTENTION, _attend)

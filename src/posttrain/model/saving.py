@@ -1,6 +1,6 @@
-"""Writes a model's folder, as `transformers` or `peft` loads it.
+"""Writes a model's folder so that `transformers` or `peft` loads it.
 
-Adds to a saved folder what transformers 4 needs, as do the converters that read its names.
+The config files are then widened with the older names that transformers 4 reads, as do many converters.
 """
 
 import json
@@ -17,6 +17,10 @@ from posttrain.model.source import quiet_transformers
 from posttrain.model.tokenizer import Tokenizer
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+# transformers 4 has no class of the first name, and builds the second only from a SentencePiece file.
+_NEEDS_GENERIC_CLASS = ("TokenizersBackend", "LlamaTokenizer")
 
 
 def adopt_sampling(model: Any, run: Mapping[str, Any]) -> None:
@@ -38,7 +42,7 @@ def adopt_sampling(model: Any, run: Mapping[str, Any]) -> None:
 
 
 def save_folder(model: Any, tokenizer: Tokenizer, folder: Path, adapters: Adapters | None = None) -> None:
-    """With `adapters`, they are written in place of the weights."""
+    """Saves the model and its tokenizer. With `adapters`, those are written in place of the weights."""
     # Generation settings are written apart, as transformers refuses to save some that it loads.
     generation, model.generation_config = model.generation_config, GenerationConfig()
     try:
@@ -54,10 +58,6 @@ def save_folder(model: Any, tokenizer: Tokenizer, folder: Path, adapters: Adapte
     generation.to_json_file(settings := folder / "generation_config.json")
     for weights in folder.glob("*.safetensors"):  # safetensors ignores the umask
         shutil.copymode(settings, weights)
-
-
-# transformers 4 has no class of the first name, and builds the second only from a SentencePiece file.
-_NEEDS_GENERIC_CLASS = ("TokenizersBackend", "LlamaTokenizer")
 
 
 def widen_config(folder: Path, config: Any) -> None:
@@ -82,7 +82,7 @@ def widen_tokenizer_config(folder: Path, tokenizer: Any) -> None:
 
 
 def _add_older_names(saved: dict[str, Any], config: Any) -> None:
-    """Without them, transformers 4 takes its defaults in silence, such as a `rope_theta` of 10,000."""
+    """Adds names without which transformers 4 silently takes a default, such as a `rope_theta` of 10,000."""
     for name in config.sub_configs:
         if isinstance(saved.get(name), dict):
             _add_older_names(saved[name], getattr(config, name))

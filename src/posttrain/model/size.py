@@ -11,33 +11,34 @@ from posttrain.model import patch
 
 
 def logit_rows(vocabulary: int, backend: Backend) -> int:
-    """The tokens whose logits the learner holds at once."""
+    """Returns how many tokens' logits the learner holds at once."""
     return max(128, backend.sizes.logits // vocabulary // 128 * 128)
 
 
 @dataclass(frozen=True)
 class ModelSize:
-    """Counts of values, not bytes."""
+    """What a memory plan needs to know of a model. The fields count values, apart from `saved_bytes`."""
 
     parameters: int
     active_parameters: int
-    """Those that one token is multiplied by."""
+    """The parameters that one token is multiplied by, which leaves out unused experts."""
     body: int
     head: int
     head_is_tied: bool
     """Whether the head is also the embedding."""
     largest_matrix: int
-    """In the body. A stack of experts counts as one."""
+    """The size of the decoder's largest matrix. A stack of experts counts as one."""
     rearranged: int
-    """Those that may be copied as they load and save, as their files hold them in another shape."""
+    """The parameters that loading and saving may copy, because their files hold them in another shape."""
     adapters_per_rank: int
     saved_bytes: int
-    """Of one weight, in the model's files."""
+    """The bytes that one weight takes in the model's files."""
     layers: int
     width: int
     vocabulary: int
     cached_per_token: int
     kept_per_token: int
+    """The values in a row of the activation cache, as `cached_per_token` is those in the KV cache."""
 
     @classmethod
     def of(cls, skeleton: Any) -> Self:
@@ -57,13 +58,13 @@ class ModelSize:
         return cls(
             parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
             active_parameters=head.weight.numel()
-            + sum(min(chosen, e) * rows * width for e, rows, width in shapes),
+            + sum(min(chosen, e) * rows * inputs for e, rows, inputs in shapes),
             body=body,
             head=head.weight.numel(),
             head_is_tied=head.weight is skeleton.get_input_embeddings().weight,
             largest_matrix=max((shape.numel() for shape in shapes), default=0),
             rearranged=body if converted else 0,
-            adapters_per_rank=sum(experts * (rows + width) for experts, rows, width in shapes),
+            adapters_per_rank=sum(experts * (rows + inputs) for experts, rows, inputs in shapes),
             saved_bytes=head.weight.element_size(),
             layers=layers,
             width=config.hidden_size,

@@ -1,6 +1,6 @@
-"""Finds a model. Its config and tokenizer are read at once, and its weights only when asked for.
+"""Finds and loads the model that a user names, or says in one clear message why it cannot.
 
-Turns the ways in which `transformers` fails to load something into one clear message.
+The config is read at once, so that a wrong name fails quickly. The weights are read only when asked for.
 """
 
 import difflib
@@ -39,7 +39,7 @@ from posttrain.config import ModelSettings
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.files import expanded
 from posttrain.model import fingerprints
-from posttrain.model.fingerprints import ADAPTER_CONFIG, find_base
+from posttrain.model.fingerprints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_base
 from posttrain.model.tokenizer import Tokenizer
 from posttrain.model.vision import ImageStore
 from posttrain.runs import Steps, resolve_model, run_of, trained_settings
@@ -47,7 +47,7 @@ from posttrain.runs import Steps, resolve_model, run_of, trained_settings
 logger = logging.getLogger(__name__)
 
 
-_BLOCK = 4096
+_SAMPLED_BYTES = 4096
 _GENERATION = "generation_config.json"
 
 
@@ -80,12 +80,10 @@ class ModelSource:
             require_model_folder(self.base)
             self.config: Any = AutoConfig.from_pretrained(self.base, trust_remote_code=self.trusted)
         self.is_multimodal = hasattr(self.config, "vision_config")
-        self._class: Any = AutoModelForImageTextToText if self.is_multimodal else AutoModelForCausalLM
-        known = (
-            MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-            if self.is_multimodal
-            else MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        )
+        self._class: Any = AutoModelForCausalLM
+        known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        if self.is_multimodal:
+            self._class, known = AutoModelForImageTextToText, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
         self.has_own_code = self.trusted and self._class.__name__ in getattr(self.config, "auto_map", {})
         if not (self.config.model_type in known or self.has_own_code) or self.config.is_encoder_decoder:
             raise UserError(
@@ -104,17 +102,14 @@ class ModelSource:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         with self._explaining():
-            where = self._tokens_location
-            image_store = (
-                ImageStore.load(where, self.config.image_token_id, self._split_images, self.trusted)
-                if self.is_multimodal
-                else None
-            )
-            tokenizer = (
-                image_store.processor.tokenizer
-                if image_store
-                else AutoTokenizer.from_pretrained(where, trust_remote_code=self.trusted)
-            )
+            where = self._tokenizer_location
+            if self.is_multimodal:
+                image_id = self.config.image_token_id
+                image_store = ImageStore.load(where, image_id, self._split_images, self.trusted)
+                tokenizer = image_store.processor.tokenizer
+            else:
+                image_store = None
+                tokenizer = AutoTokenizer.from_pretrained(where, trust_remote_code=self.trusted)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # what it builds when the files are absent
             raise UserError(
                 f"{self._flag} {self.name} has no tokenizer. Save one there with `save_pretrained`."
@@ -122,21 +117,21 @@ class ModelSource:
         stop_ids: set[int] = set()
         for holder in (self._generation(), self.config, tokenizer):
             ids = getattr(holder, "eos_token_id", None)
-            stop_ids.update([] if ids is None else [ids] if isinstance(ids, int) else ids)
+            if ids is not None:
+                stop_ids.update([ids] if isinstance(ids, int) else ids)
         vocabulary = self.config.get_text_config().vocab_size
         return Tokenizer(tokenizer, frozenset(stop_ids), vocabulary, self._context(), image_store)
 
     def fingerprints(self, vision_tower: str | None = None) -> dict[str, str]:
-        """Of all in the model's files that decides a result, by names such as "--model's config".
+        """Digests everything in the model's files that decides a result, under names like "--model's config".
 
-        With a `vision_tower` that is to be joined to it, of that too. The joined files would not do, as
+        A `vision_tower` that is to be joined to the model is digested too. The joined files would not do, as
         they depend on the version of `transformers`.
         """
         stop_ids = self.tokenizer.stop_ids  # this also fetches a Hub model's tokenizer
         with self._explaining():
-            parts = fingerprints.of_network(self.base) | fingerprints.of_tokens(
-                self._tokens_location, stop_ids
-            )
+            parts = fingerprints.of_network(self.base)
+            parts |= fingerprints.of_tokens(self._tokenizer_location, stop_ids)
             if self.adapter:
                 parts["adapters"] = fingerprints.of_adapter(self.adapter)
             if self.has_own_code:
@@ -150,16 +145,16 @@ class ModelSource:
         return named
 
     def fingerprint(self) -> str | None:
-        """Version 1's, which `score` stored: blocks spread through a folder's weights. None for a Hub id."""
+        """Returns the version 1 fingerprint, which `score` stored. It samples a folder's weight files."""
         if not Path(self.location).is_dir():
             return None
         digest = hashlib.sha256()
         for path in sorted(Path(self.location).glob("*.safetensors")):
             with path.open("rb") as file:
                 size = path.stat().st_size
-                for start in range(0, size, max(_BLOCK, size // 1024)):
+                for start in range(0, size, max(_SAMPLED_BYTES, size // 1024)):
                     file.seek(start)
-                    digest.update(file.read(_BLOCK))
+                    digest.update(file.read(_SAMPLED_BYTES))
         return digest.hexdigest()[:16]
 
     def skeleton(self) -> Any:
@@ -174,9 +169,8 @@ class ModelSource:
             loaded: Any = self._class.from_pretrained(
                 self.base,
                 dtype="auto" if as_saved and not merge else torch.float32,
-                attn_implementation=None
-                if self.is_multimodal
-                else "eager",  # a tower keeps torch's fast attention
+                # A vision tower keeps torch's fast attention.
+                attn_implementation=None if self.is_multimodal else "eager",
                 use_safetensors=True,
                 trust_remote_code=self.trusted,
                 output_loading_info=True,
@@ -187,8 +181,8 @@ class ModelSource:
             if merge:
                 from peft import PeftModel  # slow to import
 
-                if not (Path(self.location) / "adapter_model.safetensors").is_file():
-                    raise ValueError("it has no adapter_model.safetensors")
+                if not (Path(self.location) / ADAPTER_WEIGHTS).is_file():
+                    raise ValueError(f"it has no {ADAPTER_WEIGHTS}")
                 adapted = PeftModel.from_pretrained(model, self.location, torch_device="cpu")
                 model = adapted.merge_and_unload().requires_grad_()
         if self.adapter and (generation := self._generation()):
@@ -196,7 +190,7 @@ class ModelSource:
         return model
 
     @property
-    def _tokens_location(self) -> str:
+    def _tokenizer_location(self) -> str:
         has_own = self.adapter and (self.adapter / "tokenizer_config.json").is_file()
         return self.location if has_own else self.base
 
@@ -241,7 +235,7 @@ _NO_MEMORY = re.compile(
 
 @contextmanager
 def explaining_load(flag: str, name: str, location: str | None = None) -> Iterator[None]:
-    """`location` is where `name` was looked for, if that is elsewhere."""
+    """Turns a failure to load into a UserError. `location` is where `name` was looked for, if elsewhere."""
     location = location or name
     try:
         with quiet_transformers(), explaining_storage_errors(f"load {flag} {name}"):
@@ -265,7 +259,7 @@ def explaining_load(flag: str, name: str, location: str | None = None) -> Iterat
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """`transformers` raises an OSError of its own from whatever really went wrong."""
+    """Yields an error and its causes, as `transformers` wraps what really went wrong in an OSError."""
     while error:
         yield error
         error = error.__cause__ or error.__context__
@@ -297,9 +291,8 @@ def _lack_of_access(error: BaseException, location: str) -> str | None:
 def _nearest_folder(location: str) -> str:
     path = Path(location)
     siblings = [str(each) for each in path.parent.glob("*/")] if path.parent.is_dir() else []
-    return "".join(
-        f" (did you mean {name}?)" for name in difflib.get_close_matches(str(path), siblings, n=1, cutoff=0.8)
-    )
+    nearest = difflib.get_close_matches(str(path), siblings, n=1, cutoff=0.8)
+    return f" (did you mean {nearest[0]}?)" if nearest else ""
 
 
 def require_model_folder(location: str) -> None:
@@ -314,7 +307,7 @@ def require_model_folder(location: str) -> None:
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Its progress bars would tear ours."""
+    """Hides the progress bars of `transformers`, which would tear ours."""
     logging = transformers.utils.logging
     previous = logging.set_tqdm_hook(
         lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True})

@@ -1,4 +1,7 @@
-"""Top-k and top-p. The sampler stores the tokens that it allowed, and the learner keeps to the same."""
+"""Top-k and top-p sampling. The tokens that they allow at one position are that position's support.
+
+The sampler stores each support, so that the learner normalises over exactly the same tokens.
+"""
 
 import zlib
 from collections.abc import Sequence
@@ -12,7 +15,7 @@ from posttrain.kernels import Backend
 
 
 def allowed(backend: Backend, logits: Tensor, temperature: float, top_k: int | None, top_p: float) -> Tensor:
-    """Which tokens each row may draw: top-k first, then top-p of what is left. Ties at the edge all stay."""
+    """Returns a mask [rows, vocabulary]: top-k, then top-p of what is left. Ties at the edge all stay."""
     if top_k is not None and top_k < logits.shape[1]:
         logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
     if top_p == 1:
@@ -29,12 +32,12 @@ def _edge(probabilities: NDArray[np.float32], top_p: float) -> float:
 
 
 def encode(row: Tensor) -> bytes:
-    """One bit for each token of the vocabulary, deflated."""
+    """Compresses one row of that mask, at one bit for each token of the vocabulary."""
     return zlib.compress(np.packbits(row.numpy()).tobytes(), level=1)
 
 
 def restrict(logits: Tensor, supports: Sequence[bytes]) -> Tensor:
-    """An empty support allows every token."""
+    """Sets the logits outside each row's encoded support to -inf. An empty support allows every token."""
     if not any(supports):
         return logits
     hidden = np.zeros(logits.shape, dtype=bool)

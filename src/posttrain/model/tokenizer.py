@@ -1,4 +1,4 @@
-"""Between text and token ids."""
+"""Converts between text and token ids, so that users' text can never pass for a control token."""
 
 import json
 import re
@@ -30,7 +30,7 @@ class Tokenizer:
     vocabulary: int
     context: int | None
     image_store: ImageStore | None = None
-    """Of a vision-language model."""
+    """Only a vision-language model has one."""
 
     @property
     def has_chat_template(self) -> bool:
@@ -54,7 +54,7 @@ class Tokenizer:
         return _any_of(self._control_names)
 
     def escaped(self, value: Any) -> Any:
-        """Users' text, in any nesting, with control tokens marked so that `ids_of` keeps them as text."""
+        """Marks the control tokens in users' text, however nested, so that `ids_of` encodes them as text."""
         if isinstance(value, str):
             return self.control_tokens.sub(lambda match: _escaped(match[0]), value)
         if isinstance(value, Mapping):
@@ -67,7 +67,7 @@ class Tokenizer:
         return self._escaped_tokens.sub(lambda match: match[0].replace(_ESCAPE, ""), text)
 
     def ids_of(self, text: str, *, continuing: bool = False) -> list[int]:
-        """With no start token added. Text that is `continuing` other text gets no space put before it."""
+        """Encodes with no start token. Text that is `continuing` other text gets no space put before it."""
         if _ESCAPE not in text:
             return self._encode(text, continuing, literal=False)
         # Only the stretches that hold an escaped token are encoded with special tokens switched off.
@@ -111,7 +111,7 @@ class Tokenizer:
         return _any_of([_escaped(name) for name in self._control_names])
 
     def with_images(self, ids: Sequence[int], messages: Sequence[Mapping[str, Any]]) -> list[list[int]]:
-        """For each of the tokenizer's ids, those that the model reads: itself, or all of an image's."""
+        """Returns a list for each id: the id itself, or for a placeholder, all the tokens of its image."""
         if max(ids, default=0) >= self.vocabulary:
             raise UnusableRow(f"it holds {self.decode([max(ids)], True)!r}, a token that the model lacks")
         if self.image_store:

@@ -35,11 +35,11 @@ def opens_thought(prompt: str) -> bool:
 
 @dataclass
 class Draft:
-    """The text of one training sequence, in parts that are trained or not."""
+    """The text of one training sequence, as parts that each say whether they are trained on."""
 
     parts: list[tuple[str, bool]] = field(default_factory=list)
     messages: Sequence[Message] = ()
-    """Those that it shows, for their images."""
+    """The messages that the text shows, which are kept for their images."""
     start_ids: Sequence[int] = ()
     is_ended: bool = False
 
@@ -64,7 +64,7 @@ class Rendering:
         source = jinja or tokenizer.hf.get_chat_template(tools=list(tools) or None)
         # transformers lets no caller replace its clock, so the day is written into the template.
         self._source = _CLOCK.sub(lambda call: json.dumps(today.strftime(call[2])), source)
-        self._tokens = tokenizer
+        self._tokenizer = tokenizer
         self.escape = tokenizer.escaped
         self.messages: list[Message] = self.escape(messages)
         self._tools, self._kwargs = self.escape(list(tools)), self.escape(kwargs)
@@ -80,12 +80,13 @@ class Rendering:
         refusals = []
         for spelling in _spellings(messages):
             try:
-                return self._tokens.render(spelling, **settings)
+                return self._tokenizer.render(spelling, **settings)
             except UserError as error:
                 refusals.append(str(error).rstrip("."))
         raise UnusableRow(refusals[0][0].lower() + refusals[0][1:])
 
     def drafts(self) -> list[Draft]:
+        """Returns the row as one sequence, or as several if the template rewrites earlier turns."""
         drafts: list[Draft] = []
         roles = [each["role"] for each in self.messages]
         trained = [at for at, message in enumerate(self.messages) if is_trained(message)]
@@ -109,16 +110,16 @@ class Rendering:
         return drafts
 
     def turn_ending(self, history: Sequence[Message]) -> tuple[str, str]:
-        """What follows an assistant's words: up to the token that ends its turn, and then the rest."""
+        """Returns what follows an assistant's words, split after the token that ends the turn."""
         after = self.render([*history, {"role": "assistant", "content": MARKER}]).rpartition(MARKER)[2]
         return self._split_ending(after)
 
     def _split_ending(self, after: str) -> tuple[str, str]:
         """Of several control tokens in a row, the turn runs through the first that stops the sampler."""
         at, ends = len(after) - len(after.lstrip()), []
-        while match := self._tokens.control_tokens.match(after, at):
+        while match := self._tokenizer.control_tokens.match(after, at):
             ends.append(at := match.end())
-            if self._tokens.hf.convert_tokens_to_ids(match[0]) in self._tokens.stop_ids:
+            if self._tokenizer.hf.convert_tokens_to_ids(match[0]) in self._tokenizer.stop_ids:
                 return after[:at], after[at:]
         return (after[: ends[0]], after[ends[0] :]) if ends else ("", after)
 
@@ -144,9 +145,8 @@ class Rendering:
         elif reasoning and reasoning not in turn and (written_thought or "<think>" in self._source):
             thought = written_thought or f"<think>\n{reasoning}\n</think>\n\n"
             turn = _EMPTY_THOUGHT.sub("", turn)
-            turn = (
-                turn.replace(MARKER, thought + MARKER) if turn.lstrip().startswith(MARKER) else thought + turn
-            )
+            opens_with_words = turn.lstrip().startswith(MARKER)
+            turn = turn.replace(MARKER, thought + MARKER) if opens_with_words else thought + turn
         if is_open:
             turn = re.sub(r"^\s*<think>\n?", "", turn)
             turn = turn if "</think>" in turn else "\n</think>\n\n" + turn
@@ -160,7 +160,7 @@ class Rendering:
             self._split_ending(turn.partition(MARKER)[2]) if is_plain_reply else self.turn_ending(history)
         )
         turn = turn.removesuffix(rest)
-        *_, last_control, after_it = ["", *self._tokens.control_tokens.split(turn)]
+        *_, last_control, after_it = ["", *self._tokenizer.control_tokens.split(turn)]
         is_ended = bool(ending or calls) and bool(last_control) and not after_it.strip()
         return (turn.rstrip() if is_ended else turn).replace(MARKER, words), is_ended
 
@@ -219,7 +219,7 @@ class Rendering:
 
 
 def _words_and_reasoning(message: Message) -> tuple[str, str, str]:
-    """Also the thought as it was written, with its tags, if it opens the content."""
+    """Returns the reply, its reasoning, and that reasoning with its tags if it opens the content."""
     content = text_of(message)
     if message["role"] != "assistant":
         return content, "", ""

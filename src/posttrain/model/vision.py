@@ -26,19 +26,22 @@ from posttrain.model import ops
 logger = logging.getLogger(__name__)
 
 
-_PLACE_BITS, _KEY_BITS = 16, 46
+_INDEX_BITS, _KEY_BITS = 16, 46
+
+
+_PROJECTORS = ("multi_modal_projector", "connector")
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
-def keys_and_places(ids: Tensor) -> tuple[Tensor, Tensor]:
-    return ~ids >> _PLACE_BITS, ~ids & (1 << _PLACE_BITS) - 1
+def _keys_and_indices(ids: Tensor) -> tuple[Tensor, Tensor]:
+    return ~ids >> _INDEX_BITS, ~ids & (1 << _INDEX_BITS) - 1
 
 
 class ImageStore:
     def __init__(self, processor: Any, image_id: int) -> None:
         self.processor, self._image_id = processor, image_id
-        self._mark = str(processor.image_token)
-        self._mark_id = processor.tokenizer.convert_tokens_to_ids(self._mark)
+        self._placeholder = str(processor.image_token)
+        self._placeholder_id = processor.tokenizer.convert_tokens_to_ids(self._placeholder)
         self._images: dict[int, ImageRef] = {}
         self._layouts: dict[tuple[int, int], list[int]] = {}
         self._told_of_shrinking = False
@@ -52,24 +55,23 @@ class ImageStore:
         return cls(processor, image_id)
 
     def knows(self, token: int) -> bool:
-        return ~token >> _PLACE_BITS in self._images
+        return ~token >> _INDEX_BITS in self._images
 
     def expand(self, ids: Sequence[int], image_refs: Sequence[Any]) -> list[list[int]]:
-        """Each id alone, or for a placeholder, the tokens of the next picture."""
-        if (marks := sum(each == self._mark_id for each in ids)) != len(image_refs):
-            raise UnusableRow(
-                f"{counted(len(image_refs), 'image')} for {counted(marks, self._mark + ' placeholder')}"
-            )
+        """Returns a list for each id: the id itself, or for a placeholder, its image's tokens."""
+        if (marks := sum(each == self._placeholder_id for each in ids)) != len(image_refs):
+            placeholders = counted(marks, f"{self._placeholder} placeholder")
+            raise UnusableRow(f"{counted(len(image_refs), 'image')} for {placeholders}")
         waiting = (each if isinstance(each, ImageRef) else find_image(each, Path()) for each in image_refs)
-        return [self._tokens(next(waiting)) if each == self._mark_id else [each] for each in ids]
+        return [self._tokens(next(waiting)) if each == self._placeholder_id else [each] for each in ids]
 
     def pixels(self, key: int) -> dict[str, Any]:
-        """What the vision tower takes."""
+        """Returns the vision tower's inputs for the image with this key."""
         inputs = self._process(self._images[key].open())
         return {name: value for name, value in inputs.items() if name not in _TEXT_INPUTS}
 
     def dummy_input(self) -> tuple[list[int], dict[str, Any]]:
-        """A prompt of one image: as our ids, and as the inputs of the `transformers` model."""
+        """Returns a prompt of one test image, as our ids and as inputs for `transformers`."""
         image_ref = find_image(Image.radial_gradient("L"), Path())
         inputs = self._process(image_ref.open())
         del inputs["attention_mask"]
@@ -80,10 +82,11 @@ class ImageStore:
         while self._images.setdefault(key, image_ref) != image_ref:
             key = (key + 1) % (1 << _KEY_BITS)
         layout = self._layout(image_ref.size)
-        places = iter(range(len(layout)))
-        return [~(key << _PLACE_BITS | next(places)) if each == self._image_id else each for each in layout]
+        indices = iter(range(len(layout)))
+        return [~(key << _INDEX_BITS | next(indices)) if each == self._image_id else each for each in layout]
 
     def _layout(self, size: tuple[int, int]) -> list[int]:
+        """Returns the ids that the processor puts in place of an image of this size."""
         if size not in self._layouts:
             images = self.processor.image_processor
             whole = getattr(images, "do_image_splitting", None) is False
@@ -101,25 +104,18 @@ class ImageStore:
         return self._layouts[size]
 
     def _process(self, image: Image.Image) -> dict[str, Any]:
+        options = {"add_special_tokens": False, "return_tensors": "pt"}
         try:
-            return dict(
-                self.processor(
-                    text=[self._mark], images=[[image]], add_special_tokens=False, return_tensors="pt"
-                )
-            )
+            return dict(self.processor(text=[self._placeholder], images=[[image]], **options))
         except ValueError as error:
-            raise UnusableRow(
-                f"the model cannot take an image of {image.width} x {image.height} ({error})"
-            ) from None
-
-
-_PROJECTORS = ("multi_modal_projector", "connector")
+            size = f"{image.width} x {image.height}"
+            raise UnusableRow(f"the model cannot take an image of {size} ({error})") from None
 
 
 class Vision:
     def __init__(self, model: Any, image_store: ImageStore) -> None:
         """The tower starts out frozen."""
-        self._model, self._gallery = model, image_store
+        self._model, self._image_store = model, image_store
         self.tower = model.get_encoder(modality="image").requires_grad_(False)
         names = [name for name in _PROJECTORS if hasattr(model.base_model, name)]
         if not names:
@@ -128,27 +124,27 @@ class Vision:
         self._features = _FeatureFile()
 
     def embed(self, tokens: Tensor, only_text: bool) -> Tensor:
-        """Each image goes through alone, so that its embeddings do not depend on the batch."""
+        """Maps [tokens] to [tokens, hidden size]. Images are encoded singly, so the batch has no effect."""
         embeddings: Tensor = self._model.get_input_embeddings()(tokens.clamp(min=0))
         if only_text or not len(rows := (tokens < 0).nonzero()[:, 0]):
             return embeddings
-        keys, places = keys_and_places(tokens[rows])
+        keys, indices = _keys_and_indices(tokens[rows])
         distinct, which = keys.unique(return_inverse=True)
         images = [self._embed_image(key).flatten(0, -2) for key in distinct.tolist()]
         starts = rows.new_tensor([0, *map(len, images)]).cumsum(0)
-        return embeddings.index_copy(0, rows, ops.take(torch.cat(images), starts[which] + places))
+        return embeddings.index_copy(0, rows, ops.take(torch.cat(images), starts[which] + indices))
 
     def _embed_image(self, key: int) -> Tensor:
         if next(self.tower.parameters()).requires_grad:
-            return self.projector(self._see(key))
+            return self.projector(self._run_tower(key))
         if key not in self._features:
             with torch.no_grad():
-                self._features.write(key, self._see(key).cpu())
+                self._features.write(key, self._run_tower(key).cpu())
         return self.projector(self._features.read(key).to(self._model.device))
 
-    def _see(self, key: int) -> Tensor:
-        """What the projector is given. Which of the tower's layers and tokens that is, the model decides."""
-        given, pixels = list[Tensor](), BatchFeature(self._gallery.pixels(key)).to(self._model.device)
+    def _run_tower(self, key: int) -> Tensor:
+        """Returns the projector's input, caught by a hook, as each model picks its own layers and tokens."""
+        given, pixels = list[Tensor](), BatchFeature(self._image_store.pixels(key)).to(self._model.device)
         with self.projector.register_forward_pre_hook(lambda module, inputs: given.extend(inputs)):
             self._model.get_image_features(**pixels)
         return given[0]
@@ -160,21 +156,20 @@ class _FeatureFile:
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._places: dict[int, tuple[int, torch.Size]] = {}
+        self._offsets_and_shapes: dict[int, tuple[int, torch.Size]] = {}
 
     def __contains__(self, key: int) -> bool:
-        return key in self._places
+        return key in self._offsets_and_shapes
 
     def write(self, key: int, features: Tensor) -> None:
-        with explaining_storage_errors(
-            f"cache image features in {tempfile.gettempdir()} (TMPDIR moves them)"
-        ):
+        action = f"cache image features in {tempfile.gettempdir()} (TMPDIR moves them)"
+        with explaining_storage_errors(action):
             start = self._file.seek(0, 2)
             self._file.write(features.contiguous().numpy().data)
-        self._places[key] = start, features.shape
+        self._offsets_and_shapes[key] = start, features.shape
 
     def read(self, key: int) -> Tensor:
-        start, shape = self._places[key]
+        start, shape = self._offsets_and_shapes[key]
         features = torch.empty(shape)
         self._file.seek(start)
         self._file.readinto(features.numpy().data)

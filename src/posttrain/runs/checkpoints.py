@@ -46,6 +46,7 @@ class Checkpoint:
     state: dict[str, Any]
 
     def require_fit(self, tensors: Mapping[str, "Tensor"]) -> None:
+        """Raises unless the checkpoint holds tensors of exactly these names and shapes."""
         with safe_open(self.path, framework="pt", backend="pread") as file:
             names = file.keys()
             saved = {name: tuple(file.get_slice(name).get_shape()) for name in names}
@@ -63,7 +64,7 @@ class Checkpoint:
             yield from map(file.get_tensor, names)
 
     def mapped(self, name: str) -> NDArray[np.float32]:
-        """Memory that is the file's, so the system may drop it whenever it needs room."""
+        """Maps a tensor from the file, so that the system may drop its pages whenever it needs room."""
         # The library would map the whole file, which fails if that is larger than the machine's memory.
         with self.path.open("rb") as file:
             entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
@@ -120,7 +121,7 @@ class CheckpointStore:
 
 
 def _header(tensors: Mapping[str, "Tensor"], state: Mapping[str, Any]) -> bytes:
-    """That of the safetensors format. The library's own writer needs every tensor in memory at once."""
+    """Builds a safetensors header. The library's own writer needs every tensor in memory at once."""
     entries: dict[str, Any] = {"__metadata__": {"state": json.dumps(dict(state))}}
     end = 0
     for name, tensor in tensors.items():
@@ -154,7 +155,7 @@ _TENSORS_COMPARED = 8
 
 
 @dataclass(frozen=True)
-class _Record:
+class _SaveRecord:
     step: int | None
     files: dict[str, str | None]
     """Each file's SHA-256, which tells whether the user has edited it. Weights have none."""
@@ -173,7 +174,7 @@ class SavedModel:
         self._path = Path(os.path.realpath(path)) if path.is_symlink() else path
 
     def folder(self) -> Path | None:
-        """Where it is, even if a kill came between the two renames that replace it."""
+        """Returns the folder that holds the model, even if a kill came in the middle of replacing it."""
         return next(filter(Path.is_dir, (self._path, durable.previous(self._path))), None)
 
     def settle(self) -> None:
@@ -185,13 +186,13 @@ class SavedModel:
             yield folder
             written = sorted(filter(Path.is_file, folder.rglob("*")))
             files = {each.relative_to(folder).as_posix(): _digest(each) for each in written}
-            (folder / RECORD).write_text(json.dumps(vars(_Record(step, files)), indent=2))
+            (folder / RECORD).write_text(json.dumps(vars(_SaveRecord(step, files)), indent=2))
 
     def step(self, checkpoints: CheckpointStore, otherwise: int | None) -> int | None:
-        """That of its weights: None if they match no checkpoint, and `otherwise` if nothing can tell."""
+        """Returns its weights' step: None if they match no checkpoint, or `otherwise` if it is unknown."""
         if not (folder := self.folder()):
             return otherwise
-        if record := _Record.read(folder):
+        if record := _SaveRecord.read(folder):
             return record.step
         verdicts = []
         for step, checkpoint in checkpoints.files():
@@ -217,12 +218,12 @@ class SavedModel:
         old.rmdir()
 
     def _own_files(self, old: Path) -> list[Path]:
-        if record := _Record.read(old):
+        if record := _SaveRecord.read(old):
             # The record only selects from what is in the folder, so an edited one cannot reach outside it.
             present = {each.relative_to(old).as_posix(): each for each in old.rglob("*") if each.is_file()}
             names = present.keys() & record.files.keys()
             return [present[name] for name in names if _digest(present[name]) == record.files[name]]
-        new = _Record.read(self._path)
+        new = _SaveRecord.read(self._path)
         return [
             path
             for path in filter(Path.is_file, old.iterdir())
@@ -258,6 +259,6 @@ def _sizes(path: Path) -> list[tuple[int, str]]:
 
 
 def _values(path: Path, name: str) -> bytes:
-    """A digest that ignores their order, as saving renames tensors and transposes some."""
+    """Hashes a tensor's values in sorted order, because saving transposes some tensors."""
     with safe_open(path, framework="np", backend="pread") as file:
         return hashlib.sha256(np.sort(file.get_tensor(name), axis=None).tobytes()).digest()

@@ -30,15 +30,17 @@ class RunFolder(OutputFolder):
         self._metrics = StepLog(self.path / _METRICS)
         self._samples = StepLog(self.path / "samples.jsonl")
         self._checkpoints = CheckpointStore(self.path / _CHECKPOINTS)
-        self._looked: list[Checkpoint | None] = []  # a checksum takes long, so `latest` keeps its answer
-        self._cut_due: int | None = None
+        self._cached_latest: list[
+            Checkpoint | None
+        ] = []  # a checksum takes long, so `latest` keeps its answer
+        self._cut_due: int | None = None  # the step that the next write first cuts the folder back to
 
     def latest(self) -> Checkpoint | None:
-        """The newest undamaged checkpoint. This only looks."""
-        if not self._looked:
+        """Returns the newest undamaged checkpoint, and changes nothing in the folder."""
+        if not self._cached_latest:
             with explaining_storage_errors(f"resume from {self.path}"):
-                self._looked.append(self._checkpoints.newest_whole())
-        return self._looked[0]
+                self._cached_latest.append(self._checkpoints.newest_whole())
+        return self._cached_latest[0]
 
     def resume(self) -> Checkpoint | None:
         """Continue from `latest`, or from the start if there is none.
@@ -94,7 +96,7 @@ class RunFolder(OutputFolder):
     @contextmanager
     def _writing(self, what: str) -> Iterator[None]:
         with super()._writing(what):
-            self._looked.clear()
+            self._cached_latest.clear()
             if self._cut_due is not None:
                 self._model.settle()
                 self._checkpoints.discard_after(self._cut_due)
@@ -138,7 +140,9 @@ def trained_settings(model: str | Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Steps:
-    """A run saves `model/` only when it stops, so after a kill that is older than its logs."""
+    """The steps that a run has saved and logged. They differ after a kill, as `model/` is saved only on a
+    stop.
+    """
 
     saved: int | None
     """The step of the weights in `model/`. None if it cannot be told."""

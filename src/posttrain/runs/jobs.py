@@ -31,7 +31,7 @@ class Job:
     name: str
     command: str
     settings: Mapping[str, Any]
-    """Without `out`."""
+    """The command's settings, apart from `out`, which the runner chooses."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Runner:
     keep_models: bool = False
 
     def run(self, jobs: Sequence[Job]) -> list[JobOutcome]:
-        """Those that have finished before are not run again, and one that was stopped resumes."""
+        """Runs the jobs, `workers` at a time. A finished job is not run again, and a stopped one resumes."""
         outcomes = {job.name: outcome for job in jobs if (outcome := self._finished(job))}
         waiting = [job for job in jobs if job.name not in outcomes]
         running: dict[subprocess.Popen[bytes], Job] = {}
@@ -67,9 +67,8 @@ class Runner:
                     for process in [each for each in running if each.poll() is not None]:
                         job = running.pop(process)
                         outcomes[job.name] = self._collect(job, process.returncode)
-                        task.advance(
-                            status=f"{job.name} {'failed' if outcomes[job.name].error else 'finished'}"
-                        )
+                        verdict = "failed" if outcomes[job.name].error else "finished"
+                        task.advance(status=f"{job.name} {verdict}")
             finally:
                 for process in running:
                     process.terminate()  # it saves first
@@ -118,10 +117,9 @@ class Runner:
             logger.warning("%s failed: %s (its log is %s)", job.name, error, self._file(job, "log"))
             return JobOutcome(job.name, self._out(job), None, error)
         result = json.loads(printed)
-        durable.write_text(
-            self._file(job, "json"),
-            strict_json.dumps({"format": FORMAT, "settings": job.settings, "result": result}),
-        )
-        for name in () if self.keep_models else ("checkpoints", "model"):
-            shutil.rmtree(self._out(job) / name, ignore_errors=True)
+        record = {"format": FORMAT, "settings": job.settings, "result": result}
+        durable.write_text(self._file(job, "json"), strict_json.dumps(record))
+        if not self.keep_models:
+            for name in ("checkpoints", "model"):
+                shutil.rmtree(self._out(job) / name, ignore_errors=True)
         return JobOutcome(job.name, self._out(job), result)

@@ -1,4 +1,4 @@
-"""A run remembers how it was prompted, and how much of its data it checked."""
+"""Carries a run's prompt settings over to the commands that resume it or use its model."""
 
 import logging
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ S = TypeVar("S", bound=ReadingSettings)
 
 
 def stored_settings(out: str | None) -> dict[str, Any]:
-    """Those of the run that is being resumed, if any."""
+    """Returns the settings of the run in `out`, as rank 0 reads them. They are empty for a new run."""
     return current_group().on_rank_zero(lambda: RunFolder.stored_settings(out)) if out else {}
 
 

@@ -1,9 +1,8 @@
-"""Attention over the cache. One tile shape serves decoding and scoring, and keys lie in blocks by position.
+"""Attention over the KV cache, and its gradients.
 
-A block that a query cannot see multiplies its sums by exactly 1 and adds exactly 0, so a query's result does
-not depend on which others share its tile.
-
-Attention's gradients, with no atomic sums: one kernel for the queries, then one for keys and values.
+Decoding and scoring use one tile shape, and keys are divided into blocks by position. A block that a query
+cannot see multiplies its sums by exactly 1 and adds exactly 0, so its result does not depend on the other
+queries in its tile. The gradients use no atomic sums: one kernel does queries, and another keys and values.
 """
 
 from typing import Any
@@ -26,7 +25,7 @@ from posttrain.kernels.gpu.common import (
     tanh,
 )
 
-HIDDEN = tl.constexpr(-1e30)
+MASKED = tl.constexpr(-1e30)
 _BLOCK = tl.constexpr(BLOCK)
 _BUSY_PROGRAMS = 2048
 
@@ -43,16 +42,16 @@ def attend(
     slot_mapping: Tensor,
     shape: Attention,
     cache: Tensor,
-    block_table: Tensor | None,
+    block_table: Tensor | None = None,
 ) -> Tensor:
-    (_, kv_heads, slots, cached), rows, width = cache.shape, len(queries), shape.head_dim
-    layout = {"HEAD": width, "CACHED": cached, "KEY_HEADS": kv_heads}
+    (_, kv_heads, slots, cached), rows, head_dim = cache.shape, len(queries), shape.head_dim
+    layout = {"HEAD": head_dim, "CACHED": cached, "KV_HEADS": kv_heads}
     if block_table is None:  # Sampler and learner then run the same compiled kernel.
         block_table = torch.arange(slots // BLOCK, dtype=torch.int32, device=cache.device)
     where = aligned(slot_mapping), aligned(block_table), cache, slots
     launch_patches(_store, rows, keys.shape[1], *by_rows(keys), *by_rows(values), *where, **layout)
 
-    sharing, padded = queries.shape[1] // keys.shape[1], power_of_two(width, 16)
+    sharing, padded = queries.shape[1] // keys.shape[1], power_of_two(head_dim, 16)
     side = tile_side(padded, cache.dtype)
     lanes = max(side, power_of_two(sharing))
     span = max(1, min(lanes // sharing, rows * kv_heads // _BUSY_PROGRAMS))
@@ -85,14 +84,14 @@ def _store(
     COLUMNS: tl.constexpr,
     HEAD: tl.constexpr,
     CACHED: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
 ) -> None:
     row, column, exists = patch(rows, WIDTH, ROWS, COLUMNS)
     slot = tl.load(slot_mapping + 4 * row + 2, row < rows) + tl.load(slot_mapping + 4 * row + 3, row < rows)
     slot = _physical(block_table, slot, row < rows)
     cell = cache + ((column // HEAD).to(tl.int64) * slots + slot) * CACHED + column % HEAD
     tl.store(cell, tl.load(keys + row * key_stride + column, exists), exists)
-    cell += slots.to(tl.int64) * KEY_HEADS * CACHED
+    cell += slots.to(tl.int64) * KV_HEADS * CACHED
     tl.store(cell, tl.load(values + row * value_stride + column, exists), exists)
 
 
@@ -116,7 +115,7 @@ def _attend(
     span: tl.tensor,
     HEAD: tl.constexpr,
     CACHED: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     SHARING: tl.constexpr,
     PADDED: tl.constexpr,
     LANES: tl.constexpr,
@@ -126,9 +125,9 @@ def _attend(
     CAP: tl.constexpr,
 ) -> None:
     """A program takes `span` rows, one sequence's run at a time. A lane is one row's query for one head."""
-    key_head, inner, lane = tl.program_id(1), tl.arange(0, PADDED)[None, :], tl.arange(0, LANES)
-    keys = cache + key_head.to(tl.int64) * slots * CACHED
-    values = keys + slots.to(tl.int64) * KEY_HEADS * CACHED
+    kv_head, inner, lane = tl.program_id(1), tl.arange(0, PADDED)[None, :], tl.arange(0, LANES)
+    keys = cache + kv_head.to(tl.int64) * slots * CACHED
+    values = keys + slots.to(tl.int64) * KV_HEADS * CACHED
     first = tl.program_id(0) * span
     end = tl.minimum(first + span, rows)
     while first < end:
@@ -141,10 +140,10 @@ def _attend(
         count = tl.min(tl.where(follows, LANES // SHARING, offset))
         position, stop = prompt_length + index + offset, prompt_length + index + count
 
-        head = (row.to(tl.int64) * KEY_HEADS + key_head) * SHARING + lane % SHARING
+        head = (row.to(tl.int64) * KV_HEADS + kv_head) * SHARING + lane % SHARING
         cell, exists = head[:, None] * HEAD + inner, (offset < count)[:, None] & (inner < HEAD)
         query = tl.load(queries + cell, exists, other=0.0).to(cache.dtype.element_ty)
-        peak, mass = tl.full((LANES,), HIDDEN, tl.float32), tl.zeros((LANES,), tl.float32)
+        peak, mass = tl.full((LANES,), MASKED, tl.float32), tl.zeros((LANES,), tl.float32)
         total = tl.zeros((LANES, PADDED), tl.float32)
         earliest = tl.maximum(prompt_length + index + 1 - WINDOW, 0) // KEYS * KEYS if WINDOW else 0
         for block in range(earliest, stop, KEYS):
@@ -156,7 +155,7 @@ def _attend(
             seen = at[None, :] <= position[:, None]
             if WINDOW:
                 seen &= at[None, :] > position[:, None] - WINDOW
-            new_peak = tl.maximum(peak, tl.max(tl.where(seen, scores, HIDDEN), 1))
+            new_peak = tl.maximum(peak, tl.max(tl.where(seen, scores, MASKED), 1))
             weights = tl.where(seen, tl.exp(scores - new_peak[:, None]), 0.0)
             decay = tl.exp(peak - new_peak)
             peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
@@ -174,11 +173,11 @@ def attend_backward(
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
     for_queries, for_keys, for_values = (gradient.new_empty(each.shape) for each in inputs)
-    rows, width = len(slot_mapping), shape.head_dim
-    heads, kv_heads = for_queries.shape[1] // width, for_keys.shape[1] // width
-    padded = power_of_two(width, 16)
+    rows, head_dim = len(slot_mapping), shape.head_dim
+    heads, kv_heads = for_queries.shape[1] // head_dim, for_keys.shape[1] // head_dim
+    padded = power_of_two(head_dim, 16)
     side = tile_side(padded, dtype)
-    constants = {"HEAD": width, "HEADS": heads, "KEY_HEADS": kv_heads, "PADDED": padded, "SIDE": side}
+    constants = {"HEAD": head_dim, "HEADS": heads, "KV_HEADS": kv_heads, "PADDED": padded, "SIDE": side}
     constants |= {"num_stages": 2 if padded * dtype.itemsize <= 256 else 1}
     rule = {"WINDOW": shape.window, "SCALE": shape.scale, "CAP": shape.soft_cap}
     log_masses, mean_gradients = gradient.new_empty(heads, rows), gradient.new_empty(heads, rows)
@@ -216,7 +215,7 @@ def _cells(
 
 
 @triton.jit
-def _sees(
+def _causal_mask(
     slot_mapping: tl.tensor,
     query: tl.tensor,
     query_end: tl.tensor,
@@ -226,24 +225,22 @@ def _sees(
 ) -> tl.tensor:
     """`query` and `key` are rows, shaped to broadcast against each other."""
     asks, answers = query < query_end, key < key_end
-    query_place, key_place = slot_mapping + 4 * query, slot_mapping + 4 * key
-    prompt_length, key_slot = (
-        tl.load(query_place + 1, asks, other=0),
-        tl.load(key_place + 2, answers, other=-2),
-    )
-    prompt_slot = tl.where(prompt_length > 0, tl.load(query_place, asks), -1)
+    query_slots, key_slots = slot_mapping + 4 * query, slot_mapping + 4 * key
+    prompt_length = tl.load(query_slots + 1, asks, other=0)
+    key_slot = tl.load(key_slots + 2, answers, other=-2)
+    prompt_slot = tl.where(prompt_length > 0, tl.load(query_slots, asks), -1)
     seen = (key_slot == prompt_slot) | (
-        (key_slot == tl.load(query_place + 2, asks, other=-1)) & (key <= query)
+        (key_slot == tl.load(query_slots + 2, asks, other=-1)) & (key <= query)
     )
     if WINDOW:
-        position = prompt_length + tl.load(query_place + 3, asks)
-        seen &= tl.load(key_place + 1, answers) + tl.load(key_place + 3, answers) > position - WINDOW
+        position = prompt_length + tl.load(query_slots + 3, asks)
+        seen &= tl.load(key_slots + 1, answers) + tl.load(key_slots + 3, answers) > position - WINDOW
     return seen
 
 
 @triton.jit
 def _slope(scores: tl.tensor, SCALE: tl.constexpr, CAP: tl.constexpr) -> Any:
-    """Of a score, in the product of its query and key."""
+    """Returns the derivative of a score with respect to the dot product of its query and key."""
     slope = SCALE
     if CAP != 0:
         slope = SCALE * (1 - scores * scores / (CAP * CAP))
@@ -264,7 +261,7 @@ def _for_queries(
     out: tl.tensor,
     HEAD: tl.constexpr,
     HEADS: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     PADDED: tl.constexpr,
     SIDE: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -282,27 +279,23 @@ def _for_queries(
     prompt_start, prompt_length = tl.load(prompt_rows + first), tl.load(slot_mapping + 4 * first + 1)
     own_start, prompt_blocks = first - tl.load(slot_mapping + 4 * first + 3), tl.cdiv(prompt_length, SIDE)
 
-    peak, total = tl.full((SIDE,), HIDDEN, tl.float32), tl.zeros((SIDE, PADDED), tl.float32)
+    peak, total = tl.full((SIDE,), MASKED, tl.float32), tl.zeros((SIDE, PADDED), tl.float32)
     mass, mean = tl.zeros((SIDE,), tl.float32), tl.zeros((SIDE,), tl.float32)
     for sweep in tl.static_range(2):
         for block in range(prompt_blocks + tl.cdiv(end - own_start, SIDE)):
             in_prompt = block < prompt_blocks
             start = tl.where(in_prompt, prompt_start, own_start - prompt_blocks * SIDE) + block * SIDE
-            key_row, key_end = (
-                start + tl.arange(0, SIDE),
-                tl.where(in_prompt, prompt_start + prompt_length, end),
-            )
-            key_cell, stored = _cells(key_row, key_end, head // (HEADS // KEY_HEADS), KEY_HEADS, HEAD, PADDED)
+            key_row = start + tl.arange(0, SIDE)
+            key_end = tl.where(in_prompt, prompt_start + prompt_length, end)
+            key_cell, stored = _cells(key_row, key_end, head // (HEADS // KV_HEADS), KV_HEADS, HEAD, PADDED)
             key = tl.load(keys + key_cell, stored, other=0.0)
             scores = scores_of(query, key, SCALE, CAP)
             for_weights = scores_of(gradient, tl.load(values + key_cell, stored, other=0.0), 1.0, 0)
-            seen = _sees(slot_mapping, row[:, None], rows, key_row[None, :], key_end, WINDOW)
+            seen = _causal_mask(slot_mapping, row[:, None], rows, key_row[None, :], key_end, WINDOW)
             if sweep == 0:
-                new_peak = tl.maximum(peak, tl.max(tl.where(seen, scores, HIDDEN), 1))
-                weights, decay = (
-                    tl.where(seen, tl.exp(scores - new_peak[:, None]), 0.0),
-                    tl.exp(peak - new_peak),
-                )
+                new_peak = tl.maximum(peak, tl.max(tl.where(seen, scores, MASKED), 1))
+                weights = tl.where(seen, tl.exp(scores - new_peak[:, None]), 0.0)
+                decay = tl.exp(peak - new_peak)
                 peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
                 mean = mean * decay + tl.sum(weights * for_weights, 1)
             else:
@@ -331,22 +324,22 @@ def _for_keys(
     values_out: tl.tensor,
     HEAD: tl.constexpr,
     HEADS: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     PADDED: tl.constexpr,
     SIDE: tl.constexpr,
     WINDOW: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
 ) -> None:
-    first, key_head = tl.program_id(0) * SIDE, tl.program_id(1)
+    first, kv_head = tl.program_id(0) * SIDE, tl.program_id(1)
     key_row = first + tl.arange(0, SIDE)
-    key_cell, stored = _cells(key_row, rows, key_head, KEY_HEADS, HEAD, PADDED)
+    key_cell, stored = _cells(key_row, rows, kv_head, KV_HEADS, HEAD, PADDED)
     key, value = tl.load(keys + key_cell, stored, other=0.0), tl.load(values + key_cell, stored, other=0.0)
     end = tl.max(tl.load(last_rows + key_row, key_row < rows, other=0))
 
     for_key, for_value = tl.zeros((SIDE, PADDED), tl.float32), tl.zeros((SIDE, PADDED), tl.float32)
-    for sharer in range(HEADS // KEY_HEADS):
-        head = key_head * (HEADS // KEY_HEADS) + sharer
+    for sharer in range(HEADS // KV_HEADS):
+        head = kv_head * (HEADS // KV_HEADS) + sharer
         for start in range(first, end, SIDE):
             row = start + tl.arange(0, SIDE)
             cell, exists = _cells(row, end, head, HEADS, HEAD, PADDED)
@@ -355,7 +348,7 @@ def _for_keys(
             log_mass = tl.load(log_masses + head * rows + row, row < end, other=0.0)
             mean = tl.load(mean_gradients + head * rows + row, row < end, other=0.0)
             scores = scores_of(key, query, SCALE, CAP)
-            seen = _sees(slot_mapping, row[None, :], end, key_row[:, None], rows, WINDOW)
+            seen = _causal_mask(slot_mapping, row[None, :], end, key_row[:, None], rows, WINDOW)
             weights = tl.where(seen, tl.exp(scores - log_mass[None, :]), 0.0)
             for_value = product(weights.to(query.dtype), gradient, for_value)
             for_scores = (

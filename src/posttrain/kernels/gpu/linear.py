@@ -1,11 +1,12 @@
-"""Levels and scales. A row's levels lie in order, two to a byte at 4 bits, with zeros to a whole stride.
+"""Quantizes matrices and multiplies by them, with the order of each sum fixed by the matrix's shape alone.
 
-Products by packed weights. The order of each sum is fixed by the matrix's shape alone.
+A packed row holds its levels in order, two to a byte at 4 bits, padded with zeros to a multiple of `STRIDE`.
 
 A narrow matrix has too few tiles to fill a card while decoding, so its inputs are cut into parts. Each part
 is summed from zero and the parts are added in order, whether one program does them all or each has its own.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +39,7 @@ def _empty(
     shape: tuple[int, ...], inputs: int, bits: int, scale: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor | None]:
     width = round_up(inputs, STRIDE)
-    levels = torch.empty(*shape, width >> (bits == 4), dtype=_LEVELS[bits], device=device)
+    levels = torch.empty(*shape, width // 2 if bits == 4 else width, dtype=_LEVELS[bits], device=device)
     return levels, None if bits >= 16 else torch.empty(*shape, width // GROUP, dtype=scale, device=device)
 
 
@@ -50,8 +51,11 @@ def allocate(experts: int, outputs: int, inputs: int, bits: int, device: torch.d
     return Packed(experts, outputs, inputs, bits, storage)
 
 
-def pack(values: Tensor, packed: Packed, expert: int, first_output: int) -> None:
-    _write(values, *_of_expert(packed, expert, first_output), packed.bits)
+def pack(parts: Sequence[Tensor], packed: Packed, expert: int) -> None:
+    first_output = 0
+    for part in parts:
+        _write(part, *_of_expert(packed, expert, first_output), packed.bits)
+        first_output += len(part)
 
 
 def activations(rows: Tensor, bits: int) -> tuple[Tensor, Tensor | None]:
@@ -206,9 +210,9 @@ def linear(
     input: Tensor,
     packed: Packed,
     activation_bits: int,
-    expert_ends: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
+    expert_ends: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
     bits = packed.bits if packed.bits in (32, FP8) else activation_bits
     x, x_scales = activations(input, bits)
@@ -222,7 +226,7 @@ def linear(
     # An expert's last tile may be part empty, so each can need one more.
     grid = outputs // tile.COLUMNS, -(-rows // tile.TOKENS) + min(experts, rows) - 1, parts if split else 1
     shape = {"WIDTH": packed.outputs, "OUTPUTS": outputs, "INPUTS": inputs, "EXPERTS": experts}
-    options = {"BITS": packed.bits, "PARTS": parts, "SPLIT": split, "SEATS": power_of_two(experts)}
+    options = {"BITS": packed.bits, "PARTS": parts, "SPLIT": split, "PADDED_EXPERTS": power_of_two(experts)}
     operands = x, x_scales, *packed.storage, expert_ends, *extras, sums, rows
     launch(_linear, grid if rows else (0,), *operands, **shape, **options, **tile._asdict())
     if split:
@@ -257,7 +261,7 @@ def _linear(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     EXPERTS: tl.constexpr,
-    SEATS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
     BITS: tl.constexpr,
     PARTS: tl.constexpr,
     SPLIT: tl.constexpr,
@@ -268,7 +272,7 @@ def _linear(
     """The tile is transposed: weights are then the left operand, which tensor cores take from registers."""
     expert, first, end = 0, tl.program_id(1) * TOKENS, rows
     if expert_ends is not None:
-        expert, first, end = _expert_tile(expert_ends, EXPERTS, SEATS, TOKENS)
+        expert, first, end = _expert_tile(expert_ends, EXPERTS, PADDED_EXPERTS, TOKENS)
     if first >= end:
         return
     token = (first + tl.arange(0, TOKENS)).to(tl.int64)
@@ -301,9 +305,11 @@ def _linear(
 
 
 @triton.jit
-def _expert_tile(ends: tl.tensor, EXPERTS: tl.constexpr, SEATS: tl.constexpr, TOKENS: tl.constexpr) -> Any:
+def _expert_tile(
+    ends: tl.tensor, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, TOKENS: tl.constexpr
+) -> Any:
     """This program's expert, its first row, and the end of that expert's rows."""
-    each = tl.arange(0, SEATS)
+    each = tl.arange(0, PADDED_EXPERTS)
     end = tl.load(ends + each, each < EXPERTS, other=0).to(tl.int32)
     start = tl.load(ends + each - 1, (each > 0) & (each < EXPERTS), other=0).to(tl.int32)
     tiles = tl.cdiv(end - start, TOKENS)

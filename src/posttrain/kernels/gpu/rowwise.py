@@ -27,6 +27,9 @@ from posttrain.kernels.gpu.common import (
 _NORM_GRADIENT_PARTS = 512
 
 
+_ADAMW_CHUNK = 1024
+
+
 def normalize(input: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
     out, constants = input.new_empty(input.shape), _norm_constants(input, norm)
     operands = aligned(input), aligned(weight), None if bias is None else aligned(bias), out, len(input)
@@ -94,10 +97,8 @@ def _normalize_backward(
     CENTRED: tl.constexpr,
 ) -> None:
     column = tl.arange(0, COLUMNS)[None, :]
-    scale, for_weight = (
-        tl.load(weight + column, column < WIDTH, other=0.0),
-        tl.zeros((ROWS, COLUMNS), tl.float32),
-    )
+    scale = tl.load(weight + column, column < WIDTH, other=0.0)
+    for_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
         row = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         cell, exists = row * WIDTH + column, (row < rows) & (column < WIDTH)
@@ -112,7 +113,7 @@ def _normalize_backward(
     tl.store(parts + tl.program_id(0) * WIDTH + column, tl.sum(for_weight, 0, keep_dims=True), column < WIDTH)
 
 
-def rotate(input: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
+def rotate(input: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor:
     out = input.new_empty(input.shape)
     operands = *by_rows(input), aligned(cos), aligned(sin), out
     launch_patches(_rotate, *input.shape, *operands, HEAD=cos.shape[1], SIGN=-1 if backward else 1)
@@ -142,8 +143,8 @@ def _rotate(
 
 
 def activate(kind: Activation, input: Tensor, gated: bool, gradient: Tensor | None) -> Tensor:
-    """With the result's `gradient`, the input's."""
-    rows, width = len(input), input.shape[1] >> gated
+    """Returns the activation or, given the `gradient` of that result, the gradient of the input."""
+    rows, width = len(input), input.shape[1] // 2 if gated else input.shape[1]
     out = input.new_empty((rows, width) if gradient is None else input.shape)
     operands = aligned(input), None if gradient is None else aligned(gradient), out
     launch_patches(_activate, rows, width, *operands, KIND=kind, GATED=gated)
@@ -192,15 +193,8 @@ def _activate(
 def _launch_rows(function: Any, logits: Tensor, *arguments: Any) -> None:
     rows, width = logits.shape
     chunk = min(8192, power_of_two(width))
-    launch(
-        function,
-        (rows,),
-        aligned(logits),
-        *arguments,
-        WIDTH=width,
-        CHUNK=chunk,
-        num_warps=max(1, chunk // 512),
-    )
+    constants = {"WIDTH": width, "CHUNK": chunk, "num_warps": max(1, chunk // 512)}
+    launch(function, (rows,), aligned(logits), *arguments, **constants)
 
 
 def pick(
@@ -233,14 +227,14 @@ def _chunk(row: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.cons
 
 
 @triton.jit
-def _moments(row: tl.tensor, coldness: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> Any:
+def _moments(row: tl.tensor, inverse_temp: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> Any:
     """The largest logit; and, with x a logit less that over the temperature, the sums of e^x and x e^x."""
     peaks = tl.full((CHUNK,), float("-inf"), tl.float32)
     for start in range(0, WIDTH, CHUNK):
         peaks = tl.maximum(peaks, _chunk(row, start, WIDTH, CHUNK)[1])
     peak, masses, moments = tl.max(peaks), tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.float32)
     for start in range(0, WIDTH, CHUNK):
-        x = (_chunk(row, start, WIDTH, CHUNK)[1] - peak) * coldness
+        x = (_chunk(row, start, WIDTH, CHUNK)[1] - peak) * inverse_temp
         weights = tl.exp(x)
         masses += weights
         moments += weights * tl.where(weights > 0, x, 0.0)
@@ -251,7 +245,7 @@ def _moments(row: tl.tensor, coldness: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl
 def _drawn(
     row: tl.tensor,
     peak: tl.tensor,
-    coldness: tl.tensor,
+    inverse_temp: tl.tensor,
     target: tl.tensor,
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -259,12 +253,12 @@ def _drawn(
     """The last possible token with no more than `target` of the mass before it: its chunk, then itself."""
     passed, before, chosen = tl.zeros((), tl.float64), tl.zeros((), tl.float64), 0
     for start in range(0, WIDTH, CHUNK):
-        mass = tl.sum(tl.exp((_chunk(row, start, WIDTH, CHUNK)[1] - peak) * coldness)).to(tl.float64)
+        mass = tl.sum(tl.exp((_chunk(row, start, WIDTH, CHUNK)[1] - peak) * inverse_temp)).to(tl.float64)
         reached = (mass > 0) & (passed <= target)
         before, chosen = tl.where(reached, passed, before), tl.where(reached, start, chosen)
         passed += mass
     token, logits = _chunk(row, chosen, WIDTH, CHUNK)
-    weights = tl.exp((logits - peak) * coldness).to(tl.float64)
+    weights = tl.exp((logits - peak) * inverse_temp).to(tl.float64)
     return tl.max(tl.where((weights > 0) & (before + (tl.cumsum(weights, 0) - weights) <= target), token, 0))
 
 
@@ -290,18 +284,18 @@ def _pick(
     CHUNK: tl.constexpr,
 ) -> None:
     at = tl.program_id(0).to(tl.int64)
-    row, coldness = logits + at * WIDTH, 1 / tl.load(temperatures + at)
-    peak, mass, moment = _moments(row, coldness, WIDTH, CHUNK)
+    row, inverse_temp = logits + at * WIDTH, 1 / tl.load(temperatures + at)
+    peak, mass, moment = _moments(row, inverse_temp, WIDTH, CHUNK)
     if drawing != 0:
         uniform = tl.load(uniforms + at)
         if uniform < 0:
             token = _likeliest(row, peak, WIDTH, CHUNK)
         else:
-            token = _drawn(row, peak, coldness, uniform * mass, WIDTH, CHUNK)
+            token = _drawn(row, peak, inverse_temp, uniform * mass, WIDTH, CHUNK)
         tl.store(tokens + at, token)
     else:
         token = tl.load(tokens + at).to(tl.int32)
-    tl.store(logprobs + at, (tl.load(row + token) - peak) * coldness - tl.log(mass))
+    tl.store(logprobs + at, (tl.load(row + token) - peak) * inverse_temp - tl.log(mass))
     tl.store(entropies + at, tl.log(mass) - moment / mass)
 
 
@@ -315,21 +309,18 @@ def _softmax(
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """With `tokens`, the gradient of their log-probabilities instead."""
+    """Writes the softmax or, given `tokens`, the gradient of their log-probabilities."""
     at = tl.program_id(0).to(tl.int64)
-    row, coldness = logits + at * WIDTH, 1.0 if tokens is None else 1 / tl.load(temperatures + at)
-    peak, mass, _ = _moments(row, coldness, WIDTH, CHUNK)
+    row, inverse_temp = logits + at * WIDTH, 1.0 if tokens is None else 1 / tl.load(temperatures + at)
+    peak, mass, _ = _moments(row, inverse_temp, WIDTH, CHUNK)
     for start in range(0, WIDTH, CHUNK):
         token, chunk = _chunk(row, start, WIDTH, CHUNK)
-        result = tl.exp((chunk - peak) * coldness) / mass
+        result = tl.exp((chunk - peak) * inverse_temp) / mass
         if tokens is not None:
             result = ((token == tl.load(tokens + at)).to(tl.float32) - result) * (
-                tl.load(gradients + at) * coldness
+                tl.load(gradients + at) * inverse_temp
             )
         tl.store(out + at * WIDTH + token, result, token < WIDTH)
-
-
-_ADAMW_CHUNK = 1024
 
 
 def keep(values: Tensor, rows: Tensor, kept: Tensor) -> None:
@@ -338,8 +329,10 @@ def keep(values: Tensor, rows: Tensor, kept: Tensor) -> None:
     )
 
 
-def recall(kept: Tensor, rows: Tensor, out: Tensor) -> None:
+def recall(kept: Tensor, rows: Tensor, width: int) -> Tensor:
+    out = kept.new_empty(len(rows), width, dtype=torch.float32)
     launch_patches(_move, *out.shape, *by_rows(out), *by_rows(kept.view(HALF)), aligned(rows), KEEP=False)
+    return out
 
 
 @kernel
