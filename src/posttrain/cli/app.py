@@ -28,7 +28,6 @@ from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.interrupts import STDOUT, die_with_parent, hang_ups, stdout_sent_to_stderr
 from posttrain.distributed import current_group, in_process_group, was_launched
 
-
 DONE, USER_FAULT, INTERRUPTED = 0, 2, 130
 
 _AS_JSON = inspect.Parameter(
