@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import pytest
 
 import posttrain
@@ -18,3 +21,19 @@ def run(exportable, tmp_path_factory):
     model = exportable(chat=True, tie_word_embeddings=False, max_position_embeddings=1024)
     posttrain.rl(model=model, out=out, quant="w4a8", **rows, **sizes)
     return out
+
+
+@pytest.fixture
+def edited(run, tmp_path):
+    """A copy of the run, with other settings or logs."""
+
+    def copy(command="rl", metrics=None, **settings):
+        folder = shutil.copytree(run, tmp_path / "run")
+        manifest = json.loads((folder / "posttrain.json").read_text())
+        manifest |= {"command": command, "settings": manifest["settings"] | settings}
+        (folder / "posttrain.json").write_text(json.dumps(manifest))
+        if metrics is not None:
+            (folder / "metrics.jsonl").write_text("".join(json.dumps(each) + "\n" for each in metrics))
+        return folder
+
+    return copy

@@ -2,7 +2,7 @@
 
 import errno
 import json
-import shutil
+import sys
 import tomllib
 
 import pytest
@@ -22,22 +22,6 @@ _YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings":
 
 def names_in(folder):
     return sorted(each.name for each in folder.iterdir())
-
-
-@pytest.fixture
-def edited(run, tmp_path):
-    """A copy of the run, with other settings or logs."""
-
-    def copy(command="rl", metrics=None, **settings):
-        folder = shutil.copytree(run, tmp_path / "run")
-        manifest = json.loads((folder / "posttrain.json").read_text())
-        manifest |= {"command": command, "settings": manifest["settings"] | settings}
-        (folder / "posttrain.json").write_text(json.dumps(manifest))
-        if metrics is not None:
-            (folder / "metrics.jsonl").write_text("".join(json.dumps(each) + "\n" for each in metrics))
-        return folder
-
-    return copy
 
 
 def test_the_command(run, tmp_path, capfd):
@@ -94,6 +78,10 @@ def test_a_run_in_fp32_is_rounded_only_when_asked(edited, tmp_path):
         ({"format": "hf", "weights": "master", "quant": "w8a8"}, "are unrounded"),
         ({"format": "gguf", "weights": "master"}, "is for --format hf"),
         ({"format": "hf", "round_embedding": True}, "is for --format gguf"),
+        ({"format": "hf", "check": "builtin:arithmetic"}, "--check is for --format gguf"),
+        ({"format": "gguf", "check_limit": 5}, "no use without --check"),
+        ({"format": "gguf", "check": "builtin:arithmetic", "llama_server": "absent"}, "is not a program"),
+        ({"format": "gguf", "check": "absent.jsonl", "llama_server": sys.executable}, "--check: .*absent"),
     ],
 )
 def test_a_scheme_that_the_format_cannot_hold(run, settings, message, tmp_path):
@@ -121,6 +109,13 @@ def test_a_model_that_the_format_cannot_hold(format, family, changes, cause, tmp
     folder = tiny.save(tmp_path / "model", family, **WHOLE_GROUPS | changes)
     with pytest.raises(UserError, match=f"{cause}.*Use --format hf"):
         posttrain.export(folder, format=format, quant="w8a16", out=tmp_path / "out")
+
+
+def test_a_server_that_does_not_start_costs_no_export(run, tmp_path):
+    check = {"check": "builtin:arithmetic", "check_limit": 1, "llama_server": sys.executable}
+    with pytest.raises(UserError, match=r"(?s)was written, but --check failed.*did not load.*--model"):
+        posttrain.export(run, format="gguf", out=tmp_path / "m.gguf", **check)
+    assert "m.gguf" in names_in(tmp_path)
 
 
 def test_a_folder_with_no_model(edited, tmp_path):

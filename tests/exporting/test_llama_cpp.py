@@ -1,18 +1,25 @@
 """llama.cpp itself runs the files. These need `llama-server` on the PATH."""
 
+import json
 import shutil
+import subprocess
+import sys
 
+import psutil
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import posttrain
-from benchmarks.export import llama_server
 from benchmarks.export.__main__ import main
 from posttrain import Policy
+from posttrain.cli import main as posttrain_main
+from posttrain.exporting import gguf, llama_server
+from posttrain.exporting.llama_server import LlamaServer
 from posttrain.model import Template
 from tests import tiny
 from tests.exporting import vocabularies
-from tests.exporting.models import DENSE_GRANITE_4, WHOLE_GROUPS
+from tests.exporting.models import DENSE_GRANITE_4, TOOL_CHAT, TOOLS, WHOLE_GROUPS
 
 pytestmark = [
     pytest.mark.slow,
@@ -49,13 +56,17 @@ def test_it_reads_the_same_ids_and_predicts_the_same(family, vocabulary, quant, 
     posttrain.export(folder, format="hf", quant=quant, out=tmp_path / "hf")
     tokens, text = Policy.load(folder, quant).tokenizer, vocabularies.TEXT
     ids, chat = tokens.hf.encode(text), [{"role": "user", "content": "<think>Hi"}]
-    with llama_server.serving(tmp_path / "m.gguf", context=200) as ask:
-        assert ask("tokenize", content=text, add_special=True)["tokens"] == ids
+    with LlamaServer(tmp_path / "m.gguf", context=200) as server:
+        assert server.tokenize(text) == ids
         if tokens.has_chat_template:
-            prompt = ask("apply-template", messages=chat)["prompt"]
-            assert ask("tokenize", content=prompt)["tokens"] == Template(tokens).prompt(chat).ids
+            assert (
+                server.tokenize(server.apply_template(chat))[len(tokens.start_ids) :]
+                == Template(tokens).prompt(chat).ids
+            )
         letter = [[tokens.hf.convert_tokens_to_ids("a"), 100]]  # half a character would be held back
-        reply = ask("completion", prompt=ids, n_predict=1, n_probs=vocabularies.SIZE, logit_bias=letter)
+        reply = server.post(
+            "completion", prompt=ids, n_predict=1, n_probs=vocabularies.SIZE, logit_bias=letter
+        )
     theirs = {each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]}
     actual = torch.tensor([theirs[token] for token in range(vocabularies.SIZE)])
     expected = tiny.plain(tmp_path / "hf")(torch.tensor([ids])).logits[0, -1].detach()
@@ -64,12 +75,90 @@ def test_it_reads_the_same_ids_and_predicts_the_same(family, vocabulary, quant, 
     assert error < 0.06
 
 
-def test_the_benchmark(run, tmp_path, capsys):
-    run = shutil.copytree(run, tmp_path / "run")
-    model = tiny.plain(run / "model")
-    model.lm_head.weight.data[94:] = 0  # it writes only ASCII: the server refuses to return half a character
-    model.save_pretrained(tmp_path / "ascii")
-    (tmp_path / "ascii" / "model.safetensors").replace(run / "model" / "model.safetensors")
-    assert main([str(run), "--limit", "2", "--gguf", "w4a8", "--compressed", "w4a16"]) == 0
+def test_granite_calls_a_tool_as_the_policy_does(tmp_path):
+    name = "ibm-granite/granite-4.0-350m"
+    posttrain.export(name, format="gguf", quant="w8a8", out=tmp_path / "m.gguf")
+    policy = Policy.load(name, "w8a8")
+    ids = policy.template.prompt(TOOL_CHAT[:1], TOOLS).ids
+    [ours] = policy.sample([policy.tokenizer.decode(ids, special=True)], max_new_tokens=40, temperature=0)
+    with LlamaServer(tmp_path / "m.gguf") as server:
+        assert server.tokenize(server.apply_template(TOOL_CHAT[:1], TOOLS)) == ids
+        theirs = server.complete(ids, 12)
+        [call] = server.chat(TOOL_CHAT[:1], 40, TOOLS)["tool_calls"]
+    assert theirs.token_ids == ours.token_ids[:12]
+    assert theirs.logprobs == pytest.approx(ours.logprobs[:12], abs=0.2)
+    assert json.loads(call["function"]["arguments"])["city"] == "Oslo"
+
+
+@pytest.fixture
+def readable(edited):
+    """A run that writes only ASCII, as the server withholds half a character."""
+
+    def copy(**settings):
+        folder = edited(**settings)
+        path = folder / "model" / "model.safetensors"
+        stored = {name: each.clone() for name, each in load_file(path).items()}
+        stored["lm_head.weight"][94:] = 0
+        save_file(stored, path)
+        return folder
+
+    return copy
+
+
+def servers():
+    return [each for each in psutil.Process().children(recursive=True) if each.name() == llama_server.PROGRAM]
+
+
+def checked(run, out, rows=4):
+    return posttrain.export(
+        run, format="gguf", out=out / "m.gguf", check="builtin:arithmetic", check_limit=rows
+    )
+
+
+def test_the_check_of_a_sound_export(readable, tmp_path, capfd):
+    flags = ["--out", str(tmp_path / "m.gguf"), "--check", "builtin:arithmetic", "--check-limit", "20"]
+    assert posttrain_main(["export", str(readable()), "--format", "gguf", *flags, "--json"]) == 0
+    check = json.loads(capfd.readouterr().out)["check"]
+    assert (check["rows"], check["same_prompts"], check["verdict"]) == (20, 20, "agrees")
+    assert check["same_responses"] >= 15 and 0 < check["mean_gap"] < 0.1 and not servers()
+
+
+def test_the_check_finds_wrong_weights_with_the_runs_reward(readable, tmp_path, monkeypatch):
+    (reward := tmp_path / "reward.py").write_text(
+        "def first(completion_ids, **_):\n    return [float(ids[0]) for ids in completion_ids]\n"
+    )
+    monkeypatch.setattr(gguf, "_in_rotary_order", lambda config, name, rows: rows)
+    check = checked(readable(reward=[f"{reward}:first"]), tmp_path).check
+    assert check.verdict in ("worse", "probabilities differ") and check.mean_gap > 0.3
+    assert check.measure == "reward" and check.policy != check.export and check.policy > 1
+
+
+def test_the_check_finds_a_wrong_prompt(edited, tmp_path, monkeypatch):
+    monkeypatch.setattr(gguf.gguf.GGUFWriter, "add_chat_template", lambda *_: None)
+    result = checked(edited(template="chat"), tmp_path)
+    assert (result.check.same_prompts, result.check.verdict) == (0, "prompts differ")
+    assert "after 0 tokens, the policy reads ['u', 's', 'e', 'r'" in str(result)
+
+
+def test_the_check_counts_responses_that_are_not_text(run, tmp_path):
+    result = checked(run, tmp_path)
+    assert result.check.verdict == "unreadable" and "Withheld by llama.cpp" in str(result)
+
+
+def test_the_server_does_not_outlive_a_killed_caller(run, tmp_path):
+    file = posttrain.export(run, format="gguf", out=tmp_path / "m.gguf").out
+    code = f"from {llama_server.__name__} import *\nwith LlamaServer({file!r}): input('\\n')"
+    with subprocess.Popen(
+        [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as caller:
+        caller.stdout.readline()
+        [server] = servers()
+        caller.kill()
+    server.wait(60)
+    assert not server.is_running()
+
+
+def test_the_benchmark(readable, capsys):
+    assert main([str(readable()), "--limit", "2", "--gguf", "w4a8", "--compressed", "w4a16"]) == 0
     printed = capsys.readouterr().out
-    assert "| yes | 2 of 2 |" in printed and "| 77,952 of 77,952 |" in printed
+    assert "| 2 of 2 |" in printed and "| agrees |" in printed and "| 77,952 of 77,952 |" in printed

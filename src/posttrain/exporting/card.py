@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Self, get_args
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 import tomli_w
 from huggingface_hub import ModelCardData
@@ -17,6 +17,9 @@ from posttrain.core.text import counted
 from posttrain.exporting.formats import FORMATS, FormatName
 from posttrain.runs import Steps, run_of
 from posttrain.runs.output import StepLog, is_finished
+
+if TYPE_CHECKING:
+    from posttrain.exporting.check import ExportCheck
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class ExportResult:
     bytes: int = 0
     modelfile: str | None = None
     """This file is for `ollama create`."""
+    check: "ExportCheck | None" = None
 
     def contents(self) -> str:
         if self.quant == "none":
@@ -92,6 +96,7 @@ class ExportResult:
                 f"Its model card is {self.card}",
                 *([f"Its Modelfile for Ollama is {self.modelfile}"] if self.modelfile else []),
                 *(f"Note: {note}" for note in self.notes),
+                *([str(self.check)] if self.check else []),
             ]
         )
 

@@ -41,6 +41,8 @@ class Format:
     """The model card shows this Markdown, which says how to run the export."""
     library: str = "transformers"
     flags: tuple[str, ...] = ()
+    checker: str | None = None
+    """This `module:class` serves `--check`, by running the export in its engine."""
     is_file: bool = False
     rounds_activations: bool = False
 
@@ -106,6 +108,7 @@ _RECORDS = (
         usage="```sh\nllama-server --model {quoted}\n```",
         library="gguf",
         flags=("round_embedding",),
+        checker="posttrain.exporting.check:Checker",
         is_file=True,
         rounds_activations=True,
     ),

@@ -45,6 +45,10 @@ def find_program(path: str | None = None) -> str:
     raise UserError(f"{PROGRAM} is not on the PATH. Install llama.cpp, or give --llama-server PATH.")
 
 
+class UnreadableResponse(UserError):
+    """The server withholds a response that it cannot parse, such as bytes that are not valid UTF-8."""
+
+
 @dataclass(frozen=True)
 class ServerResponse:
     text: str
@@ -105,18 +109,18 @@ class LlamaServer:
 
     def tokenize(self, text: str) -> list[int]:
         """The text is read as a prompt is: special tokens count, and the model's start token is added."""
-        return self._post("tokenize", content=text, add_special=True)["tokens"]
+        return self.post("tokenize", content=text, add_special=True)["tokens"]
 
     def apply_template(
         self, messages: Messages, tools: Sequence[Any] = (), template_kwargs: Mapping[str, Any] | None = None
     ) -> str:
-        return self._post("apply-template", **_conversation(messages, tools, template_kwargs))["prompt"]
+        return self.post("apply-template", **_conversation(messages, tools, template_kwargs))["prompt"]
 
     def complete(
         self, prompt_ids: Sequence[int], max_new_tokens: int, stop: Sequence[str] = (), **options: Any
     ) -> ServerResponse:
         asked = {"prompt": list(prompt_ids), "n_predict": max_new_tokens, "stop": list(stop)}
-        reply = self._post("completion", **_GREEDY | asked | {"n_probs": 1, "return_tokens": True} | options)
+        reply = self.post("completion", **_GREEDY | asked | {"n_probs": 1, "return_tokens": True} | options)
         reported = list(reversed(reply.get("completion_probabilities", [])))
         logprobs = [
             reported.pop()["logprob"] if reported and reported[-1]["id"] == token else None
@@ -134,9 +138,9 @@ class LlamaServer:
     ) -> dict[str, Any]:
         """Returns the assistant's message in OpenAI's form, where the arguments of a call are JSON text."""
         asked = _conversation(messages, tools, template_kwargs) | {"max_tokens": max_new_tokens}
-        return self._post("v1/chat/completions", **_GREEDY | asked | options)["choices"][0]["message"]
+        return self.post("v1/chat/completions", **_GREEDY | asked | options)["choices"][0]["message"]
 
-    def _post(self, route: str, **body: Any) -> Any:
+    def post(self, route: str, **body: Any) -> Any:
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self._key}"}
         try:
             with closing(HTTPConnection(_HOST, self._port, timeout=_REQUEST_SECONDS)) as connection:
@@ -144,7 +148,8 @@ class LlamaServer:
                 reply = connection.getresponse()
                 text = reply.read().decode(errors="replace")
             if reply.status != 200:
-                raise UserError(f"{PROGRAM} refused /{route}: {text[:500]}")
+                kind = UnreadableResponse if "Failed to parse input" in text else UserError
+                raise kind(f"{PROGRAM} refused /{route}: {text[:500]}")
             return json.loads(text)
         except (OSError, HTTPException, ValueError) as error:
             raise UserError(
