@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from posttrain import kernels
+from posttrain.core import objects
 from posttrain.core.errors import UserError, located
 from posttrain.data import Example, Rollout, UnusableRow
 from posttrain.kernels import memory
@@ -85,18 +86,22 @@ class Policy:
     @classmethod
     def load(
         cls,
-        model: str | Path,
+        model: str | Path | torch.nn.Module,
         quant: str = "w8a16",
         *,
+        tokenizer: object = None,
         lora_rank: int | None = None,
         lora_alpha: float | None = None,
         device: str = "auto",
         trust_remote_code: bool = False,
     ) -> Self:
-        """`model` is a Hub id, or a folder with a model, a run or a LoRA adapter."""
+        """`model` is a Hub id, or a folder with a model, a run or a LoRA adapter, or a loaded model.
+
+        A loaded model is copied. Its `tokenizer` is by default the one that is stored under its name.
+        """
         lora = Lora(lora_rank, lora_alpha or 2 * lora_rank) if lora_rank else None
-        with kernels.on(device):
-            return cls(ModelSource(model, trust_remote_code=trust_remote_code), quant, lora)
+        with objects.holding({"model": model, "tokenizer": tokenizer}) as given, kernels.on(device):
+            return cls(ModelSource(given["model"], trust_remote_code=trust_remote_code), quant, lora)
 
     @property
     def backend(self) -> str:

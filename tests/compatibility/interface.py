@@ -65,10 +65,17 @@ def breaks(old, new):
 
 
 def _allows(was, now):
-    """Choices may grow, a flag may become repeatable, and what was required may stop being so."""
+    """Choices and types may grow, a flag may become repeatable, and what was required may stop being so."""
+    if _takes_more_types(was, now):
+        return True
     (old_rest, old_choices), (new_rest, new_choices) = map(_split_choices, (was, now))
     allowed = (old_rest, old_rest.removesuffix(_REQUIRED), f"{old_rest}, repeatable")
     return new_rest in allowed and old_choices <= new_choices
+
+
+def _takes_more_types(was, now):
+    typed = re.fullmatch(r"(argument \d+: [^=,]+)(, required| = .*)", was)
+    return bool(typed and now.startswith(f"{typed[1]} | ") and now.endswith(typed[2]))
 
 
 def _split_choices(description):

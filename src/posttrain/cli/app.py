@@ -21,9 +21,10 @@ from rich.console import Console
 
 import posttrain
 from posttrain.cli.commands import COMMANDS, GENERAL, Command, parameters, settle
-from posttrain.cli.display import printable, reporting_to, say
-from posttrain.config.base import flag
+from posttrain.config.base import alternatives, flag
+from posttrain.config.names import advice_on
 from posttrain.core import strict_json
+from posttrain.core.display import printable, reporting_to, say
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.interrupts import STDOUT, die_with_parent, hang_ups, stdout_sent_to_stderr
 from posttrain.distributed import current_group, in_process_group, was_launched
@@ -119,13 +120,19 @@ def _callback(command: Command, console: Console) -> Callable[..., int]:
 
 
 def _usage_fault(error: typer.TyperException, arguments: Sequence[str], commands: Sequence[Command]) -> str:
-    """Some commands take their input as `--data`, so that is a likely slip on those that take it bare."""
+    """An unknown flag gets the same advice as an unknown keyword or key would."""
     unknown = getattr(error, "option_name", None)
-    for command in commands:
-        bare = command.positional
-        if bare and command.name in arguments[:1] and unknown in ("--data", flag(bare)):
-            return f"{command.name} has no {unknown}. Write `posttrain {command.name} {bare.upper()}`."
-    return error.format_message()
+    command = next((each for each in commands if each.name in arguments[:1]), None)
+    if not (unknown and command and type(error).__name__ == "NoSuchOption"):
+        return error.format_message()
+    bare = command.positional
+    if bare and unknown in ("--data", flag(bare)):  # a likely slip, as other commands take `--data`
+        return f"{command.name} has no {unknown}. Write `posttrain {command.name} {bare.upper()}`."
+    fields = resolve_name(command.settings).model_fields
+    negated = [f"no_{name}" for name, field in fields.items() if alternatives(field.annotation) == (bool,)]
+    known = [*fields, *negated, "json", "help"]
+    advice = advice_on(unknown, known, lambda name: name.upper() if name == bare else flag(name))
+    return f"No such option: {unknown}. {advice}".strip()
 
 
 def _show_version(wanted: bool) -> None:

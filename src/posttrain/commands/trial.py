@@ -12,6 +12,7 @@ from pydantic import Field
 from posttrain.commands import select
 from posttrain.config import ReadingSettings
 from posttrain.config.base import Settings, command, read_toml
+from posttrain.core import objects
 from posttrain.core.errors import UserError
 from posttrain.core.files import expanded
 from posttrain.core.statistics import CONFIDENCE, Estimate, mean_estimate
@@ -122,6 +123,8 @@ class TrialResult:
 @command(TrialSettings, positional="folder")
 def trial(settings: TrialSettings) -> TrialResult:
     """Fine-tune on equal token budgets chosen by each score, by length and at random."""
+    if objects.is_object(settings.eval_data):
+        raise UserError("`trial` trains in other processes, so its `eval_data` must be a file or a folder.")
     scores = StoredScores.read(settings.folder)
     named = [name.strip() for each in settings.by for name in each.split(",")]
     arms = list(dict.fromkeys(["random", *(named or select.available(scores))]))

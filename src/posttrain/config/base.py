@@ -1,6 +1,5 @@
 """The base of every command's settings. Each is declared once, and is a flag, a TOML key and a keyword."""
 
-import difflib
 import functools
 import inspect
 import json
@@ -16,7 +15,8 @@ from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, Union, cast, get_
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
 
-from posttrain.core import objects
+from posttrain.config.names import advice_on
+from posttrain.core import display, objects
 from posttrain.core.errors import CONFIG, MANIFEST, UserError
 from posttrain.core.files import WESTERN, detect_encoding, expanded
 
@@ -81,9 +81,11 @@ def command(
             if args and (not positional or positional in kwargs):
                 raise TypeError(f"{run.__name__}() takes its settings as keyword arguments")
             unnamed = {positional: args[0] if len(args) == 1 else args} if args and positional else {}
-            with objects.holding({**unnamed, **kwargs}) as given:
-                return run(cast(Callable[..., S], settings_class)(**given))
+            with objects.holding({**unnamed, **kwargs}, repeatable) as given, display.in_python():
+                return display.readable(run(cast(Callable[..., S], settings_class)(**given)))
 
+        fields = cast(type[Settings], settings_class).model_fields
+        repeatable = [name for name, field in fields.items() if is_repeatable(field.annotation)]
         parameters = [
             inspect.Parameter(
                 name,
@@ -91,7 +93,7 @@ def command(
                 default=_default(field),
                 annotation=field.annotation,
             )
-            for name, field in cast(type[Settings], settings_class).model_fields.items()
+            for name, field in fields.items()
         ]
         signature = inspect.signature(run).replace(parameters=parameters)
         public.__signature__ = signature  # type: ignore[attr-defined]
@@ -197,12 +199,13 @@ def _by_field_name(values: Mapping[str, Any], names: Collection[str], where: str
     for key, value in values.items():
         name = key.replace("-", "_")
         if name not in names:
-            if isinstance(value, dict):
+            if where and isinstance(value, dict):
                 advice = "Settings go at the top level, not under a [section]."
             else:
-                nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0)[0]
-                advice = f"The nearest valid one is {nearest!r} ({flag(nearest)})."
-            raise UserError(f"Unknown setting {reprlib.repr(key)}{where}. {advice}")
+                advice = advice_on(
+                    name, names, lambda each: f"{each!r} ({flag(each)})" if where else repr(each)
+                )
+            raise UserError(f"Unknown setting {key!r:.80}{where}. {advice}".strip())
         if name in renamed:
             raise UserError(f"{flag(name)} is set twice{where}, with dashes and with underscores. Keep one.")
         renamed[name] = value

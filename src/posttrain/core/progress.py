@@ -40,6 +40,10 @@ def task(description: str, *, total: int | None = None, done: int = 0) -> Iterat
         display.remove_task(number)
 
 
+def is_shown() -> bool:
+    return _display.get() is not None
+
+
 @contextmanager
 def shown_on(display: Progress) -> Iterator[None]:
     """Send the tasks that start inside the block to `display`."""

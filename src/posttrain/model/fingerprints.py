@@ -8,17 +8,18 @@ import functools
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import TypeAdapter
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
-from posttrain.core import progress
+from posttrain.core import durable, progress
 from posttrain.core.errors import UserError
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -26,7 +27,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _RECORD = "base_model.json"
 
 # These say who saved a file and where, and change nothing that the model computes.
-_INCIDENTAL = {
+INCIDENTAL = {
     "_name_or_path",
     "name_or_path",
     "base_model_name_or_path",
@@ -100,6 +101,18 @@ class BaseRecord:
         absolute = str(Path(location).resolve()) if Path(location).is_dir() else location
         return cls(absolute, of_network(location))
 
+    def copied_into(self, parent: Path) -> Self:
+        """The copy is named after its contents, so it is written once and never replaces another model."""
+        kept = parent.resolve() / f"base-{_digest(self.fingerprints)[:8]}"
+        if not kept.exists():
+            with durable.replacing_folder(kept) as folder:
+                # `copytree` would hide a full disk's error number in an error of its own.
+                for file in filter(Path.is_file, Path(self.location).rglob("*")):
+                    target = folder / file.relative_to(self.location)
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(file, target)
+        return replace(self, location=str(kept))
+
     def record_in(self, adapters: Path) -> None:
         is_path = Path(self.location).is_absolute()
         location = os.path.relpath(self.location, adapters.resolve()) if is_path else self.location
@@ -162,7 +175,7 @@ def _matching(folder: Path, *patterns: str) -> list[Path]:
 
 def _settings(path: Path) -> dict[str, Any]:
     def essential(pairs: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in pairs.items() if name not in _INCIDENTAL}
+        return {name: value for name, value in pairs.items() if name not in INCIDENTAL}
 
     return dict(json.loads(path.read_bytes(), object_hook=essential)) if path.is_file() else {}
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from posttrain.core.errors import UserError
 from posttrain.model import patch
 from posttrain.model.fingerprints import ADAPTER_WEIGHTS, BaseRecord
+from posttrain.model.snapshot import Snapshot
 from posttrain.quant import LowRank, Weight
 
 
@@ -29,6 +30,8 @@ class Adapters:
         model.requires_grad_(False)
         self.lora = lora
         self._base = BaseRecord.at(model.name_or_path)  # now, as its files may change during the training
+        self.temporary_base: Snapshot | None = None
+        """Holds the base's files, if it was given in memory and they are nowhere else."""
         self._has_tower = hasattr(model.config, "vision_config")
         self._weights = {
             name: weight
@@ -46,14 +49,20 @@ class Adapters:
             weight.adapter = LowRank(a.requires_grad_(), b.requires_grad_(), lora.alpha / lora.rank)
             self.parameters |= {f"{name}.lora_A": a, f"{name}.lora_B": b}
 
+    def keep_base_in(self, folder: Path) -> None:
+        """Gives a temporary base a lasting place, which every later `save` refers to."""
+        if self.temporary_base:
+            self._base, self.temporary_base = self._base.copied_into(folder), None
+
     def save(self, folder: Path) -> None:
         from peft import LoraConfig  # slow to import
 
+        base = self._base.copied_into(folder) if self.temporary_base else self._base
         stacked = sorted(name for name in self._weights if not name.endswith(".weight"))
         modules = [name.removesuffix(".weight") for name in self._weights if name not in stacked]
         LoraConfig(
             task_type="CAUSAL_LM",
-            base_model_name_or_path=self._base.location,
+            base_model_name_or_path=base.location,
             r=self.lora.rank,
             lora_alpha=self.lora.alpha,  # type: ignore[arg-type]
             # A vision tower's modules have the same last names as the decoder's.
@@ -63,7 +72,7 @@ class Adapters:
         ).save_pretrained(str(folder))
         tensors = {name: _flat(name, view).contiguous() for name, view in self._stored_views().items()}
         save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
-        self._base.record_in(folder)
+        base.record_in(folder)
 
     def load(self, folder: Path, config: Mapping[str, Any]) -> None:
         """Continue from adapters that `save` wrote."""

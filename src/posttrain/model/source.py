@@ -36,10 +36,12 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from posttrain.config import ModelSettings
+from posttrain.core import objects, progress
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.files import expanded
 from posttrain.model import fingerprints
 from posttrain.model.fingerprints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_base
+from posttrain.model.snapshot import Snapshot
 from posttrain.model.tokenizer import Tokenizer
 from posttrain.model.vision import ImageStore
 from posttrain.runs import Steps, resolve_model, run_of, trained_settings
@@ -60,7 +62,7 @@ class ModelSource:
         trust_remote_code: bool = False,
         flag: str = "--model",
     ) -> None:
-        """`model` is a Hub id, or a folder with a model, a run or a LoRA adapter.
+        """`model` is a Hub id, or a folder with a model, a run or a LoRA adapter, or a loaded model's name.
 
         Unless `split_images` is given, a run's images are split as they were in its training.
         """
@@ -68,13 +70,14 @@ class ModelSource:
             split_images = bool(trained_settings(model).get("split_images"))
         self.name, self._split_images, self._flag = str(model), split_images, flag
         self.trusted = trust_remote_code
-        location = resolve_model(model)
+        self.snapshot = self._take_snapshot() if objects.is_object(model) else None
+        location = self.snapshot.location if self.snapshot else resolve_model(model)
         folder = expanded(location)
         self.adapter = folder if (folder / ADAPTER_CONFIG).is_file() else None
         self.location = str(folder) if folder.is_dir() else location
         with self._explaining():
             self.adapter_config = json.loads((folder / ADAPTER_CONFIG).read_bytes()) if self.adapter else {}
-            self.base = self.location
+            self.base = self.snapshot.base if self.snapshot else self.location
             if self.adapter:
                 self.base = find_base(self.adapter, self.adapter_config["base_model_name_or_path"])
             require_model_folder(self.base)
@@ -98,6 +101,19 @@ class ModelSource:
     def of(cls, settings: ModelSettings) -> Self:
         split_images, trusted = settings.split_images, settings.trust_remote_code
         return cls(settings.model, split_images=split_images, trust_remote_code=trusted)
+
+    def _take_snapshot(self) -> Snapshot:
+        """A command may open its model several times, and the weights are compared and written once."""
+
+        def take(model: Any) -> Snapshot:
+            with (
+                progress.task(f"Reading {self.name}"),
+                quiet_transformers(),
+                explaining_storage_errors(f"write {self.name} to a temporary folder, which TMPDIR sets"),
+            ):
+                return Snapshot(model, objects.tokenizer_of(self.name), self.trusted)
+
+        return objects.made_from(self.name, take)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -146,10 +162,14 @@ class ModelSource:
 
     def fingerprint(self) -> str | None:
         """Returns the version 1 fingerprint, which `score` stored. It samples a folder's weight files."""
-        if not Path(self.location).is_dir():
+        if self.snapshot and (self.snapshot.has_weights or not Path(self.base).is_dir()):
+            # Its name tells nothing, and a small edit could fall between the blocks.
+            return fingerprints.of_network(self.base)["weights"]
+        folder = Path(self.base if self.snapshot else self.location)
+        if not folder.is_dir():
             return None
         digest = hashlib.sha256()
-        for path in sorted(Path(self.location).glob("*.safetensors")):
+        for path in sorted(folder.glob("*.safetensors")):
             with path.open("rb") as file:
                 size = path.stat().st_size
                 for start in range(0, size, max(_SAMPLED_BYTES, size // 1024)):
@@ -185,13 +205,13 @@ class ModelSource:
                     raise ValueError(f"it has no {ADAPTER_WEIGHTS}")
                 adapted = PeftModel.from_pretrained(model, self.location, torch_device="cpu")
                 model = adapted.merge_and_unload().requires_grad_()
-        if self.adapter and (generation := self._generation()):
+        if self.location != self.base and (generation := self._generation()):
             model.generation_config = generation
         return model
 
     @property
     def _tokenizer_location(self) -> str:
-        has_own = self.adapter and (self.adapter / "tokenizer_config.json").is_file()
+        has_own = (Path(self.location) / "tokenizer_config.json").is_file()
         return self.location if has_own else self.base
 
     def _generation(self) -> GenerationConfig | None:

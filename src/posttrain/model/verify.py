@@ -65,6 +65,8 @@ def load_network(
     )
     if network.adapters and source.adapter:
         network.adapters.load(source.adapter, source.adapter_config)
+    if network.adapters and source.snapshot and source.snapshot.has_weights:
+        network.adapters.temporary_base = source.snapshot
     if divide:
         divide(network, scheme)
     network.probe_layout(scheme)

@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,25 +23,32 @@ _JSON = "arrow.json"  # `datasets` stores a column or field of mixed types as te
 def read_arrow(path: Path) -> Iterator[Row]:
     import pyarrow as pa
 
-    number = 0
     try:
-        for batch in _parquet_batches(path) if _is_parquet(path) else _arrow_batches(path):
-            if not number:
-                narrow = [index for index, kind in enumerate(batch.schema.types) if kind == pa.float32()]
-                with_json = [field for field in batch.schema if _JSON in str(field.type)]
-            for index in narrow:  # through text, or 0.1 would read as 0.10000000149
-                widened = batch.column(index).cast(pa.string()).cast(pa.float64())
-                batch = batch.set_column(index, batch.schema.names[index], widened)
-            for values in batch.to_pylist():
-                for field in with_json:
-                    values[field.name] = _convert_json(values[field.name], field.type, json.loads)
-                number += 1
-                yield Row(values, f"{path} row {number}", path, storage="arrow")
+        batches = _parquet_batches(path) if _is_parquet(path) else _arrow_batches(path)
+        for number, values in enumerate(values_in(batches), 1):
+            yield Row(values, f"{path} row {number}", path, storage="arrow")
     except (pa.ArrowException, ValueError) as error:
         kind = "Parquet" if _is_parquet(path) else "Arrow"
         raise UserError(
             f"{path} cannot be read as {kind}: {error} Download or export the file again."
         ) from None
+
+
+def values_in(batches: Iterable["pa.RecordBatch | pa.Table"]) -> Iterator[dict[str, Any]]:
+    """Yields the cells of each row. The batches share one schema."""
+    import pyarrow as pa
+
+    for number, batch in enumerate(batches):
+        if number == 0:
+            narrow = [index for index, kind in enumerate(batch.schema.types) if kind == pa.float32()]
+            with_json = [field for field in batch.schema if _JSON in str(field.type)]
+        for index in narrow:  # through text, or 0.1 would read as 0.10000000149
+            widened = batch.column(index).cast(pa.string()).cast(pa.float64())
+            batch = batch.set_column(index, batch.schema.names[index], widened)
+        for values in batch.to_pylist():
+            for field in with_json:
+                values[field.name] = _convert_json(values[field.name], field.type, json.loads)
+            yield values
 
 
 def parquet_bytes(rows: Sequence[Row], names: Sequence[str]) -> bytes:

@@ -1,4 +1,4 @@
-"""Finds what a source names, be it a file, a folder or a Hub data set, and streams its rows.
+"""Finds what a source names, be it a file, a folder, a Hub data set or an object, and streams its rows.
 
 To add a file format, add its suffix to `_SUFFIXES` and its reader to `_read_file`.
 """
@@ -12,10 +12,12 @@ import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from posttrain.core import objects
 from posttrain.core.errors import UserError
 from posttrain.core.files import codec_named, expanded
 from posttrain.core.text import counted, some_of
 from posttrain.tables.arrow import ARROW_SUFFIXES, read_arrow
+from posttrain.tables.in_memory import read_object
 from posttrain.tables.json_rows import read_json
 from posttrain.tables.row import Row
 from posttrain.tables.splits import SPLIT_NAMES, Split, choose_split, split_named_in
@@ -62,6 +64,9 @@ def read_rows(
 def _rows(source: str, split: Split | None, expected: Collection[str], encoding: str | None) -> Iterator[Row]:
     if not source.strip():
         raise UserError("The data source is empty. Name a file, a folder or a Hub data set.")
+    if objects.is_object(source):
+        yield from read_object(objects.named(source), source, split)
+        return
     path = expanded(source)
     if path.exists():
         for file in _files_in(path, split) if path.is_dir() else [path]:

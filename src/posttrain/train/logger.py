@@ -17,7 +17,7 @@ import torch
 
 from posttrain.config.base import defaults_of, flag
 from posttrain.core import durable
-from posttrain.core.errors import UserError
+from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.distributed import RankZeroResource, current_group
 from posttrain.model.saving import adopt_sampling
 from posttrain.runs import Checkpoint, Released, RunFolder
@@ -69,6 +69,16 @@ class RunLogger:
 
     def metrics(self) -> list[Metrics]:
         return self.folder.do(RunFolder.metrics)
+
+    def keep_base(self, trainer: Trainer[Any]) -> None:
+        """LoRA adapters are of no use without their base, so one that is only in memory is saved too."""
+
+        def keep(run: RunFolder) -> None:
+            if adapters := trainer.policy.network.adapters:
+                with explaining_storage_errors(f"write the base model to {run.path}"):
+                    adapters.keep_base_in(run.path)
+
+        self.folder.do(keep)
 
     def note_rejected(self, rows: Sequence[object]) -> None:
         self.folder.do(lambda run: run.note_rejected(rows))

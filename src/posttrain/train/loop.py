@@ -26,6 +26,7 @@ def train(trainer: Trainer[Any], run: RunLogger) -> None:
         raise UserError(f"{run.path} is already at step {latest.step}. Raise --steps, or use another --out.")
     with progress.task(f"Loading {trainer.settings.model}"):
         trainer.load()
+    run.keep_base(trainer)
     run.note_rejected([each for rows in trainer.rows.values() for each in rows.rejected])
     trainer.announce()
     if latest:

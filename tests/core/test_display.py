@@ -1,9 +1,15 @@
 import io
+import logging
+import re
+import sys
+from unittest.mock import Mock
 
 from rich.console import Console
 
-from posttrain.cli.display import Lines, reporting_to
+import posttrain
+from posttrain.config.base import Settings, command
 from posttrain.core import progress
+from posttrain.core.display import Lines, reporting_to
 
 
 def lines_of(work):
@@ -63,3 +69,39 @@ def test_a_slow_inner_task_gets_a_line_a_minute_and_its_last():
                 advance(task, 20)
 
     assert lines_of(work) == ["Training", "Sampling  3/4, 0:00:20 left", "Sampling  4/4"]
+
+
+def test_a_notebook_gets_one_output_that_is_redrawn(monkeypatch):
+    notebook, now = Mock(), [0.0]
+    monkeypatch.setitem(sys.modules, "IPython.display", notebook)
+    with reporting_to(Console(force_jupyter=True, get_time=lambda: now[0])):
+        logging.getLogger("posttrain.train").info("Resuming.")
+        with progress.task("Training", total=400) as task:
+            for _ in range(400):
+                now[0] += 1 / 100
+                task.advance(status="<b>")
+    message, _ = notebook.display.call_args_list
+    assert message.args[0].text == "Resuming.\n"
+    *redrawn, last = (call.args[0] for call in notebook.display.return_value.update.call_args_list)
+    assert len(redrawn) < 10
+    assert re.search(r'<progress value="3\d\d" max="400">.*&lt;b&gt;', redrawn[-1]["text/html"])
+    assert last == {"text/plain": "Training  400/400  <b>"}
+
+
+def test_a_script_sees_progress_and_messages_once_unless_it_turns_them_off(capsys, caplog):
+    @command(Settings)
+    def work(settings):
+        with progress.task("Training"):
+            logging.getLogger("posttrain.train").info("Resuming.")
+            logging.getLogger("posttrain.train").warning("Careful.")
+
+    work()
+    assert (capsys.readouterr(), caplog.messages) == (("", "Training\nResuming.\n"), ["Careful."])
+    with caplog.at_level(logging.WARNING, "posttrain"):
+        work()
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_result_is_its_summary_as_a_cells_value():
+    result = posttrain.grade([{"response": "4", "answer": 4}])
+    assert result._repr_mimebundle_(include=None, exclude=None)["text/plain"].startswith("1 of 1 correct")
