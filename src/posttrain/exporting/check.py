@@ -152,7 +152,7 @@ class Checker:
         from posttrain.train.memory import plan_sampling
 
         self._source, self._settings = source, self._settings.model_copy(update={"quant": quant})
-        with located("--check"):
+        with located("--check, which takes its limits from the run's settings"):
             self.task = Task.of(self._rows, source.tokenizer, self._settings)
             size = ModelSize.of(source.skeleton())
             self._plan = plan_sampling(size, self._settings, self.task.longest_prompt)
