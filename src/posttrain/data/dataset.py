@@ -1,21 +1,27 @@
 """Holds a data set of any size, whose rows are fetched in any order and tokenized when needed."""
 
+import copy
 import functools
 import hashlib
 import json
 import logging
 import pickle
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from tempfile import SpooledTemporaryFile
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from posttrain.core import progress
 from posttrain.core.errors import UserError, explaining_storage_errors, located
+from posttrain.core.text import counted
 from posttrain.data.conversations import Conversation
 from posttrain.data.layout import Layout
+from posttrain.data.messages import as_messages
 from posttrain.data.problems import Problem
 from posttrain.data.rejected import Notes, Rejected, UnusableRow, report
 from posttrain.tables import Row
@@ -35,6 +41,15 @@ class Reader(Protocol[E_co]):
     layout: Layout
 
     def read(self, row: Row, number: int) -> E_co: ...
+
+
+@dataclass(frozen=True)
+class HeldOutRow:
+    row: int
+    """The row's index among all the rows of its source, from 0."""
+    where: str
+    evaluated: bool
+    """False for a row beyond --eval-limit, which is held out only because it shares another's prompt."""
 
 
 class Dataset(Generic[E]):
@@ -61,7 +76,9 @@ class Dataset(Generic[E]):
         """How many of its rows are known to be usable. They come first."""
         # The file lives as long as this object does.
         self._file: SpooledTemporaryFile[bytes] = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
-        self._offsets: array[int] = array("q", [0])
+        self._starts: array[int] = array("q")
+        self._sizes: array[int] = array("q")
+        self._held_out_prompts: frozenset[bytes] = frozenset()
         self._origins: dict[tuple[Any, ...], int] = {}
         digest = hashlib.sha256()
         with progress.task(f"Reading {self.source}") as task, explaining_storage_errors("keep the rows"):
@@ -88,23 +105,93 @@ class Dataset(Generic[E]):
         self.digest = digest.hexdigest()
 
     def __len__(self) -> int:
-        return len(self._offsets) - 1
+        return len(self._starts)
 
     def row(self, index: int) -> tuple[Row, int]:
         """Returns a kept row, and its index among all the rows of the source."""
-        self._file.seek(self._offsets[index])
+        self._file.seek(self._starts[index])
         values, where, origin, number = pickle.load(self._file)  # only what `_keep` wrote
         file, storage = list(self._origins)[origin]
         return Row(values, where, file, storage=storage), number
 
+    def parse(self, row: Row, number: int) -> E:
+        """Raises UnusableRow, also for a row that was unchecked at the split and has a held-out prompt."""
+        if self._held_out_prompts and self._prompt_digest(row) in self._held_out_prompts:
+            raise UnusableRow("its prompt is held out by --eval-split")
+        return self.reader.read(row, number)
+
     def longest_unchecked(self) -> list[int]:
-        sizes = np.diff(self._offsets)[self.checked :]
+        sizes = np.asarray(self._sizes)[self.checked :]
         return sorted((np.argsort(sizes, kind="stable")[-_LONGEST_ROWS_CHECKED:] + self.checked).tolist())
 
     def _keep(self, row: Row, number: int) -> None:
         origin = self._origins.setdefault((row.file, row.storage), len(self._origins))
-        size = self._file.write(pickle.dumps((row.values, row.where, origin, number)))
-        self._offsets.append(self._offsets[-1] + size)
+        self._starts.append(self._file.tell())
+        self._sizes.append(self._file.write(pickle.dumps((row.values, row.where, origin, number))))
+
+    # Holding out a share of the rows.
+
+    def split(self, share: float, limit: int | None) -> tuple[Self, Self, list[HeldOutRow]]:
+        """Returns the rows to train on, those to evaluate on, and a list of all that were held out.
+
+        Rows are drawn at random until there are enough, each with the checked rows that share its prompt.
+        Of the unchecked rows only the drawn ones are parsed, so `parse` looks out for the rest.
+        """
+        total = counted(len(self), "row")
+        if not (wanted := min(round(share * len(self)), limit or len(self))):
+            raise UserError(
+                f"--eval-split {share:g} of the {total} of {self.source} is no row at all. "
+                "Raise it, or use --eval-data."
+            )
+        checked_by_prompt: dict[bytes, list[int]] = defaultdict(list)
+        for index in range(self.checked):
+            checked_by_prompt[self._prompt_digest(self.row(index)[0])].append(index)
+
+        held: dict[int, None] = {}  # It is a set that remembers the order of drawing.
+        prompts: set[bytes] = set()
+        for index in map(int, self._drawing_order()):
+            if len(held) >= wanted:
+                break
+            row, number = self.row(index)
+            try:
+                self.reader.read(row, number)
+            except UnusableRow:
+                continue  # It stays with the training rows, and is reported when it is drawn there.
+            prompt: bytes = self._prompt_digest(row)
+            prompts.add(prompt)
+            held |= dict.fromkeys([index, *checked_by_prompt.pop(prompt, ())])
+        if len(held) == len(self):
+            raise UserError(
+                f"--eval-split {share:g} leaves none of the {total} of {self.source} to train on. Rows with "
+                "the same prompt stay on one side. Lower it, or use --eval-data."
+            )
+
+        kept, evaluated = np.delete(np.arange(len(self)), list(held)), np.sort(list(held)[:limit])
+        train, held_out = self._part(kept), self._part(evaluated)
+        train.checked, train._held_out_prompts = int((kept < self.checked).sum()), frozenset(prompts)
+        held_out.checked, held_out.rejected = len(held_out), []
+        is_evaluated, listed = set(evaluated.tolist()), []
+        for index in sorted(held):
+            row, number = self.row(index)
+            listed.append(HeldOutRow(number, row.where, index in is_evaluated))
+        return train, held_out, listed
+
+    def _drawing_order(self) -> NDArray[np.intp]:
+        """It depends on no seed, so that runs with different seeds are measured on the same rows."""
+        lots = np.random.default_rng(0).random(len(self) + len(self.rejected))
+        return np.argsort(np.delete(lots, [each.row for each in self.rejected]), kind="stable")
+
+    def _prompt_digest(self, row: Row) -> bytes:
+        messages = as_messages(self.reader.layout.read(row).prompt)
+        return hashlib.sha256(json.dumps(messages, sort_keys=True, default=str).encode()).digest()
+
+    def _part(self, indices: NDArray[np.intp]) -> Self:
+        """Returns a data set of these rows, which shares this one's file."""
+        part = copy.copy(self)
+        part._starts = array("q", np.asarray(self._starts)[indices].tobytes())
+        part._sizes = array("q", np.asarray(self._sizes)[indices].tobytes())
+        part.digest = hashlib.sha256(self.digest.encode() + indices.astype("<i8").tobytes()).hexdigest()
+        return part
 
 
 class Tokenized(Generic[T]):
@@ -159,7 +246,7 @@ class Tokenized(Generic[T]):
             return None
         row, number = self.dataset.row(index)
         try:
-            example = self.dataset.reader.read(row, number)
+            example = self.dataset.parse(row, number)
             with located(row.where):
                 encoded, notes = self._encode(example)
         except leaves_out as reason:

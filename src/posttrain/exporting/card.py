@@ -16,7 +16,7 @@ from posttrain.core.statistics import with_interval
 from posttrain.core.text import counted
 from posttrain.exporting.formats import FORMATS, FormatName
 from posttrain.runs import Steps, run_of
-from posttrain.runs.output import StepLog, is_finished
+from posttrain.runs.output import StepLog
 
 if TYPE_CHECKING:
     from posttrain.exporting.check import ExportCheck
@@ -41,7 +41,7 @@ class History:
             raise UserError(f"{folder / MANIFEST} is damaged: it names no known --quant. Restore it.")
         with explaining_storage_errors(f"read {folder}"):
             metrics = StepLog(folder / "metrics.jsonl").read()
-        return cls(manifest.command, manifest.settings, metrics, Steps.of(folder, manifest))
+        return cls(manifest.command, manifest.settings, metrics, Steps.of(folder, manifest, model))
 
     @property
     def quant(self) -> str:
@@ -57,7 +57,7 @@ class History:
         notes = [stale] if (stale := self.steps.warning()) else []
         unit = "step" if self.settings.get("steps") else "epoch"
         done, planned = self.metrics[-1].get(unit, 0) if self.metrics else 0, self.settings.get(f"{unit}s")
-        if planned and not is_finished(self.settings, self.steps.logged, epoch=done):
+        if planned and not self.steps.finished:
             notes.append(f"The run has logged {done:g} of its {planned:g} {unit}s.")
         return notes
 

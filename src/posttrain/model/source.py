@@ -94,7 +94,7 @@ class ModelSource:
             )
         if getattr(self.config, "quantization_config", None):
             raise UserError(f"{flag} {self.name} is already quantized. Name the model that it was made from.")
-        if (run := run_of(model)) and (stale := Steps.of(*run).warning()):
+        if (run := run_of(model)) and (stale := Steps.of(*run, model).warning()):
             logger.warning("%s: %s Run its command again to bring model/ up to date.", run[0], stale)
 
     @classmethod

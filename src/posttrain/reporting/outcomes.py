@@ -233,6 +233,6 @@ def _level(seeds: BySeed) -> Estimate:
 
 def _held_out_data(run: Run) -> tuple[object, ...]:
     """Rewards are ranked only if they are the same reward, so its digest is a part of the test."""
-    deciding = ("--eval-data", "--benchmark", "--reward")
+    deciding = ("--eval-data", "--eval-split", "--benchmark", "--reward")
     digests = [value for flag, value in run.manifest.fingerprints.items() if flag.startswith(deciding)]
     return (*digests, run.manifest.settings.get("eval_limit"))

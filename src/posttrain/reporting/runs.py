@@ -17,7 +17,7 @@ from posttrain.core.errors import UserError
 from posttrain.core.statistics import Interval
 from posttrain.core.text import counted
 from posttrain.evaluation.scores import Benchmark, RewardChange
-from posttrain.runs.output import Manifest, StepLog, is_finished
+from posttrain.runs.output import Manifest, StepLog
 
 Number = Annotated[float, Field(gt=-1e100, lt=1e100)] | None
 
@@ -158,7 +158,7 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        return is_finished(self.manifest.settings, self.step, self.series("epoch").get(self.step, 0))
+        return self.manifest.is_finished(self.step, self.series("epoch").get(self.step, 0))
 
     @property
     def position(self) -> str:

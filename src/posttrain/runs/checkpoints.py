@@ -1,7 +1,7 @@
-"""The weights in a run folder: its checkpoints, and the trained model in `model/`.
+"""The weights in a run folder: its checkpoints, and the model folders `model/` and `best/`.
 
 A checkpoint is one safetensors file, with the training loop's state in its header and its checksum in its
-name. `model/` records its step and its files, so that a later save replaces nothing that the user put there.
+name. A model folder records its step and its files, so that a later save replaces nothing of the user's.
 """
 
 import hashlib
@@ -159,6 +159,8 @@ class _SaveRecord:
     step: int | None
     files: dict[str, str | None]
     """Each file's SHA-256, which tells whether the user has edited it. Weights have none."""
+    saved_as: str = "model"
+    """The folder's name in the run, which tells `best/` from a copy of `model/` that was given its name."""
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -171,11 +173,35 @@ class _SaveRecord:
 
 class SavedModel:
     def __init__(self, path: Path) -> None:
+        self._name = path.name
         self._path = Path(os.path.realpath(path)) if path.is_symlink() else path
 
     def folder(self) -> Path | None:
         """Returns the folder that holds the model, even if a kill came in the middle of replacing it."""
         return next(filter(Path.is_dir, (self._path, durable.previous(self._path))), None)
+
+    def recorded_step(self) -> int | None:
+        """None unless a run wrote the folder, under this name."""
+        record = self._own_record()
+        return record.step if record else None
+
+    def is_foreign(self) -> bool:
+        """Whether its place is taken by something that no run wrote there."""
+        is_empty = self._path.is_dir() and not any(self._path.iterdir())
+        return self._path.exists() and not is_empty and not self._own_record()
+
+    def discard(self) -> None:
+        """Deletes our files. The record goes last, and stays if the user has files there."""
+        self._delete_own_files(self._path)
+        if {*self._path.iterdir()} - {self._path / RECORD}:
+            durable.write_text(self._path / RECORD, json.dumps(vars(_SaveRecord(None, {}, self._name))))
+        else:
+            (self._path / RECORD).unlink()
+            self._path.rmdir()
+
+    def _own_record(self) -> _SaveRecord | None:
+        record = _SaveRecord.read(folder) if (folder := self.folder()) else None
+        return record if record and record.saved_as == self._name else None
 
     def settle(self) -> None:
         durable.settle_folder(self._path, self._retire)
@@ -186,7 +212,7 @@ class SavedModel:
             yield folder
             written = sorted(filter(Path.is_file, folder.rglob("*")))
             files = {each.relative_to(folder).as_posix(): _digest(each) for each in written}
-            (folder / RECORD).write_text(json.dumps(vars(_SaveRecord(step, files)), indent=2))
+            (folder / RECORD).write_text(json.dumps(vars(_SaveRecord(step, files, self._name)), indent=2))
 
     def step(self, checkpoints: CheckpointStore, otherwise: int | None) -> int | None:
         """Returns its weights' step: None if they match no checkpoint, or `otherwise` if it is unknown."""
@@ -204,10 +230,7 @@ class SavedModel:
 
     def _retire(self, old: Path) -> None:
         """Delete our files from the earlier folder, and move the user's. A kill may cut this anywhere."""
-        for path in self._own_files(old):
-            path.unlink()
-            if path.parent != old and not any(path.parent.iterdir()):
-                path.parent.rmdir()
+        self._delete_own_files(old)
         for path in sorted({*old.iterdir()} - {old / RECORD}):
             names = itertools.chain([path.name], (f"{path.name}.yours-{n}" for n in itertools.count(1)))
             name = next(name for name in names if not os.path.lexists(self._path / name))
@@ -216,6 +239,12 @@ class SavedModel:
                 logger.warning("%s was written anew. Your version is now %s.", self._path / path.name, name)
         (old / RECORD).unlink(missing_ok=True)
         old.rmdir()
+
+    def _delete_own_files(self, old: Path) -> None:
+        for path in self._own_files(old):
+            path.unlink()
+            if path.parent != old and not any(path.parent.iterdir()):
+                path.parent.rmdir()
 
     def _own_files(self, old: Path) -> list[Path]:
         if record := _SaveRecord.read(old):

@@ -120,6 +120,6 @@ class Runner:
         record = {"format": FORMAT, "settings": job.settings, "result": result}
         durable.write_text(self._file(job, "json"), strict_json.dumps(record))
         if not self.keep_models:
-            for name in ("checkpoints", "model"):
+            for name in ("checkpoints", "model", "best"):
                 shutil.rmtree(self._out(job) / name, ignore_errors=True)
         return JobOutcome(job.name, self._out(job), result)

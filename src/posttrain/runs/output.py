@@ -45,6 +45,8 @@ class Manifest:
     saved_model: bool = False
     command: str = "rl"
     fingerprint_version: int = FINGERPRINT_VERSION
+    out_of_patience_at: int | None = None
+    """The step at which --patience ended the run, if it did."""
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -69,6 +71,15 @@ class Manifest:
         # one, a config.toml whose `out` lagged behind would pass for one that the user had edited.
         for name, text in files if (folder / MANIFEST).exists() else reversed(files):
             durable.write_text(folder / name, text)
+
+    def is_finished(self, step: int, epoch: float) -> bool:
+        """Whether a run whose logs end here has gone as far as it was asked to."""
+        if step == self.out_of_patience_at:
+            return True
+        if steps := self.settings.get("steps"):
+            return bool(step >= steps)
+        # Epochs are rounded to whole steps.
+        return step > 0 and epoch * (1 + 0.51 / step) >= (self.settings.get("epochs") or 1)
 
     def changes_from(
         self, old: Self, may_change: Collection[str], released: Released | None, defaults: Mapping[str, Any]
@@ -117,14 +128,6 @@ def _show(value: object) -> str:
     return "unset" if value is None else repr(value)
 
 
-def is_finished(settings: Mapping[str, Any], step: int, epoch: float) -> bool:
-    """Whether a run with these settings has gone as far as it was asked to."""
-    if steps := settings.get("steps"):
-        return step >= steps
-    # Epochs are rounded to whole steps.
-    return step > 0 and epoch * (1 + 0.51 / step) >= (settings.get("epochs") or 1)
-
-
 _LOCK = ".lock"
 # A folder with only these is empty: a killed start, a file browser or the file system put them there.
 _LITTER = {_LOCK, durable.partial(Path(MANIFEST)).name, ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
@@ -170,7 +173,11 @@ class OutputFolder:
                 if (stored := run._stored_run()) != seen:
                     run._require_same(stored, changes_from)
                 if stored:
-                    run._manifest = replace(run._manifest, saved_model=stored.saved_model)
+                    run._manifest = replace(
+                        run._manifest,
+                        saved_model=stored.saved_model,
+                        out_of_patience_at=stored.out_of_patience_at,
+                    )
                 else:
                     run._write_manifest()
             yield run

@@ -6,7 +6,7 @@ Every process makes every call, but only rank 0 touches the folder, so no file s
 import secrets
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from os import environ
@@ -39,6 +39,7 @@ class RunLogger:
     settings: TrainerSettings
     path: Path
     model_path: Path
+    best_path: Path
 
     @classmethod
     @contextmanager
@@ -62,10 +63,15 @@ class RunLogger:
         with group.delegate(
             lambda: RunFolder.open(out, resolved, fingerprints, may_change, command, released, defaults)
         ) as folder:
-            yield cls(folder, settings, *folder.do(lambda run: (run.path, run.model_path)))
+            yield cls(folder, settings, *folder.do(lambda run: (run.path, run.model_path, run.best_path)))
 
     def resume(self) -> Checkpoint | None:
+        if self.settings.keep_best:
+            self.folder.do(RunFolder.require_room_for_best)
         return self.folder.do(RunFolder.resume)
+
+    def best_step(self) -> int | None:
+        return self.folder.do(RunFolder.best_step)
 
     def metrics(self) -> list[Metrics]:
         return self.folder.do(RunFolder.metrics)
@@ -82,6 +88,10 @@ class RunLogger:
 
     def note_rejected(self, rows: Sequence[object]) -> None:
         self.folder.do(lambda run: run.note_rejected(rows))
+
+    def note_held_out(self, rows: Sequence[object]) -> None:
+        if rows:
+            self.folder.do(lambda run: run.write_rows("held_out.jsonl", rows))
 
     def replace_fingerprints(self, fingerprints: Mapping[str, str]) -> None:
         def write(run: RunFolder) -> None:
@@ -107,6 +117,9 @@ class RunLogger:
         """Tensors go from their owners to the file one at a time, so it is the same for any processes."""
         optimizer = trainer.optimizer
         state = trainer.state() | {"optimizer_steps": optimizer.local.steps}
+        # A trainer may change these two, and the checkpoint needs them to serve as a --model.
+        tokenizer = trainer.policy.tokenizer
+        state |= {"chat_template": tokenizer.hf.chat_template, "stop_ids": sorted(tokenizer.stop_ids)}
         self.folder.group.barrier()
         values = optimizer.collect()
         try:
@@ -125,13 +138,24 @@ class RunLogger:
         trainer.steps_done, optimizer.local.steps = checkpoint.step, checkpoint.state["optimizer_steps"]
         trainer.restore(checkpoint)
 
-    def save_model(self, trainer: Trainer[Any], latest: Checkpoint) -> None:
+    def save_model(self, trainer: Trainer[Any], latest: Checkpoint, *, out_of_patience: bool) -> None:
+        self._save(trainer, latest, lambda run: run.replacing_model(out_of_patience=out_of_patience))
+
+    def save_best(self, trainer: Trainer[Any], latest: Checkpoint) -> None:
+        self._save(trainer, latest, lambda run: run.replacing_best(latest.step))
+
+    def _save(
+        self,
+        trainer: Trainer[Any],
+        latest: Checkpoint,
+        replacing: Callable[[RunFolder], AbstractContextManager[Path]],
+    ) -> None:
         """Sharded master weights are read from the `latest` checkpoint, which must be of this step."""
 
         def save(run: RunFolder) -> None:
             adopt_sampling(trainer.policy.network.model, self.settings.model_dump())
             masters = trainer.optimizer.with_all_masters(lambda name: torch.from_numpy(latest.mapped(name)))
-            with masters, run.replacing_model() as folder:
+            with masters, replacing(run) as folder:
                 trainer.policy.save(folder)
 
         self.folder.do(save)

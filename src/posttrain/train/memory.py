@@ -70,7 +70,7 @@ def plan_offline(size: ModelSize, settings: OfflineSettings, longest: int) -> Me
         rows = max(min(micro_batch, settings.batch_size * longest), longest)
         kept = 0 if checkpointing else learner_activations(size, scheme, rows, micro_batch)
         # Held-out rows fill whole micro-batches, however small a step is.
-        largest_pass = max(rows, micro_batch) if settings.eval_data else rows
+        largest_pass = max(rows, micro_batch) if settings.has_held_out_rows else rows
         running = fixed + kept + learning_pass(size, scheme, largest_pass)
         return MemoryPlan(
             0,
@@ -182,7 +182,7 @@ def plan_rl(size: ModelSize, settings: RLSettings, longest_prompt: int) -> Memor
 
 def _sampling_pass(size: ModelSize, settings: RLSettings, longest_prompt: int, prompts: int) -> float:
     sizes = backend().sizes
-    if settings.eval_data:  # an evaluation may fill the sampler, however small a step is
+    if settings.has_held_out_rows:  # an evaluation may fill the sampler, however small a step is
         prompts = sizes.sequences
     sequences = min(sizes.sequences, prompts * settings.group_size)
     prefill = min(sizes.prefill_tokens + longest_prompt, prompts * longest_prompt)

@@ -11,11 +11,12 @@ import logging
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from posttrain.config import TaskSettings
 from posttrain.config.base import with_defaults
@@ -26,9 +27,9 @@ from posttrain.core.text import counted
 from posttrain.data import Conversations, Dataset, Example, Problems, Reading, Tokenized
 from posttrain.data.dataset import Reader, epoch_order
 from posttrain.distributed import current_group
-from posttrain.evaluation.problems import Task
-from posttrain.evaluation.samples import draw_samples
-from posttrain.evaluation.scores import Benchmark
+from posttrain.evaluation.problems import Task, read_reward
+from posttrain.evaluation.samples import Rewarder, draw_samples
+from posttrain.evaluation.scores import Benchmark, Evaluation, held_out_metrics
 from posttrain.runs import Checkpoint
 from posttrain.tables import Split
 from posttrain.train.dry_run import SFTDryRunResult, try_offline
@@ -43,7 +44,10 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _WARMUP_SHARE = 0.05
-_BENCHMARK_SETTINGS = {"model", "match", "max_new_tokens", "system", "template_kwargs", "template_date"}
+_BENCHMARK_SETTINGS = {
+    *("model", "match", "max_new_tokens", "system", "template_kwargs", "template_date"),
+    *("reward", "reward_weight", "reward_timeout", "reward_input"),
+}
 
 S = TypeVar("S", bound=OfflineSettings)
 
@@ -60,6 +64,8 @@ class OfflineTrainer(Trainer[S]):
     default_lr: ClassVar[float] = 5e-5
     default_lora_lr: ClassVar[float] = 5e-4
     may_change = (*Trainer.may_change, "epochs", "benchmark", "eval_points", "gradient_checkpointing")
+    _before_training: Evaluation | None = None
+    """Each benchmark problem's reward at step 0, with which later ones are paired."""
 
     @abstractmethod
     def backward(self, examples: Sequence[Example], tokens: int) -> float:
@@ -138,16 +144,36 @@ class OfflineTrainer(Trainer[S]):
             examples = _checked(self.held_out)
             total = sum(current_group().gather(self.policy.total_logprob(_own_share(examples))))
             metrics["eval_loss"] = -total / sum(each.trained_tokens for each in examples)
-        scores = []
-        for name, task in self.benchmarks.items():
-            answers = draw_samples(
-                self.policy, task.problems, task.sampling(1, stop_ids=self.template.end_ids)
-            )
-            scores.append(Benchmark.measured(name, task.problems, [float(bool(a.correct)) for a in answers]))
-        if scores:
-            metrics["eval_accuracy"] = known_mean(each.accuracy for each in scores)
-            metrics["eval_benchmarks"] = [asdict(each) for each in scores]
+        if not self.benchmarks:
+            return metrics
+        results, scores = zip(*map(self._answer, self.benchmarks), strict=True)
+        metrics["eval_accuracy"] = known_mean(each.accuracy for each in scores)
+        metrics["eval_benchmarks"] = [asdict(each) for each in scores]
+        if self.reward:
+            result = Evaluation.mean_of(results)
+            metrics |= held_out_metrics(result, self._before_training)
+            if not self.steps_done:
+                self._before_training = result
         return metrics
+
+    def _answer(self, benchmark: str) -> tuple[Evaluation, Benchmark]:
+        task = self.benchmarks[benchmark]
+        answers = draw_samples(self.policy, task.problems, task.sampling(1, stop_ids=self.template.end_ids))
+        state = {  # These are the names that TRL gives them.
+            "global_step": self.steps_done,
+            "max_steps": self.steps,
+            "epoch": self._counters.examples_seen / len(self.train),
+            "num_input_tokens_seen": self._counters.tokens_seen,
+        }
+        self._rewarders[benchmark].reward_held_out(answers, 1, state)
+        result = Evaluation.of(answers, per_row=1)
+        score = Benchmark.measured(benchmark, task.problems, result.rates)
+        if self.reward:
+            score = replace(score, reward=result.reward, reward_interval=result.reward_interval)
+        return result, score
+
+    def leading_figure(self) -> str:
+        return super().leading_figure() if self.benchmarks else "eval_loss"
 
     def evaluated_steps(self) -> set[int]:
         steps = super().evaluated_steps()
@@ -169,10 +195,22 @@ class OfflineTrainer(Trainer[S]):
         self._eval_data = held_out and Dataset(
             held_out, limit=settings.eval_limit, limit_counts_rejected=True
         )
+        if settings.eval_split:
+            self._data, self._eval_data = self.split(self._data)
         self._benchmark_data = {
-            source: Dataset(Problems(source, "test", reading), limit=settings.eval_limit)
+            source: Dataset(
+                Problems(source, "test", reading, need_answers=not settings.reward),
+                limit=settings.eval_limit,
+                digest_columns=bool(settings.reward),
+            )
             for source in settings.benchmark
         }
+        self._posing = TaskSettings(
+            **settings.model_dump(include=_BENCHMARK_SETTINGS & settings.model_fields_set), temperature=0
+        )
+        self.reward = read_reward(self._posing)
+        if self.reward:
+            self.cleanup.callback(self.reward.close)
 
     def open_model(self) -> ModelSource:
         from posttrain.model import ModelSource
@@ -200,15 +238,12 @@ class OfflineTrainer(Trainer[S]):
         self.train, self.held_out = Tokenized(self._data, self.encode), None
         self.rows = {"--data": self.train}
         if self._eval_data:
-            self.held_out = self.rows["--eval-data"] = Tokenized(self._eval_data, self.encode)
+            self.held_out = self.rows[self.held_out_flag] = Tokenized(self._eval_data, self.encode)
             warn_of_overlap(_token_ids(self.train), _token_ids(self.held_out), "rows")
         self.benchmarks = {}
-        posing = TaskSettings(
-            **settings.model_dump(include=_BENCHMARK_SETTINGS & settings.model_fields_set), temperature=0
-        )
         for number, (name, problems) in enumerate(self._benchmark_data.items(), 1):
             self.benchmarks[name] = Task.of(
-                problems, tokenizer, with_defaults(posing, problems.reader.layout.defaults)
+                problems, tokenizer, with_defaults(self._posing, problems.reader.layout.defaults)
             )
             self.rows[f"--benchmark {number}"] = self.benchmarks[name].rows
 
@@ -239,12 +274,16 @@ class OfflineTrainer(Trainer[S]):
         super().load()
         self.policy.stop_also_at(self.template.end_ids)
         self._counters = Counters()
+        self._rewarders = {name: Rewarder(self.reward, 1, t.problems) for name, t in self.benchmarks.items()}
 
     def state(self) -> dict[str, Any]:
-        return {"counters": asdict(self._counters)}
+        before = asdict(self._before_training) if self._before_training else None
+        return {"counters": asdict(self._counters), "before_training": before}
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self._counters = Counters(**checkpoint.state["counters"])
+        if before := checkpoint.state.get("before_training"):
+            self._before_training = TypeAdapter(Evaluation).validate_python(before)
 
     # What the user is told.
 
@@ -270,7 +309,11 @@ class OfflineTrainer(Trainer[S]):
         }
 
     def summary(self, run: RunLogger) -> SFTResult:
-        return SFTResult.of(run, len(self.train), len(self.train.rejected))
+        # A run that stopped early may have done so between two evaluations.
+        is_evaluated = self.leading_figure() in run.metrics()[-1]
+        return SFTResult.of(
+            run, len(self.train), len(self.train.rejected), None if is_evaluated else self.evaluate()
+        )
 
     def dry_run(self) -> SFTDryRunResult:
         return try_offline(self)

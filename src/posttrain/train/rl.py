@@ -139,6 +139,8 @@ class RLTrainer(Trainer[RLSettings]):
         self._eval_data = None
         if settings.eval_data:
             self._eval_data = read_problems(settings, settings.eval_data, "test", settings.eval_limit)
+        elif settings.eval_split:
+            self._data, self._eval_data = self.split(self._data)
         self.reward = read_reward(settings)
         if self.reward:
             self.cleanup.callback(self.reward.close)
@@ -162,7 +164,7 @@ class RLTrainer(Trainer[RLSettings]):
         longest = self.task.longest_prompt
         if self._eval_data:
             self.held_out = Task.of(self._eval_data, self.source.tokenizer, settings)
-            self.rows["--eval-data"] = self.held_out.rows
+            self.rows[self.held_out_flag] = self.held_out.rows
             longest = max(longest, self.held_out.longest_prompt)
             warn_of_overlap(self.task.prompt_ids, self.held_out.prompt_ids, "problems")
         self.size = ModelSize.of(self.source.skeleton())
@@ -200,13 +202,6 @@ class RLTrainer(Trainer[RLSettings]):
         self.evaluations = TypeAdapter(dict[int, Evaluation]).validate_python(state["evaluations"])
         self.loss.aligned &= state["aligned"]
         self.loss.noise = state["band_noise"]
-
-    def fingerprints(self) -> dict[str, str]:
-        return super().fingerprints() | ({"--reward": self.reward.digest} if self.reward else {})
-
-    def first_release_fingerprints(self, stored: Mapping[str, str]) -> dict[str, str]:
-        reward = {"--reward": self.reward.released_digest or self.reward.digest} if self.reward else {}
-        return super().first_release_fingerprints(stored) | reward
 
     def open_run(self, fingerprints: Mapping[str, str]) -> AbstractContextManager[RunLogger]:
         """A run that stopped because its reward failed may go on with a mended one."""

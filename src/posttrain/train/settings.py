@@ -1,14 +1,16 @@
 """The settings that trainers share, and those of `rl`. Each class's `help_group` is a heading in `--help`."""
 
 import math
-from typing import TYPE_CHECKING, Literal, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from posttrain.config.base import Settings, flag, require
 from posttrain.config.common import DataSettings, ModelSettings, Quant
-from posttrain.config.task import Match, TaskSettings
+from posttrain.config.task import REWARD_SECONDS, Match, TaskSettings
 from posttrain.core import limits
+from posttrain.core.errors import UserError
 from posttrain.train.objectives import OBJECTIVES
 
 if TYPE_CHECKING:
@@ -17,6 +19,9 @@ else:
     ObjectiveName = Literal[tuple(OBJECTIVES)]
 
 _FINAL_LR_SHARE = 0.1
+
+OnStep = Callable[[dict[str, Any]], object]
+"""Is given a copy of a step's line of metrics.jsonl, and returns True to stop the run."""
 
 
 class RunSettings(Settings):
@@ -30,6 +35,20 @@ class RunSettings(Settings):
     """Steps between checkpoints. Default: every ten minutes, and always at the end."""
     log_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Also send the metrics to tensorboard (in the run folder) or wandb."""
+
+    # `on_step` is a keyword in Python alone. As a field it would be a flag, and be stored with the run.
+    _on_step: OnStep | None = PrivateAttr(default=None)
+
+    def __init__(self, /, *, on_step: OnStep | None = None, **given: Any) -> None:
+        if on_step is not None and not callable(on_step):
+            raise UserError(f"on_step must be a function of a step's metrics, not {on_step!r:.60}.")
+        super().__init__(**given)
+        self._on_step = on_step
+
+    if TYPE_CHECKING:
+        on_step: OnStep | None = None
+    else:
+        on_step = property(lambda self: self._on_step)
 
 
 class RowSettings(Settings):
@@ -48,10 +67,20 @@ class HeldOutSettings(Settings):
 
     eval_data: str | None = Field(default=None, min_length=1)
     """Held-out rows, evaluated before and after training."""
+    eval_split: float | None = Field(default=None, gt=0, lt=1)
+    """Hold out this share of --data, such as 0.05, in place of --eval-data."""
     eval_every: int | None = Field(default=None, ge=1, le=10**12)
     """Also evaluate every this many steps."""
     eval_limit: int | None = Field(default=None, ge=1, le=10**12)
-    """Use only the first this many held-out rows."""
+    """Use only the first this many held-out rows. With --eval-split, hold out only this many."""
+    keep_best: bool = False
+    """Keep the model with the best held-out reward, else accuracy, else loss, in the run's best/."""
+    patience: int | None = Field(default=None, ge=1, le=10**12)
+    """Stop after this many evaluations in a row with no improvement. Needs --eval-every."""
+
+    @property
+    def has_held_out_rows(self) -> bool:
+        return bool(self.eval_data or self.eval_split)
 
 
 class OptimiserSettings(Settings):
@@ -113,6 +142,10 @@ class TrainerSettings(
             {
                 "--out is required. It names the run folder.": self.out or self.dry_run,
                 "--lora-alpha needs --lora-rank.": self.lora_rank or not self.lora_alpha,
+                "Give --eval-data or --eval-split, not both.": not (self.eval_data and self.eval_split),
+                "--patience counts evaluations, so it needs --eval-every.": (
+                    self.eval_every or not self.patience
+                ),
             }
         )
         return self
@@ -196,8 +229,8 @@ class RLSettings(RLSpeedSettings, ObjectiveSettings, RLSizeSettings, TrainerSett
                 "Raise --temperature above 0 and --top-k above 1, or a group's responses are all one.": (
                     self.temperature > 0 and self.top_k != 1
                 ),
-                "--eval-every and --eval-limit need --eval-data.": (
-                    self.eval_data or not (self.eval_every or self.eval_limit)
+                "--eval-every, --eval-limit, --keep-best and --patience need --eval-data or --eval-split.": (
+                    self.has_held_out_rows or not (self.eval_every or self.eval_limit or self.keep_best)
                 ),
             }
         )
@@ -221,7 +254,15 @@ class BenchmarkSettings(Settings):
     help_group = "Measuring progress"
 
     benchmark: tuple[str, ...] = ()
-    """Problems with known answers, answered greedily at each evaluation."""
+    """Problems, answered greedily at each evaluation. They need gold answers, unless there is a --reward."""
+    reward: tuple[Annotated[str, Field(min_length=1)], ...] | None = None
+    """FILE.py:FUNCTION, as in `rl`, to score the responses to each --benchmark. Several are summed."""
+    reward_weight: tuple[Annotated[float, Field(ge=-1e6, le=1e6)], ...] | None = None
+    """The weight of each --reward, in the same order. Default: 1 for each."""
+    reward_timeout: float = Field(default=REWARD_SECONDS, gt=0, le=86_400)
+    """The seconds that one call of a reward function may take, up to a day."""
+    reward_input: Literal["auto", "text"] = "auto"
+    """`auto` gives rewards messages where the chat template is applied. `text` keeps a text prompt text."""
     match: Match = "auto"
     """How their answers are graded, as in `eval`."""
     max_new_tokens: int = Field(default=256, ge=1, le=limits.MAX_PASS_TOKENS)
@@ -230,6 +271,11 @@ class BenchmarkSettings(Settings):
     """Evaluate before the first step."""
     eval_points: int | None = Field(default=None, ge=2, le=limits.MAX_EVAL_POINTS)
     """Also evaluate at this many token counts, up to 10,000, evenly spaced in their logarithm."""
+
+    @field_validator("reward_weight", mode="before")
+    @classmethod
+    def _one_weight_or_several(cls, given: object) -> object:
+        return [given] if isinstance(given, int | float) else given
 
 
 class OfflineSettings(BenchmarkSettings, BatchSettings, TrainerSettings):
@@ -251,12 +297,17 @@ class OfflineSettings(BenchmarkSettings, BatchSettings, TrainerSettings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        evaluates = self.eval_every or self.eval_points or self.eval_limit
+        evaluates = self.eval_every or self.eval_points or self.eval_limit or self.keep_best
+        rewards, weights = self.reward or (), self.reward_weight
         require(
             {
                 "Give --steps or --epochs, not both.": not (self.steps and self.epochs),
-                "--eval-every, --eval-points and --eval-limit need --eval-data or --benchmark.": (
-                    self.eval_data or self.benchmark or not evaluates
+                "--eval-every, --eval-points, --eval-limit, --keep-best and --patience need --eval-data, "
+                "--eval-split or --benchmark.": self.has_held_out_rows or self.benchmark or not evaluates,
+                "--reward scores the responses to a --benchmark, so it needs one. To train on a reward, use "
+                "`posttrain rl`.": self.benchmark or not rewards,
+                "Give one --reward-weight for each --reward, or none.": (
+                    not weights or len(weights) == len(rewards)
                 ),
             }
         )

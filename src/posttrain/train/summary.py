@@ -1,10 +1,10 @@
 """The results that training commands return, and print as their closing summaries."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from statistics import fmean, median
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import TypeAdapter
 
@@ -18,6 +18,57 @@ if TYPE_CHECKING:
     from posttrain.train.rl import RLTrainer
 
 _SPIKE = 1.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ending:
+    """What every trainer's result says of stopping early, and of the best evaluation."""
+
+    stopped_by: Literal["patience", "on_step"] | None = None
+    """Why the run ended before its last step."""
+    best_step: int | None = None
+    """With --keep-best or --patience, the step whose evaluation was best."""
+    best_figure: str | None = None
+    """The field of metrics.jsonl by which it was judged."""
+    best_value: float | None = None
+    best_model: str | None = None
+    """With --keep-best, the folder that holds the model of that step."""
+
+    def _ending_lines(self, steps: int) -> list[str]:
+        lines = []
+        figure = "held-out " + (self.best_figure or "figure").removeprefix("eval_").replace("_", " ")
+        if self.stopped_by == "patience":
+            lines.append(
+                f"Stopped early at step {steps:,}, as the {figure} did not improve within --patience. "
+                "Raise it to train on."
+            )
+        elif self.stopped_by == "on_step":
+            lines.append(f"Stopped early at step {steps:,}, as on_step returned True.")
+        if self.best_step is not None:
+            value = format(self.best_value, ".1%" if self.best_figure == "eval_accuracy" else ".4f")
+            kept = f" That model is in {self.best_model}" if self.best_model else ""
+            lines.append(f"The best {figure} was {value}, at step {self.best_step:,}.{kept}")
+        return lines
+
+
+def _reward_lines(
+    reward: RewardChange | None, rewards: Mapping[str, tuple[float | None, float | None]]
+) -> list[str]:
+    lines = []
+    if reward:
+        lines += [
+            f"Held-out reward: {reward.before:.3f} before, {reward.after:.3f} after, on "
+            f"{counted(reward.rows, 'problem')}.",
+            f"Change: {reward}.",
+        ]
+    elif rewards:
+        lines.append("Held-out reward: no problem had one both before and after.")
+    if len(rewards) > 1:
+        lines += [
+            f"  {name}: {shown_reward(before)} before, {shown_reward(after)} after"
+            for name, (before, after) in rewards.items()
+        ]
+    return lines
 
 
 @dataclass(frozen=True)
@@ -40,20 +91,7 @@ class HeldOut:
     graded_rows: int = 0
 
     def __str__(self) -> str:
-        lines = []
-        if reward := self.reward:
-            lines += [
-                f"Held-out reward: {reward.before:.3f} before, {reward.after:.3f} after, on "
-                f"{counted(reward.rows, 'problem')}.",
-                f"Change: {reward}.",
-            ]
-        elif self.rewards:
-            lines.append("Held-out reward: no problem had one both before and after.")
-        if len(self.rewards) > 1:
-            lines += [
-                f"  {name}: {shown_reward(before)} before, {shown_reward(after)} after"
-                for name, (before, after) in self.rewards.items()
-            ]
+        lines = _reward_lines(self.reward, self.rewards)
         unanswered = ""
         if self.change is not None and self.interval:
             low, high = self.interval
@@ -69,7 +107,7 @@ class HeldOut:
 
 
 @dataclass(frozen=True)
-class RLResult:
+class RLResult(Ending):
     out: str
     model: str
     steps: int
@@ -131,6 +169,7 @@ class RLResult:
             f"Steps: {self.steps:,} in {timedelta(seconds=round(self.seconds))}. Largest mismatch "
             f"between sampler and learner: {self.mismatch_max:.2g}, over {self.mismatch_tokens:,} "
             "recomputed tokens.",
+            *self._ending_lines(self.steps),
             f"The model is in {self.model}",
         ]
         if not self.updates and (self.lora or self.quant == "none"):
@@ -141,7 +180,7 @@ class RLResult:
                 "saved in fp32, where any that came in 16 bits may have moved within their rounding error."
             )
         elif not self.held_out:
-            lines.append("To see held-out results before and after, run with --eval-data.")
+            lines.append("To see held-out results before and after, run with --eval-data or --eval-split.")
         return "\n".join(lines)
 
 
@@ -172,7 +211,7 @@ def _held_out(trainer: "RLTrainer") -> HeldOut | None:
 
 
 @dataclass(frozen=True)
-class SFTResult:
+class SFTResult(Ending):
     out: str
     model: str
     steps: int
@@ -193,9 +232,16 @@ class SFTResult:
     eval_loss: float | None
     benchmarks_before: list[Benchmark]
     benchmarks: list[Benchmark]
+    reward: RewardChange | None = None
+    """Of the user's own reward, on the problems of all the benchmarks."""
+    rewards: dict[str, tuple[float | None, float | None]] = field(default_factory=dict)
+    """Each function's mean before and after, without its weight."""
 
     @classmethod
-    def of(cls, run: "RunLogger", rows: int, rejected: int) -> Self:
+    def of(
+        cls, run: "RunLogger", rows: int, rejected: int, evaluation: Mapping[str, Any] | None = None
+    ) -> Self:
+        """`evaluation` is that of the last step, if the log has none."""
         logged = run.metrics()
         lines = [line for line in logged if line["step"]]
         losses, norms = (
@@ -203,9 +249,11 @@ class SFTResult:
         )
         first, last = _ends(losses)
         start = {} if logged[0]["step"] else logged[0]
+        end = {**logged[-1], **(evaluation or {})}
+        change = end.get("eval_reward_change")
         before, after = (
             TypeAdapter(list[Benchmark]).validate_python(line.get("eval_benchmarks", []))
-            for line in (start, logged[-1])
+            for line in (start, end)
         )
         return cls(
             out=str(run.path),
@@ -222,9 +270,15 @@ class SFTResult:
             loss_spikes=loss_spikes(losses),
             skipped_updates=sum(line["skipped_updates"] for line in lines),
             eval_loss_before=start.get("eval_loss"),
-            eval_loss=logged[-1].get("eval_loss"),
+            eval_loss=end.get("eval_loss"),
             benchmarks_before=before,
             benchmarks=after,
+            reward=TypeAdapter(RewardChange).validate_python(change) if change else None,
+            rewards={
+                name.removeprefix("eval_rewards/"): (start.get(name), mean)
+                for name, mean in end.items()
+                if name.startswith("eval_rewards/")
+            },
         )
 
     def __str__(self) -> str:
@@ -234,6 +288,8 @@ class SFTResult:
             lines.append(f"Held-out loss: {before}{self.eval_loss:.4f} after.")
         lines += [f"Before, {each}" for each in self.benchmarks_before]
         lines += [f"After, {each}" for each in self.benchmarks]
+        if self.benchmarks_before:
+            lines += _reward_lines(self.reward, self.rewards)
         if self.first_loss is not None and self.last_loss is not None:
             lines.append(
                 f"Training loss: {self.first_loss:.4f} at the start, {self.last_loss:.4f} at the end."
@@ -246,7 +302,7 @@ class SFTResult:
             lines.append(f"Rows left out: {self.rejected:,}. {self.out}/rejected.jsonl says why.")
         if self.skipped_updates:
             lines.append(f"Skipped {counted(self.skipped_updates, 'step')}, as the gradient was not finite.")
-        return "\n".join([*lines, f"The model is in {self.model}"])
+        return "\n".join([*lines, *self._ending_lines(self.steps), f"The model is in {self.model}"])
 
 
 def loss_spikes(losses: Sequence[float]) -> int:

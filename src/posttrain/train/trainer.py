@@ -13,10 +13,13 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from posttrain.config.base import with_defaults
+from posttrain.core.text import counted
 from posttrain.data import Dataset, Tokenized
+from posttrain.data.dataset import HeldOutRow
 from posttrain.distributed import current_group
 from posttrain.runs import Checkpoint, trained_settings
 from posttrain.runs.prompting import as_trained, stored_settings
@@ -25,9 +28,11 @@ from posttrain.train.settings import TrainerSettings
 if TYPE_CHECKING:
     from posttrain.model import ModelSize, ModelSource, Template
     from posttrain.policy import Policy
+    from posttrain.rewards import Reward
     from posttrain.train.logger import Logged, RunLogger
     from posttrain.train.memory import MemoryPlan
     from posttrain.train.optimizer import DistributedOptimizer
+    from posttrain.train.summary import Ending
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +45,8 @@ class Trainer(ABC, Generic[S]):
     needs_exact_policy: ClassVar[bool] = False
     """Whether it learns from its own samples, so that sampler and learner must give the same bits."""
     may_change: ClassVar[tuple[str, ...]] = (
-        *("steps", "eval_every", "checkpoint_every", "check_rows", "log_to", "template_date"),
-        *("device", "trust_remote_code", "memory_gb", "micro_batch_tokens", "shard"),
+        *("steps", "eval_every", "keep_best", "patience", "checkpoint_every", "check_rows", "log_to"),
+        *("template_date", "device", "trust_remote_code", "memory_gb", "micro_batch_tokens", "shard"),
         *(
             "model",
             "vision_tower",
@@ -53,9 +58,15 @@ class Trainer(ABC, Generic[S]):
             "reward_timeout",
         ),
     )
-    """The settings that a resumed run may change. Those in the second row change only the order of sums.
-    Those in the third say where something is or how to get at it, and what they lead to is fingerprinted."""
+    """The settings that a resumed run may change. Those in the second row change at most the order of
+    sums. Those in the third say where something is or how to get at it, and what they lead to is
+    fingerprinted."""
 
+    # `read` may set these.
+    reward: Reward | None = None
+    """The user's own reward."""
+    held_out_rows: Sequence[HeldOutRow] = ()
+    """The rows that --eval-split took from --data."""
     # `prepare` sets these.
     source: ModelSource
     size: ModelSize
@@ -88,14 +99,25 @@ class Trainer(ABC, Generic[S]):
             if self.settings.dry_run:
                 return self.dry_run()
             with self.open_run(self.fingerprints()) as run:
-                train(self, run)
-                return self.summary(run)
+                ending = train(self, run)
+                return replace(self.summary(run), **vars(ending))
 
     # Setting up.
 
     @abstractmethod
     def read(self) -> None:
         """Reads the user's files, without importing torch."""
+
+    def split(self, data: Dataset[Any]) -> tuple[Dataset[Any], Dataset[Any]]:
+        """Returns the rows to train on, and those that --eval-split holds out."""
+        assert self.settings.eval_split
+        train, held_out, self.held_out_rows = data.split(self.settings.eval_split, self.settings.eval_limit)
+        logger.info(f"Holding out {len(self.held_out_rows):,} of the {counted(len(data), 'row')} of --data.")
+        return train, held_out
+
+    @property
+    def held_out_flag(self) -> str:
+        return "--eval-split" if self.settings.eval_split else "--eval-data"
 
     @abstractmethod
     def prepare(self) -> None:
@@ -157,6 +179,10 @@ class Trainer(ABC, Generic[S]):
     @abstractmethod
     def evaluate(self) -> Metrics: ...
 
+    def leading_figure(self) -> str:
+        """Returns the field of `evaluate` by which --keep-best and --patience judge the run."""
+        return "eval_reward" if self.reward else "eval_accuracy"
+
     def evaluated_steps(self) -> set[int]:
         """Returns the steps after which to evaluate. Step 0 is the start."""
         if len(self.rows) == 1:
@@ -190,7 +216,7 @@ class Trainer(ABC, Generic[S]):
         return None
 
     @abstractmethod
-    def summary(self, run: RunLogger) -> object: ...
+    def summary(self, run: RunLogger) -> Ending: ...
 
     @abstractmethod
     def dry_run(self) -> object: ...
@@ -203,7 +229,8 @@ class Trainer(ABC, Generic[S]):
 
     def fingerprints(self) -> dict[str, str]:
         """Returns a digest of each input that decides the result."""
-        return {flag: each.digest for flag, each in self.datasets.items()} | self.model_fingerprints()
+        data = {flag: each.digest for flag, each in self.datasets.items()}
+        return data | self.model_fingerprints() | ({"--reward": self.reward.digest} if self.reward else {})
 
     def model_fingerprints(self) -> dict[str, str]:
         return self.source.fingerprints()
@@ -212,7 +239,8 @@ class Trainer(ABC, Generic[S]):
         """Returns the fingerprints as version 0.1.0 took them."""
         from posttrain.train.upgrade import first_release_digests
 
-        return first_release_digests(stored, self.datasets, self.template, self.settings.model_dump())
+        data = first_release_digests(stored, self.datasets, self.template, self.settings.model_dump())
+        return data | ({"--reward": self.reward.released_digest or self.reward.digest} if self.reward else {})
 
     def open_run(self, fingerprints: Mapping[str, str]) -> AbstractContextManager[RunLogger]:
         from posttrain.train.logger import RunLogger
