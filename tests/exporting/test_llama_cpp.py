@@ -123,6 +123,20 @@ def test_the_check_of_a_sound_export(readable, tmp_path, capfd):
     assert check["same_responses"] >= 15 and 0 < check["mean_gap"] < 0.1 and not servers()
 
 
+def test_it_loads_and_prompts_a_base_model_after_sft(exportable, tmp_path):
+    (data := tmp_path / "rows.jsonl").write_text('{"question": "1 + 1", "answer": "2"}\n')
+    model = exportable(max_position_embeddings=1024)
+    posttrain.sft(model=model, data=data, out=tmp_path / "sft", steps=1, system="Add.")
+    result = posttrain.export(
+        tmp_path / "sft", format="gguf", quant="w8a8", out=tmp_path / "m.gguf", check=data
+    )
+    assert (result.check.quant, result.check.same_prompts) == ("none", 1)
+    with LlamaServer(result.out) as server:
+        assert (
+            server.apply_template([{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]) == "Hi\n"
+        )
+
+
 def test_the_check_finds_wrong_weights_with_the_runs_reward(readable, tmp_path, monkeypatch):
     (reward := tmp_path / "reward.py").write_text(
         "def first(completion_ids, **_):\n    return [float(ids[0]) for ids in completion_ids]\n"

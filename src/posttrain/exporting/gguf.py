@@ -225,6 +225,9 @@ def _unrounded(values: Tensor) -> tuple[Tensor, Kind]:
 
 
 _SPACE = "▁"
+# The plain template that `sft` saves opens with this. It calls `dict`, for which llama.cpp would refuse the
+# whole file, and it is not needed there, as llama.cpp joins a message's parts itself.
+_FLATTENS_PARTS = re.compile(r"(?s)\{%- set flat = namespace.*?\{%- set messages = flat\.messages -%\}\n")
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -305,6 +308,8 @@ class Vocabulary:
         self._describe_special_tokens(writer)
         if isinstance(template := self._tokenizer.chat_template, dict):
             template = [{"name": name, "template": text} for name, text in template.items()]
+        elif template:
+            template = _FLATTENS_PARTS.sub("", template)
         if template:
             writer.add_chat_template(template)
 
