@@ -26,7 +26,8 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
 
 from posttrain.core import durable
-from posttrain.core.errors import UserError
+from posttrain.core.errors import UserError, explaining_storage_errors
+from posttrain.core.files import expanded
 
 logger = logging.getLogger(__name__)
 
@@ -45,11 +46,32 @@ class Checkpoint:
     step: int
     state: dict[str, Any]
 
-    def require_fit(self, tensors: Mapping[str, "Tensor"]) -> None:
-        """Raises unless the checkpoint holds tensors of exactly these names and shapes."""
+    @classmethod
+    def if_whole(cls, path: Path, step: int) -> Self | None:
+        if path.name != _name(step, _checksum(path)):
+            return None
+        with safe_open(path, framework="pt", backend="pread") as file:
+            return cls(path, step, json.loads(file.metadata()["state"]))
+
+    @classmethod
+    def verified(cls, path: Path) -> Self:
+        """Opens the checkpoint that a user has named."""
+        with explaining_storage_errors(f"read {path}"):
+            if not path.is_file():
+                present = ", ".join(each.name for _, each in CheckpointStore(path.parent).files()) or "none"
+                raise UserError(f"There is no {path}. A run keeps its last two checkpoints, here {present}.")
+            if checkpoint := cls.if_whole(path, step_of(path) or 0):
+                return checkpoint
+        raise UserError(f"The checkpoint {path} is damaged: its checksum differs. Use another one.")
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
         with safe_open(self.path, framework="pt", backend="pread") as file:
             names = file.keys()
-            saved = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+            return {name: tuple(file.get_slice(name).get_shape()) for name in names}
+
+    def require_fit(self, tensors: Mapping[str, "Tensor"]) -> None:
+        """Raises unless the checkpoint holds tensors of exactly these names and shapes."""
+        saved = self.shapes()
         wanted = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         if unmatched := saved.items() ^ wanted.items():
             name, _ = min(unmatched)
@@ -78,8 +100,8 @@ class CheckpointStore:
 
     def files(self) -> list[tuple[int, Path]]:
         """Each checkpoint's step and path, newest first."""
-        matches = ((_NAME.fullmatch(path.name), path) for path in self.folder.glob("step-*"))
-        return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+        found = ((step_of(path), path) for path in self.folder.glob("step-*"))
+        return sorted(((step, path) for step, path in found if step is not None), reverse=True)
 
     def save(
         self, step: int, tensors: Mapping[str, "Tensor"], state: Mapping[str, Any], values: Iterable["Tensor"]
@@ -106,9 +128,8 @@ class CheckpointStore:
 
     def newest_whole(self) -> Checkpoint | None:
         for step, path in self.files():
-            if path.name == _name(step, _checksum(path)):
-                with safe_open(path, framework="pt", backend="pread") as file:
-                    return Checkpoint(path, step, json.loads(file.metadata()["state"]))
+            if checkpoint := Checkpoint.if_whole(path, step):
+                return checkpoint
             logger.warning("The checkpoint %s is damaged (its checksum differs), so it is not used.", path)
         return None
 
@@ -118,6 +139,18 @@ class CheckpointStore:
         for other, path in self.files():
             if other > step:
                 path.unlink()
+
+
+def step_of(path: Path) -> int | None:
+    """Returns the step in a checkpoint's name, and None for any other name."""
+    match = _NAME.fullmatch(path.name)
+    return int(match[1]) if match else None
+
+
+def checkpoint_file(model: str | Path) -> Path | None:
+    """Returns the file that `model` names or links to, if that is named as a checkpoint is."""
+    path = Path(os.path.realpath(expanded(model)))
+    return None if step_of(path) is None else path
 
 
 def _header(tensors: Mapping[str, "Tensor"], state: Mapping[str, Any]) -> bytes:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.files import expanded
-from posttrain.runs.checkpoints import Checkpoint, CheckpointStore, SavedModel
+from posttrain.runs.checkpoints import Checkpoint, CheckpointStore, SavedModel, step_of
 from posttrain.runs.output import Manifest, OutputFolder, StepLog
 
 if TYPE_CHECKING:
@@ -149,9 +149,13 @@ def resolve_model(model: str | Path) -> str:
     with explaining_storage_errors("read --model"):
         if Manifest.read(folder) is None:
             return str(_best_folder(folder) or model)
-        if saved := SavedModel(folder / _MODEL).folder():
+        if saved := saved_model(folder):
             return str(saved)
     raise UserError(f"The run in {folder} has no model/ folder. Run its command again to finish it.")
+
+
+def saved_model(run: Path) -> Path | None:
+    return SavedModel(run / _MODEL).folder()
 
 
 def _best_folder(folder: Path) -> Path | None:
@@ -165,8 +169,8 @@ def _best_folder(folder: Path) -> Path | None:
 
 
 def _step_in(path: Path) -> int | None:
-    """Returns the step of the weights in a run's `best/`, and None for any other path."""
-    return SavedModel(path).recorded_step() if path.name == _BEST else None
+    """Returns the step of the weights in a run's `best/` or in a checkpoint, and None for any other path."""
+    return SavedModel(path).recorded_step() if path.name == _BEST else step_of(path)
 
 
 def run_of(model: str | Path) -> tuple[Path, Manifest] | None:
@@ -176,7 +180,9 @@ def run_of(model: str | Path) -> tuple[Path, Manifest] | None:
         spellings = (folder, folder.resolve()) if folder.exists() else (folder,)
         candidates = [folder]
         for each in spellings:
-            if (each.name == _MODEL and each.is_dir()) or _step_in(each) is not None:
+            if step_of(each) is not None:
+                candidates.append(each.parent.parent)
+            elif (each.name == _MODEL and each.is_dir()) or _step_in(each) is not None:
                 candidates.append(each.parent)
         for candidate in candidates:
             if manifest := Manifest.read(candidate):
