@@ -39,6 +39,8 @@ class Snapshot:
     """Where the weights and the config are."""
     location: str
     """Where the tokenizer and the generation settings are."""
+    digest: str | None = None
+    """Identifies the model in place of its files, where they may be spelt differently from time to time."""
 
     def __init__(self, model: Any, tokenizer: Any, trusted: bool) -> None:
         model = _unwrapped(model)

@@ -44,7 +44,7 @@ from posttrain.model.fingerprints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_b
 from posttrain.model.snapshot import Snapshot
 from posttrain.model.tokenizer import Tokenizer
 from posttrain.model.vision import ImageStore
-from posttrain.runs import Steps, resolve_model, run_of, trained_settings
+from posttrain.runs import Steps, checkpoint_file, resolve_model, run_of, trained_settings
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +61,9 @@ class ModelSource:
         split_images: bool | None = None,
         trust_remote_code: bool = False,
         flag: str = "--model",
+        warn_if_stale: bool = True,
     ) -> None:
-        """`model` is a Hub id, or a folder with a model, a run or a LoRA adapter, or a loaded model's name.
+        """`model` is a Hub id, a run's checkpoint, a loaded model's name, or a model, run or adapter folder.
 
         Unless `split_images` is given, a run's images are split as they were in its training.
         """
@@ -71,6 +72,10 @@ class ModelSource:
         self.name, self._split_images, self._flag = str(model), split_images, flag
         self.trusted = trust_remote_code
         self.snapshot = self._take_snapshot() if objects.is_object(model) else None
+        if checkpoint := checkpoint_file(model):
+            from posttrain.model.from_checkpoint import CheckpointSnapshot  # It imports this module.
+
+            self.snapshot = CheckpointSnapshot(checkpoint, self.trusted)
         location = self.snapshot.location if self.snapshot else resolve_model(model)
         folder = expanded(location)
         self.adapter = folder if (folder / ADAPTER_CONFIG).is_file() else None
@@ -94,7 +99,7 @@ class ModelSource:
             )
         if getattr(self.config, "quantization_config", None):
             raise UserError(f"{flag} {self.name} is already quantized. Name the model that it was made from.")
-        if (run := run_of(model)) and (stale := Steps.of(*run, model).warning()):
+        if warn_if_stale and (run := run_of(model)) and (stale := Steps.of(*run, model).warning()):
             logger.warning("%s: %s Run its command again to bring model/ up to date.", run[0], stale)
 
     @classmethod
@@ -153,6 +158,8 @@ class ModelSource:
             if self.has_own_code:
                 classes = [each for each in self.config.auto_map.values() if isinstance(each, str)]
                 parts["code"] = fingerprints.of_code(self.base, sorted(classes))
+        if self.snapshot and self.snapshot.digest:
+            parts = {"weights": self.snapshot.digest}
         named = _named(self._flag, parts)
         if vision_tower:
             with explaining_load("--vision-tower", vision_tower):
