@@ -46,6 +46,15 @@ def test_a_policy_has_the_weights_in_memory_and_leaves_them_alone(family, make, 
     assert model.config.to_dict() == config
 
 
+def test_adapters_that_transformers_loaded_are_merged_and_an_untied_head_is_kept(tiny_model, tmp_path):
+    adapted(tiny_model()).save_pretrained(tmp_path / "adapters")
+    model = tiny.plain(tmp_path / "adapters")
+    model.lm_head.weight = torch.nn.Parameter(2 * model.lm_head.weight)
+    policy = Policy.load(model, "none")
+    assert_computes_as(policy, model)
+    assert not policy.network.model.config.tie_word_embeddings
+
+
 def test_saved_adapters_bring_a_base_that_was_only_in_memory(tiny_model, tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
@@ -90,6 +99,7 @@ def test_an_unchanged_model_stands_for_its_own_files(tiny_model, tmp_path, jsonl
     assert posttrain.rl(model=folder, data=jsonl(ROWS), steps=2, **settings).steps == 2
 
 
+@pytest.mark.slow
 def test_scores_are_tied_to_the_weights_and_can_be_selected_from(tiny_model, tmp_path):
     posttrain.score(model=edited(tiny_model()), data=ROWS, out=tmp_path / "scores")
     posttrain.select(tmp_path / "scores", data=ROWS, rows=4, out=tmp_path / "best.jsonl")

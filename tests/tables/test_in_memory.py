@@ -59,6 +59,11 @@ def test_an_object_reads_as_the_same_rows_in_jsonl_do(make, jsonl):
     assert posttrain.check(table).digest == posttrain.check(jsonl(ROWS)).digest
 
 
+def test_a_frame_backed_by_arrow_keeps_its_short_floats():
+    frame = pytest.importorskip("pandas").DataFrame({"share": [0.1, None]}, dtype="float32[pyarrow]")
+    assert values_of(frame) == [{"share": 0.1}, {"share": None}]
+
+
 def test_a_dataset_dict_gives_the_split_and_its_images_as_their_files(tmp_path, jsonl):
     datasets = pytest.importorskip("datasets")
     Image.radial_gradient("L").save(path := tmp_path / "disc.jpg")

@@ -4,6 +4,7 @@ Settings stay plain values that a run folder can store. The object is replaced i
 with `python:`, and is held here for as long as the command runs.
 """
 
+import gc
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -43,6 +44,8 @@ def holding(settings: Mapping[str, Any], repeatable: Collection[str] = ()) -> It
     plain = dict(settings)
     for key in (key for key in settings if key in _TAKE_OBJECTS):
         takes_several = key in repeatable or key not in (*_TABLES, "model")
+        if key == "data" and isinstance(plain[key], list) and not plain[key]:
+            takes_several = False  # it is a table with no rows, since a command needs some data
         plain[key] = name_of(plain[key], key, may_be_several=takes_several)
     if (tokenizer := plain.pop("tokenizer", None)) is not None:
         if not is_object(plain.get("model")):
@@ -52,8 +55,11 @@ def holding(settings: Mapping[str, Any], repeatable: Collection[str] = ()) -> It
     try:
         yield plain
     finally:
+        has_made = bool(_made.get())
         _held.reset(held_token)
         _made.reset(made_token)
+        if has_made:
+            gc.collect()  # a trainer refers to itself, and would keep a model's temporary files in place
 
 
 def _is_row(value: object) -> bool:

@@ -11,6 +11,7 @@ import tomli_w
 from huggingface_hub import ModelCardData
 
 from posttrain.config.common import Quant
+from posttrain.core import objects
 from posttrain.core.errors import MANIFEST, UserError, explaining_storage_errors
 from posttrain.core.statistics import with_interval
 from posttrain.core.text import counted
@@ -110,7 +111,7 @@ def model_card(result: ExportResult, history: History | None, *, is_multimodal: 
         pipeline_tag="image-text-to-text" if is_multimodal else "text-generation",
         tags=["posttrain"],
     )
-    origin = f"`{_public(base)}`"
+    origin = "a model that was given in Python" if objects.is_object(base) else f"`{_public(base)}`"
     if history:
         steps = (
             "an unknown number of steps" if (saved := history.steps.saved) is None else counted(saved, "step")

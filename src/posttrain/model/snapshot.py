@@ -159,7 +159,9 @@ def _merged(model: Any) -> Any:
     ids = torch.arange(8)[None]
     before = model(input_ids=ids).logits
     _merge_within(model)
-    model._hf_peft_config_loaded = False  # or else `save_pretrained` would look for the adapters
+    if getattr(model, "_hf_peft_config_loaded", False):
+        # `transformers` loaded the adapters itself, and would save the weights under the adapters' names.
+        model._hf_peft_config_loaded, model._weight_conversions = False, None
     # An adapter on an embedding that is tied to the head, for one, would change both.
     if not torch.allclose(model(input_ids=ids).logits, before, rtol=0, atol=_MERGE_TOLERANCE):
         raise UserError("`model` has adapters that change its results when they are merged into its weights.")
@@ -216,6 +218,10 @@ def _save_weights(model: Any, folder: Path) -> None:
     # Saving edits the config, so it is given a stand-in that shares only the layers.
     stand_in = copy.copy(model)
     stand_in.config, stand_in.generation_config = copy.deepcopy(model.config), GenerationConfig()
+    head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
+    if getattr(model.config, "tie_word_embeddings", False) and not torch.equal(head.cpu(), embedding.cpu()):
+        # The caller has untied them, as peft's `modules_to_save` does.
+        stand_in.config.tie_word_embeddings = False
     stand_in.should_save_on_this_rank = lambda _: True  # each process of a launch has a folder of its own
     stand_in.save_pretrained(folder)
 

@@ -110,6 +110,8 @@ def _pandas_cells(column: Any) -> Iterator[Any]:
         present = column.dropna().to_numpy()
         if all(each.is_integer() and abs(each) <= 2**53 for each in present):
             return (None if math.isnan(each) else int(each) for each in column.array)
+    if column.dtype == "float[pyarrow]":  # its cells would come already widened to 64 bits
+        return iter(column.astype("Float32").array)
     return iter(column.array)
 
 
