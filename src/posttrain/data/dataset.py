@@ -126,7 +126,7 @@ class Dataset(Generic[E]):
 
     def _keep(self, row: Row, number: int) -> None:
         origin = self._origins.setdefault((row.file, row.storage), len(self._origins))
-        self._starts.append(self._file.tell())
+        self._starts.append(self._starts[-1] + self._sizes[-1] if self._starts else 0)
         self._sizes.append(self._file.write(pickle.dumps((row.values, row.where, origin, number))))
 
     # Holding out a share of the rows.
