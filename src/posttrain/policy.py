@@ -30,7 +30,7 @@ from posttrain.model import (
 from posttrain.model.saving import save_folder
 from posttrain.quant import SCHEMES, fastest_scheme
 from posttrain.runs import trained_settings
-from posttrain.sampler import ActivationAllocator, Sampler, SamplingParams
+from posttrain.sampler import ActivationAllocator, Interlocutor, Sampler, SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -150,9 +150,13 @@ class Policy:
         prompt_ids: list[list[int]],
         sampling: SamplingParams,
         on_finished: Callable[[int], None] | None = None,
+        interlocutor: Interlocutor | None = None,
     ) -> list[Rollout]:
-        """Is `sample` for prompts that are token ids. `on_finished` is told how many have just ended."""
-        sequences = self.sampler.generate(prompt_ids, sampling, self._allocator, on_finished)
+        """Is `sample` for prompts that are token ids. `on_finished` is told how many have just ended.
+
+        With an `interlocutor`, a response pauses after each turn, and goes on after the tokens of its reply.
+        """
+        sequences = self.sampler.generate(prompt_ids, sampling, self._allocator, on_finished, interlocutor)
         rollouts = [self.sampler.rollout(each) for each in sequences]
         for rollout, sequence in zip(rollouts, sequences, strict=True):
             if rows := sequence.activation_rows:

@@ -17,7 +17,15 @@ from posttrain.config.base import Settings, alternatives, describe, flag, is_rep
 
 GENERAL = "General"
 _GROUPS = (
-    *("Required", "The task and its reward", "How long to train", None, "Measuring progress", "The model"),
+    *(
+        "Required",
+        "The task and its reward",
+        "Tools",
+        "How long to train",
+        None,
+        "Measuring progress",
+        "The model",
+    ),
     *("Reading the data", "Sampling", "The objective", "The optimiser", "Speed and memory", "The run folder"),
     GENERAL,
 )

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,10 +13,11 @@ from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.files import expanded
 from posttrain.data import Dataset, Problem
 from posttrain.distributed import current_group, in_process_group
-from posttrain.evaluation.problems import Task, read_problems, read_reward
+from posttrain.evaluation.problems import Task, read_problems, read_reward, read_tools, warn_of_missing_tools
 from posttrain.evaluation.samples import Rewarder, draw_samples
 from posttrain.evaluation.scores import Benchmark, Evaluation
 from posttrain.rewards import Reward
+from posttrain.rewards.tools import Toolbox
 from posttrain.runs import trained_settings
 from posttrain.runs.prompting import as_trained
 
@@ -52,21 +54,26 @@ def eval(settings: EvalSettings) -> EvalResult:
         raise UserError(f"--responses {responses} must be a new file in a folder that exists.")
     settings = as_trained(settings, settings.model, settings.data[0], "test")
     sets = {data: read_problems(settings, data, "test", settings.limit) for data in settings.data}
-    reward = read_reward(settings)
     group.require_same({f"--data {data}": read.digest for data, read in sets.items()})
+    warn_of_missing_tools(settings)
+    with ExitStack() as cleanup:
+        if toolbox := read_tools(settings):
+            cleanup.callback(toolbox.worker.close)
+        if reward := read_reward(settings, toolbox):
+            cleanup.callback(reward.close)
 
-    from posttrain import kernels  # takes seconds, for torch
+        from posttrain import kernels  # This takes seconds, for torch.
 
-    try:
         with kernels.on(settings.device):
-            return _evaluate(settings, sets, reward, responses)
-    finally:
-        if reward:
-            reward.close()
+            return _evaluate(settings, sets, reward, toolbox, responses)
 
 
 def _evaluate(
-    settings: EvalSettings, sets: dict[str, Dataset[Problem]], reward: Reward | None, responses: Path | None
+    settings: EvalSettings,
+    sets: dict[str, Dataset[Problem]],
+    reward: Reward | None,
+    toolbox: Toolbox | None,
+    responses: Path | None,
 ) -> EvalResult:
     from posttrain.model import ModelSize, ModelSource
     from posttrain.policy import Policy
@@ -78,7 +85,7 @@ def _evaluate(
     planned = []
     for data, read in sets.items():
         own = with_defaults(settings, read.reader.layout.defaults)
-        task = Task.of(read, source.tokenizer, own)
+        task = Task.of(read, source.tokenizer, own, toolbox)
         planned.append((data, task, plan_sampling(size, own, task.longest_prompt)))
 
     with progress.task(f"Loading {settings.model}"):
@@ -86,7 +93,7 @@ def _evaluate(
     evaluations, benchmarks, records = [], [], list[object]()
     for data, task, plan in planned:
         plan.apply_to(policy)
-        answers = draw_samples(policy, task.problems, task.sampling(settings.samples))
+        answers = draw_samples(policy, task.problems, task.sampling(settings.samples), task.agent)
         Rewarder(reward, settings.samples, task.problems).reward_held_out(answers, settings.samples, {})
         evaluations.append(evaluation := Evaluation.of(answers, settings.samples))
         benchmark = Benchmark.measured(data, task.problems, evaluation.rates)

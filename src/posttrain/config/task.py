@@ -1,14 +1,16 @@
 """The settings of posing problems to a model, and of `eval`."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from posttrain.config.base import Settings
+from posttrain.config.base import Settings, is_repeatable, require
 from posttrain.config.common import ModelSettings, Quant, ReadingSettings
 
 Match = Literal["auto", "math", "exact", "choice"]
 
+EPISODES = "builtin:episodes"
+"""Rows with empty prompts, for an environment that sets its own tasks."""
 REWARD_SECONDS = 600.0
 MAX_TEMPERATURE = 100
 
@@ -48,6 +50,40 @@ class ProblemSettings(Settings):
         return self
 
 
+class ToolSettings(Settings):
+    help_group = "Tools"
+
+    tools: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """FILE.py, whose public functions the model may call, or FILE.py:FUNCTION. Write them as for TRL."""
+    environment: str | None = Field(default=None, min_length=1)
+    """FILE.py:CLASS, with `reset`, methods that are tools, and perhaps `get_reward`. Each rollout has
+    its own. With it, --data is optional."""
+    max_turns: int | None = Field(default=None, ge=1, le=10_000)
+    """The most turns that the model takes in a rollout. Default: as many as fit in --max-new-tokens."""
+    tool_timeout: float = Field(default=30.0, gt=0, le=86_400)
+    """The seconds that one call of a tool may take."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _episodes_need_no_data(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("environment") and given.get("data") is None and "data" in cls.model_fields:
+            return given | {
+                "data": [EPISODES] if is_repeatable(cls.model_fields["data"].annotation) else EPISODES
+            }
+        return given
+
+    @model_validator(mode="after")
+    def _turns_need_tools(self) -> Self:
+        require(
+            {
+                "--max-turns needs --tools or --environment.": self.tools
+                or self.environment
+                or not self.max_turns
+            }
+        )
+        return self
+
+
 class SamplingSettings(Settings):
     help_group = "Sampling"
 
@@ -81,8 +117,13 @@ class SamplingSettings(Settings):
         return temperature
 
 
-class TaskSettings(SamplingSettings, ProblemSettings, ReadingSettings, ModelSettings):
+class TaskSettings(SamplingSettings, ToolSettings, ProblemSettings, ReadingSettings, ModelSettings):
     """What `rl` and `eval` share."""
+
+    @property
+    def has_own_reward(self) -> bool:
+        """Whether the user's code may judge responses. It then gets every column, and needs no answers."""
+        return bool(self.reward or self.environment)
 
 
 class EvalSettings(TaskSettings):

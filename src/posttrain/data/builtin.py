@@ -13,6 +13,8 @@ T = TypeVar("T")
 PROMPT_FORMAT = "Question: {question}\nAnswer:"
 DEFAULTS = {"stop": ("\n",), "max_new_tokens": 16, "lr": 1e-5}
 
+NO_PROMPT = "(The environment gives the prompt.)"
+
 _LARGEST = 24
 _ROWS = {"train": 4000, "test": 300}
 _TEST_SHARE = 0.25
@@ -45,6 +47,9 @@ _SUBTRACTIONS = (
 
 def read_builtin(source: str, default_split: Split) -> list[Row]:
     name, _, split = source.removeprefix("builtin:").partition(":")
+    if name == "episodes":
+        count = 100 if default_split == "test" else 1000
+        return [Row({"question": NO_PROMPT}, f"{source} row {number + 1}") for number in range(count)]
     if name != "arithmetic" or split not in ("", "train", "test"):
         known = "builtin:arithmetic, builtin:arithmetic:train, builtin:arithmetic:test"
         raise UserError(f"{source}: no such builtin data set. Choose one of {known}.")

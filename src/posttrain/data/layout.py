@@ -109,7 +109,11 @@ class Layout:
         rows: Iterable[Row]
         if source.startswith("builtin:"):
             rows = builtin.read_builtin(source, split)
-            template, self.defaults = template or PromptFormat(builtin.PROMPT_FORMAT), dict(builtin.DEFAULTS)
+            if source.startswith("builtin:arithmetic"):
+                template, self.defaults = (
+                    template or PromptFormat(builtin.PROMPT_FORMAT),
+                    dict(builtin.DEFAULTS),
+                )
         else:
             names = expected_names((PROMPT, MESSAGES, reply), chosen)
             names += template.fields if template else ()

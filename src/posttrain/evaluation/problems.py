@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
 from posttrain import rewards
 from posttrain.config import TaskSettings
+from posttrain.config.task import EPISODES
+from posttrain.core import objects
+from posttrain.core.errors import UserError
 from posttrain.data import Dataset, Problem, Problems, Reading, Tokenized, UnusableRow
+from posttrain.data.builtin import NO_PROMPT
 from posttrain.data.messages import as_messages, images_in, text_of
+from posttrain.evaluation.agent import Agent
 from posttrain.rewards import Reward, load_reward
+from posttrain.rewards.tools import Toolbox
+from posttrain.rewards.worker import Worker
+from posttrain.runs import trained_settings
 from posttrain.tables import Split
 
 if TYPE_CHECKING:
@@ -21,22 +29,50 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_TRIED_RESETS = 8
 _LEAVE_OUT = " --max-prompt-tokens leaves such rows out."
 
 
 def read_problems(
     settings: TaskSettings, source: str, split: Split, limit: int | None, check_rows: int | None = None
 ) -> Dataset[Problem]:
-    reader = Problems(source, split, Reading.of(vars(settings)), need_answers=not settings.reward)
-    dataset = Dataset(reader, limit=limit, check_rows=check_rows, digest_columns=bool(settings.reward))
+    if source == EPISODES and not settings.environment:
+        raise UserError(f"{EPISODES} has no prompts of its own, so it needs --environment.")
+    reader = Problems(source, split, Reading.of(vars(settings)), need_answers=not settings.has_own_reward)
+    dataset = Dataset(reader, limit=limit, check_rows=check_rows, digest_columns=settings.has_own_reward)
     reader.commas.warn()
     return dataset
 
 
-def read_reward(settings: TaskSettings) -> Reward | None:
-    if not settings.reward:
+def read_tools(settings: TaskSettings) -> Toolbox | None:
+    """The caller closes the toolbox's worker."""
+    if not (settings.tools or settings.environment):
         return None
-    return load_reward(settings.reward, settings.reward_weight, settings.reward_timeout)
+    # Rewards are given the environments, so all of the user's code must be in one place.
+    code = (*settings.tools, settings.environment, *(settings.reward or ()))
+    worker = Worker(settings.reward_timeout, in_process=any(map(objects.is_object, code)))
+    try:
+        return Toolbox(settings.tools, settings.environment, settings.tool_timeout, worker)
+    except BaseException:
+        worker.close()
+        raise
+
+
+def warn_of_missing_tools(settings: TaskSettings) -> None:
+    """A run folder names its tools, but code runs only when the user names it."""
+    trained = trained_settings(settings.model)
+    names = [*(trained.get("tools") or ()), *filter(None, [trained.get("environment")])]
+    if names and not (settings.tools or settings.environment):
+        logger.warning(
+            f"{settings.model} was trained with the tools of {', '.join(names)}, and has none now. "
+            "Give --tools or --environment again."
+        )
+
+
+def read_reward(settings: TaskSettings, toolbox: Toolbox | None = None) -> Reward | None:
+    if not (settings.reward or (toolbox and toolbox.environment and toolbox.environment.reward_name)):
+        return None
+    return load_reward(settings.reward or (), settings.reward_weight, settings.reward_timeout, toolbox)
 
 
 @dataclass(frozen=True)
@@ -64,13 +100,22 @@ class Task:
     rows: Tokenized[PosedProblem]
     template: Template
     settings: TaskSettings
+    agent: Agent | None = None
 
     @classmethod
-    def of(cls, data: Dataset[Problem], tokenizer: Tokenizer, settings: TaskSettings) -> Self:
+    def of(
+        cls,
+        data: Dataset[Problem],
+        tokenizer: Tokenizer,
+        settings: TaskSettings,
+        toolbox: Toolbox | None = None,
+    ) -> Self:
         from posttrain.model import Template
 
         template = Template.of(tokenizer, vars(settings))
-        rows = Tokenized(data, partial(_pose, template, settings), columns_are_used=bool(settings.reward))
+        agent = Agent(toolbox, template, settings) if toolbox else None
+        pose = partial(_pose, template, settings, toolbox)
+        rows = Tokenized(data, pose, columns_are_used=settings.has_own_reward)
         wrapped = any(
             isinstance(each.problem.prompt, str) != isinstance(each.prompt, str) for each in rows.first
         )
@@ -80,7 +125,7 @@ class Task:
                 "--reward-input text gives them text.",
                 data.source,
             )
-        return cls(rows, template, settings)
+        return cls(rows, template, settings, agent)
 
     @property
     def problems(self) -> list[PosedProblem]:
@@ -91,9 +136,19 @@ class Task:
     def prompt_ids(self) -> list[list[int]]:
         return [each.prompt_ids for each in self.problems]
 
-    @property
+    @cached_property
     def longest_prompt(self) -> int:
-        return max(len(posed.prompt_ids) for posed in self.rows.checked)
+        """With an environment, a few problems are started to see how much it adds, and that it works."""
+        longest = max(len(posed.prompt_ids) for posed in self.rows.checked)
+        if not (self.agent and self.agent.toolbox.environment):
+            return longest
+        tried = self.problems[:_TRIED_RESETS]
+        episodes, prompt_ids, _ = self.agent.start(tried, range(len(tried)))
+        if all(each.fault for each in episodes):
+            raise UserError(f"{tried[0].problem.where}: {episodes[0].fault}")
+        return longest + max(
+            len(ids) - len(posed.prompt_ids) for ids, posed in zip(prompt_ids, tried, strict=True)
+        )
 
     def sampling(self, n: int, *seed: int, stop_ids: Collection[int] = ()) -> SamplingParams:
         """`seed` is added to the settings' own, and `stop_ids` to the model's end tokens."""
@@ -105,18 +160,34 @@ class Task:
         return SamplingParams(n, settings.max_new_tokens, *shape, settings.stop, ends, (settings.seed, *seed))
 
 
-def _pose(template: Template, settings: TaskSettings, problem: Problem) -> tuple[PosedProblem, list[str]]:
+def _pose(
+    template: Template, settings: TaskSettings, toolbox: Toolbox | None, problem: Problem
+) -> tuple[PosedProblem, list[str]]:
     match = _match(settings.match, problem)
     gold = rewards.gold_answer(problem.answer or "", match)
-    if not gold and not settings.reward:
-        raise UnusableRow("an empty final answer")
+    is_rewarded = settings.reward or (toolbox and toolbox.environment and toolbox.environment.reward_name)
+    if not gold and not is_rewarded:
+        raise UnusableRow(
+            "no answer, and the environment has no `get_reward`"
+            if settings.environment
+            else "an empty final answer"
+        )
+    prompt, tools = problem.prompt, toolbox.schemas if toolbox else problem.tools
+    if problem.columns.get("question") == NO_PROMPT:
+        problem = replace(problem, columns={})
+        prompt = ""
+    # With tools, even text that looks templated is a user's turn, as the template must show the tools.
     encoded = template.prompt(
-        problem.prompt, problem.tools, problem.template_kwargs, settings.max_prompt_tokens
+        as_messages(prompt) if toolbox else prompt, tools, problem.template_kwargs, settings.max_prompt_tokens
     )
+    if toolbox and problem.tools and problem.tools != tools:
+        encoded.notes.append(
+            "the row's own tools are not shown, as those of --tools and --environment replace them"
+        )
     if settings.max_prompt_tokens and encoded.length > settings.max_prompt_tokens:
         raise UnusableRow("a prompt over --max-prompt-tokens")
     template.tokenizer.require_room(encoded.length, settings.max_new_tokens, _LEAVE_OUT)
-    as_text = settings.reward_input == "text" and isinstance(problem.prompt, str)
+    as_text = settings.reward_input == "text" and not toolbox and isinstance(problem.prompt, str)
     posed = PosedProblem(
         problem,
         problem.prompt if as_text else encoded.prompt,

@@ -16,8 +16,10 @@ from typing import TYPE_CHECKING, Any
 from posttrain.core import progress
 from posttrain.core.errors import UserError
 from posttrain.data import Rollout
-from posttrain.distributed import current_group
+from posttrain.data.messages import Message, text_of
+from posttrain.distributed import RANK_ZERO, current_group
 from posttrain.evaluation import error_tokens
+from posttrain.evaluation.agent import Agent, Episode, episode_seeds
 from posttrain.evaluation.problems import PosedProblem, as_plain_text
 from posttrain.rewards import Attempt, Grade, Reward, Scores
 from posttrain.rewards.worker import GaveUp
@@ -42,8 +44,10 @@ class Sample:
     grade: Grade | None
     """None if the row has no gold answer."""
     decode: Callable[[Sequence[int]], str]
-    is_own: bool = True
-    """Whether this process drew it, and so is the one to learn from it."""
+    episode: Episode | None = None
+    """With tools or an environment, its conversation."""
+    rank: int = RANK_ZERO
+    """The process that drew it, which holds its activations and its environment."""
     reward: float | None = None
     advantage: float = 0.0
     rewards: dict[str, float | None] = field(default_factory=dict)
@@ -52,6 +56,10 @@ class Sample:
     def set_advantage(self, advantage: float) -> None:
         self.advantage = advantage
         self.rollout = replace(self.rollout, advantages=[advantage] * len(self.rollout.token_ids))
+
+    @property
+    def is_own(self) -> bool:
+        return self.rank == current_group().rank
 
     @property
     def correct(self) -> bool | None:
@@ -68,16 +76,21 @@ class Sample:
 
     @cached_property
     def error_spans(self) -> list[error_tokens.ErrorSpan]:
-        return error_tokens.find(self.rollout.token_ids, self.rollout.logprobs)
+        """Positions count the tokens that the model drew, as a tool's result is not its error."""
+        rollout = self.rollout
+        return error_tokens.find(rollout.trained(rollout.token_ids), rollout.trained(rollout.logprobs))
 
     @cached_property
     def error_flags(self) -> error_tokens.Flags:
-        return error_tokens.flags(self.error_spans, len(self.rollout.token_ids))
+        return error_tokens.flags(self.error_spans, self.rollout.trained_tokens)
 
     def record(self) -> dict[str, Any]:
+        episode, drawn = self.episode, self.rollout.trained(range(len(self.rollout.token_ids)))
         return {
-            "prompt": as_plain_text(self.posed.prompt),
+            "prompt": as_plain_text(episode.prompt if episode else self.posed.prompt),
             "response": self.rollout.text,
+            **({"messages": without_images([*episode.prompt, *episode.messages])} if episode else {}),
+            **({"tool_failures": dict(episode.failures)} if episode else {}),
             "reward": self.reward,
             **({"rewards": self.rewards} if self.rewards else {}),
             "finish_reason": self.rollout.finish_reason,
@@ -87,7 +100,8 @@ class Sample:
             "tokens": len(self.rollout.token_ids),
             "error_spans": [vars(span) for span in self.error_spans],
             "error_characters": [
-                [self._offset(span.start), self._offset(span.end)] for span in self.error_spans
+                [self._offset(drawn[span.start]), self._offset(drawn[span.end - 1] + 1)]
+                for span in self.error_spans
             ],
         }
 
@@ -101,11 +115,31 @@ class Sample:
         return min(len(whole), len(self.rollout.text))
 
 
+def without_images(messages: Sequence[Message]) -> list[Message]:
+    """Returns the messages with text alone for their content, which JSON can hold."""
+    return [each | {"content": text_of(each)} for each in messages]
+
+
+def tool_metrics(samples: Sequence[Sample]) -> dict[str, Any]:
+    """Returns the mean turns of a rollout, and counts of calls and failures. It is empty without tools."""
+    if not (episodes := [each.episode for each in samples if each.episode]):
+        return {}
+    failures = sum((each.failures for each in episodes), Counter[str]())
+    return {
+        "turns": fmean(each.turns for each in episodes),
+        "tool_calls": sum(each.calls for each in episodes),
+        "tool_failures": failures.total(),
+        "tool_failures_by_kind": dict(sorted(failures.items())),
+    }
+
+
 def in_groups(samples: Sequence[Sample], size: int) -> list[list[Sample]]:
     return [list(samples[at : at + size]) for at in range(0, len(samples), size)]
 
 
-def draw_samples(policy: Policy, problems: Sequence[PosedProblem], sampling: SamplingParams) -> list[Sample]:
+def draw_samples(
+    policy: Policy, problems: Sequence[PosedProblem], sampling: SamplingParams, agent: Agent | None = None
+) -> list[Sample]:
     """Returns `sampling.n` graded samples of each problem, the same whatever the number of processes."""
     group = current_group()
     # A prompt's copies go to one process, as their random streams are told apart by counting them.
@@ -115,15 +149,24 @@ def draw_samples(policy: Policy, problems: Sequence[PosedProblem], sampling: Sam
     ranks = [rank_of[tuple(each.prompt_ids)] for each in asked]
 
     own = group.share(asked, ranks)
+    drawn: Sequence[tuple[Rollout, Episode | None]]
     with progress.task("Sampling", total=len(own)) as task:
-        rollouts = policy.generate([each.prompt_ids for each in own[:: sampling.n]], sampling, task.advance)
-    graded = [(rollout, posed.grade(rollout.text)) for posed, rollout in zip(own, rollouts, strict=True)]
-    # This process keeps its own records and not their copies, as the policy knows their activations by them.
-    mine, decode = iter(graded), policy.tokenizer.decode
-    return [
-        Sample(posed, *(next(mine) if rank == group.rank else copy), decode, is_own=rank == group.rank)
-        for posed, rank, copy in zip(asked, ranks, group.merge(graded, ranks), strict=True)
+        if agent:
+            seeds = group.share(episode_seeds(sampling.seed, len(problems), sampling.n), ranks)
+            drawn = agent.play(policy, own, seeds, sampling, task.advance)
+        else:
+            prompt_ids = [each.prompt_ids for each in own[:: sampling.n]]
+            drawn = [(each, None) for each in policy.generate(prompt_ids, sampling, task.advance)]
+    graded = [
+        (rollout, posed.grade(episode.reply if episode else rollout.text), episode)
+        for posed, (rollout, episode) in zip(own, drawn, strict=True)
     ]
+    # This process keeps its own records and not their copies, as the policy knows their activations by them.
+    mine, samples = iter(graded), []
+    for posed, rank, copy in zip(asked, ranks, group.merge(graded, ranks), strict=True):
+        rollout, grade, episode = next(mine) if rank == group.rank else copy
+        samples.append(Sample(posed, rollout, grade, policy.tokenizer.decode, episode, rank))
+    return samples
 
 
 class Rewarder:
@@ -149,7 +192,12 @@ class Rewarder:
 
     def _score(self, samples: Sequence[Sample], state: Mapping[str, Any]) -> Scores:
         if self._function is None:
-            scores = Scores([1.0 if sample.correct else 0.0 for sample in samples])
+            faults = [each.episode and each.episode.fault for each in samples]
+            values = [
+                None if fault else float(bool(each.correct))
+                for each, fault in zip(samples, faults, strict=True)
+            ]
+            scores = Scores(values, [fault for fault in faults if fault])
         else:
             scores = self._call(self._function, samples, state)
         for at, sample in enumerate(samples):
@@ -158,9 +206,9 @@ class Rewarder:
         return scores
 
     def _call(self, function: Reward, samples: Sequence[Sample], state: Mapping[str, Any]) -> Scores:
-        """Each process calls the function on whole groups."""
+        """Each process calls the function on whole groups. With tools, they are those that it drew."""
         group, others = current_group(), dict(state)
-        ranks = [at // self._group_size % group.size for at in range(len(samples))]
+        ranks = [s.rank if s.episode else at // self._group_size % group.size for at, s in enumerate(samples)]
         attempts = [self._attempt(each) for each in group.share(samples, ranks)]
         step, last_step = others.pop("global_step", 0), others.pop("max_steps", 0)
         try:
@@ -175,7 +223,16 @@ class Rewarder:
     def _attempt(self, sample: Sample) -> Attempt:
         posed, rollout = sample.posed, sample.rollout
         columns = {**self._columns, **posed.problem.columns}
-        return Attempt(posed.prompt, rollout.text, rollout.token_ids, posed.problem.answer, columns)
+        attempt = Attempt(posed.prompt, rollout.text, rollout.token_ids, posed.problem.answer, columns)
+        if not (episode := sample.episode):
+            return attempt
+        return replace(
+            attempt,
+            prompt=episode.prompt,
+            messages=episode.messages,
+            environment=episode.slot,
+            fault=episode.fault,
+        )
 
     def _report(self, failures: Sequence[str], responses: int, state: Mapping[str, Any]) -> None:
         if not failures:

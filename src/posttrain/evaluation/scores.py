@@ -20,7 +20,7 @@ from posttrain.core.statistics import (
 )
 from posttrain.core.text import counted
 from posttrain.evaluation.problems import PosedProblem
-from posttrain.evaluation.samples import Sample, in_groups
+from posttrain.evaluation.samples import Sample, in_groups, tool_metrics
 from posttrain.rewards import normalised
 
 
@@ -120,6 +120,10 @@ class Evaluation:
     rewards: dict[str, float | None] = field(default_factory=dict)
     """The mean of each of the user's functions, without its weight; empty with no `--reward`."""
     row_rewards: list[float | None] = field(default_factory=list)
+    turns: float | None = None
+    """The mean for a response, or None without tools."""
+    tool_calls: int = 0
+    tool_failures: int = 0
 
     @classmethod
     def of(cls, samples: Sequence[Sample], per_row: int) -> Self:
@@ -129,7 +133,7 @@ class Evaluation:
         ks = sorted({per_row, *(2**power for power in range(per_row.bit_length()))}) if graded else []
         chances = {str(k): [pass_at_k(per_row, count, k) for count in graded] for k in ks}
         row_rewards = [known_mean(sample.reward for sample in row) for row in rows]
-        known = [reward for reward in row_rewards if reward is not None]
+        known, tools = [reward for reward in row_rewards if reward is not None], tool_metrics(samples)
         return cls(
             accuracy=sum(graded) / (len(graded) * per_row) if graded else None,
             interval=mean_interval(chances["1"]) if graded else None,
@@ -146,6 +150,9 @@ class Evaluation:
             reward_failures=sum(sample.reward is None for sample in samples),
             rewards=mean_rewards(samples),
             row_rewards=row_rewards,
+            turns=tools.get("turns"),
+            tool_calls=tools.get("tool_calls", 0),
+            tool_failures=tools.get("tool_failures", 0),
         )
 
     @classmethod
@@ -173,6 +180,9 @@ class Evaluation:
             reward_failures=sum(each.reward_failures for each in parts),
             rewards={name: known_mean(each.rewards[name] for each in parts) for name in parts[0].rewards},
             row_rewards=[reward for each in parts for reward in each.row_rewards],
+            turns=known_mean(each.turns for each in parts),
+            tool_calls=sum(each.tool_calls for each in parts),
+            tool_failures=sum(each.tool_failures for each in parts),
         )
 
     @property
@@ -209,9 +219,14 @@ class Evaluation:
     def counts(self) -> str:
         unanswered = f" and {self.no_answer:,} had no answer" if self.grader else ""
         failures = f" {self.reward_failures:,} got no reward." if self.reward_failures else ""
-        return (
+        words = (
             f"Of {self.rows * self.samples:,} responses, {self.cut_off:,} were cut off{unanswered}.{failures}"
         )
+        if self.turns is None:
+            return words
+        calls = counted(self.tool_calls, "tool call")
+        failed = f"{self.tool_failures:,} of {calls} failed"
+        return f"{words} They took {self.turns:.1f} turns on average, and {failed}."
 
     def __str__(self) -> str:
         return "\n".join([*self.reward_lines, *self.accuracy_lines(), self.counts])
@@ -265,6 +280,10 @@ def held_out_metrics(result: Evaluation, first: Evaluation | None) -> dict[str, 
         "eval_grader": result.grader,
         "eval_reward": result.reward,
     }
+    if result.turns is not None:
+        metrics |= {
+            f"eval_{name}": getattr(result, name) for name in ("turns", "tool_calls", "tool_failures")
+        }
     if result.rewards:
         metrics["eval_reward_interval"] = result.reward_interval
         metrics |= {f"eval_rewards/{name}": mean for name, mean in result.rewards.items()}

@@ -137,6 +137,17 @@ class Template:
         )
         return EncodedPrompt(shown, ids.tolist(), length, opens_thought(text), notes)
 
+    def render(
+        self,
+        messages: list[Message],
+        tools: Sequence[Any],
+        kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = False,
+    ) -> str:
+        """Returns the messages as the template writes them, for `Tokenizer.ids_of`. Raises UnusableRow."""
+        row = self._rendering(messages, tools, kwargs or {})
+        return row.render(row.messages, add_generation_prompt=add_generation_prompt)
+
     def ids_of_text(self, text: str) -> list[int]:
         """Text that is used as it is, special tokens included."""
         return self._tokenize(Draft([(text, False)], [], self._start_ids(text)), None)[0].tolist()

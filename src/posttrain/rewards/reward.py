@@ -19,16 +19,18 @@ from statistics import mean
 from types import SimpleNamespace
 from typing import Any, Protocol
 
+from posttrain.core import objects
 from posttrain.core.errors import UserError
-from posttrain.core.files import expanded
-from posttrain.rewards.user_code import Address, CallResult, Failure, Recorder, UserFunction
+from posttrain.rewards import user_code
+from posttrain.rewards.tools import Toolbox
+from posttrain.rewards.user_code import Address, CallResult, Environments, Failure, Recorder, UserFunction
 from posttrain.rewards.worker import Worker
 
 logger = logging.getLogger(__name__)
 
 
 VERL_DEFAULT_NAME = "compute_score"
-TRL_ARGUMENTS = ("prompts", "completions", "completion_ids")
+TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "environments")
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 VERL_BATCH_ARGUMENTS = tuple(f"{name}s" for name in VERL_ARGUMENTS)
 _GOLD_NAMES = ("answer", "solution", "ground_truth")
@@ -43,6 +45,12 @@ class Attempt:
     token_ids: Sequence[int]
     answer: str | None
     columns: Mapping[str, Any]
+    messages: Sequence[Mapping[str, Any]] | None = None
+    """With tools, the model's turns and the tools' results."""
+    environment: int | None = None
+    """The slot of its environment in the worker."""
+    fault: str | None = None
+    """Why it cannot be scored, if it cannot."""
 
 
 @dataclass(frozen=True)
@@ -68,17 +76,28 @@ class Reward(Protocol):
 
 
 def load_reward(
-    spec: str | Sequence[str], weights: Sequence[float] | None = None, timeout: float = 600.0
+    spec: str | Sequence[str],
+    weights: Sequence[float] | None = None,
+    timeout: float = 600.0,
+    toolbox: Toolbox | None = None,
 ) -> Reward:
-    """The weighted sum of the functions that each "FILE.py:FUNCTION" or "MODULE:FUNCTION" names."""
-    addresses = [_address(each) for each in ([spec] if isinstance(spec, str) else spec)]
-    worker = Worker(timeout)
+    """Returns the weighted sum of the functions that each "FILE.py:FUNCTION" or "MODULE:FUNCTION" names.
+
+    With a `toolbox`, they run beside its environments, whose own reward is added with a weight of 1.
+    """
+    specs = [spec] if isinstance(spec, str) else spec
+    addresses = [user_code.address_of(each, "--reward", VERL_DEFAULT_NAME) for each in specs]
+    names, weights = [each.name for each in addresses], [*(weights or [1.0] * len(specs))]
+    if toolbox and toolbox.environment and toolbox.environment.reward_name:
+        addresses.append(Address("posttrain.rewards.tools", "environment_reward", Path.cwd()))
+        names, weights = [*names, toolbox.environment.reward_name], [*weights, 1.0]
+    worker = toolbox.worker if toolbox else Worker(timeout, in_process=any(map(objects.is_object, specs)))
     try:
-        styles = [_style_of(worker.load(address)) for address in addresses]
+        styles = [_style_of(worker.load(address, user_code.load)) for address in addresses]
     except BaseException:
         worker.close()
         raise
-    terms = zip(_names(addresses), weights or [1.0] * len(styles), styles, strict=True)
+    terms = zip(_numbered(names), weights, styles, strict=True)
     return _WeightedSum(worker, [_Term(name, float(weight), style) for name, weight, style in terms])
 
 
@@ -112,14 +131,20 @@ class _WeightedSum:
         self.released_digest = functions[0].digest if [term.weight for term in terms] == [1] else None
 
     def __call__(self, attempts: Sequence[Attempt], step: int, max_steps: int, **state: Any) -> Scores:
-        if not attempts:
-            return Scores([], parts={term.name: [] for term in self._terms})
+        every, attempts = attempts, [each for each in attempts if not each.fault]
         state |= {"global_step": step, "max_steps": max_steps}
-        calls = [[(t.style.function, each) for each in t.style.calls(attempts, state)] for t in self._terms]
+        calls = [
+            [(t.style.function, each) for each in t.style.calls(attempts, state)] if attempts else []
+            for t in self._terms
+        ]
         replies = iter(self._worker.call_each([call for own in calls for call in own]))
         verdicts, series = {}, defaultdict(list)
         for term, own in zip(self._terms, calls, strict=True):
-            verdicts[term.name], logged = term.style.read(list(islice(replies, len(own))), len(attempts))
+            given, logged = (
+                term.style.read(list(islice(replies, len(own))), len(attempts)) if own else ([], [])
+            )
+            rest = iter(given)
+            verdicts[term.name] = [Failure(each.fault) if each.fault else next(rest) for each in every]
             for name, value in logged:
                 if (number := _finite(value)) is not None:
                     series[self._named(term, name, "/")].append(number)
@@ -154,29 +179,13 @@ class _WeightedSum:
         return f"{term.name}{separator}{text}" if len(self._terms) > 1 else text
 
 
-def _address(spec: str) -> Address:
-    where, colon, name = spec.rpartition(":")
-    if not colon or spec.endswith(".py"):
-        where, name = spec, VERL_DEFAULT_NAME
-    path = expanded(where).absolute()
-    try:
-        path.open("rb").close()
-    except OSError as error:
-        if colon and not where.endswith(".py") and all(map(str.isidentifier, where.split("."))):
-            return Address(where, name, Path.cwd())
-        raise UserError(
-            f"Cannot read the reward file {path}: {error.strerror}. Give --reward FILE.py:FUNCTION."
-        ) from error
-    return Address(path, name, Path.cwd())
-
-
-def _names(addresses: Sequence[Address]) -> list[str]:
-    """What each is logged as: the function's name, with a number after a repeated one."""
-    names, seen = [], Counter[str]()
-    for address in addresses:
-        seen[address.name] += 1
-        names.append(address.name if seen[address.name] == 1 else f"{address.name}-{seen[address.name]}")
-    return names
+def _numbered(names: Sequence[str]) -> list[str]:
+    """Returns what each function is logged as: its name, with a number after a repeated one."""
+    numbered, seen = [], Counter[str]()
+    for name in names:
+        seen[name] += 1
+        numbered.append(name if seen[name] == 1 else f"{name}-{seen[name]}")
+    return numbered
 
 
 def _style_of(function: UserFunction) -> "TrlStyle | VerlStyle":
@@ -215,6 +224,8 @@ class TrlStyle:
             "log_metric": Recorder(("name", "value")),
             "log_extra": Recorder(("column", "values")),
         }
+        if attempts[0].environment is not None:
+            arguments["environments"] = Environments(tuple(each.environment for each in attempts))
         if missing := [name for name in self.function.required if name not in arguments]:
             address = self.function.address
             raise UserError(
@@ -282,7 +293,9 @@ def _finite(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _completion(attempt: Attempt) -> str | list[dict[str, str]]:
+def _completion(attempt: Attempt) -> str | Sequence[Mapping[str, Any]]:
+    if attempt.messages is not None:
+        return deepcopy(attempt.messages)
     if isinstance(attempt.prompt, str):
         return attempt.response
     return [{"role": "assistant", "content": attempt.response}]

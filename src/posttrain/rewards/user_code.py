@@ -13,7 +13,7 @@ import reprlib
 import sys
 import threading
 import traceback
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,11 +21,15 @@ from functools import cache, partial
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec, resolve_name, spec_from_file_location
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from types import CodeType, ModuleType
+from typing import Any, TypeVar
 
+from posttrain.core import objects
 from posttrain.core.errors import UserError
+from posttrain.core.files import expanded
 from posttrain.core.limits import MAX_NESTING
+
+T = TypeVar("T")
 
 _INIT = "__init__.py"
 _MAX_REASON_CHARACTERS = 200
@@ -33,11 +37,41 @@ _MAX_REASON_CHARACTERS = 200
 
 @dataclass(frozen=True)
 class Address:
-    """Where a user's function is."""
+    """Where a user's function or class is."""
 
-    module: Path | str  # a file, or a dotted name
+    module: Path | str
+    """A file, a dotted name, or the name of an object that a Python caller gave."""
     name: str
-    folder: Path  # the working directory of the command
+    """Empty for a whole module."""
+    folder: Path
+    """The working directory of the command."""
+    given: Any = field(default=None, compare=False)
+    """That object."""
+
+    def __str__(self) -> str:
+        return f"{self.module}:{self.name}" if self.name and self.given is None else str(self.module)
+
+
+def address_of(spec: str, flag: str, default_name: str) -> Address:
+    """Reads FILE.py:NAME or MODULE:NAME. A file alone stands for its `default_name`."""
+    if objects.is_object(spec):
+        given = objects.named(spec)
+        named = given.func if isinstance(given, partial) else given
+        return Address(spec, getattr(named, "__name__", type(named).__name__), Path.cwd(), given)
+    where, colon, name = spec.rpartition(":")
+    if not colon or spec.endswith(".py"):
+        where, name = spec, default_name
+    path = expanded(where).absolute()
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        if colon and not where.endswith(".py") and all(map(str.isidentifier, where.split("."))):
+            return Address(where, name, Path.cwd())
+        form = {"--reward": "FILE.py:FUNCTION", "--environment": "FILE.py:CLASS"}.get(flag, "FILE.py")
+        raise UserError(
+            f"Cannot read the {flag[2:]} file {path}: {error.strerror}. Give {flag} {form}."
+        ) from error
+    return Address(path, name, Path.cwd())
 
 
 @dataclass(frozen=True)
@@ -93,27 +127,107 @@ class CallResult:
     recorded: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
 
 
-_loaded: dict[Address, tuple[Callable[..., Any], UserFunction, Path]] = {}
+@dataclass(frozen=True)
+class Environments:
+    """An argument that stands for the environments in these slots, which never leave the worker."""
+
+    slots: tuple[int | None, ...]
 
 
-def load(address: Address) -> UserFunction:
+@dataclass(frozen=True)
+class Found:
+    member: Any
+    path: Path
+    digest: str
+    imported: dict[str, str]
+
+
+_stores: list[dict[Any, Any]] = []
+
+
+def new_store() -> dict[Any, Any]:
+    """Returns a dictionary for what the worker holds, which `forget` empties."""
+    _stores.append({})
+    return _stores[-1]
+
+
+_loaded: dict[Address, tuple[Callable[..., Any], UserFunction, Path]] = new_store()
+_ran: dict[str, ModuleType] = new_store()
+environments: dict[int, Any] = new_store()
+
+
+def forget() -> None:
+    """Lets go of a command's code and objects. A worker in the caller's process outlives its command."""
+    for name in _ran:
+        sys.modules.pop(name, None)
+    for store in _stores:
+        store.clear()
+    _import_file.cache_clear()
+
+
+def find(address: Address) -> Found:
+    if address.given is not None:
+        return _given(address.given)
     # Cached bytecode is matched to its source by size and second, so it could outlive a quick edit.
     sys.dont_write_bytecode = True
     where, name = address.module, address.name
     try:
         user = _import_file(where) if isinstance(where, Path) else _import_name(where, address.folder)
-        function = getattr(user.module, name, None)
+        member = getattr(user.module, name, None) if name else user.module
     except BaseException as error:
         raise UserError(
-            f"{where} failed to load. {_describe(error, Path(where))}. Fix it, or install what it imports."
+            f"{where} failed to load. {describe(error, Path(where))}. Fix it, or install what it imports."
         ) from None
-    if function is None:
+    if member is None:
         defined = [
             key
             for key, value in vars(user.module).items()
-            if inspect.isfunction(value) and value.__module__ == user.module.__name__
+            if callable(value) and getattr(value, "__module__", None) == user.module.__name__
         ]
         raise UserError(f"{where} has no function {name!r}. It defines: {', '.join(defined) or 'none'}.")
+    if user.module.__name__.startswith("posttrain."):  # A run resumes across releases of our own functions.
+        return Found(member, user.path, "", {})
+    imported = {module: _digest(file) for module, file in sorted(user.sources(member).items())}
+    return Found(member, user.path, _digest(user.path), imported)
+
+
+def _given(member: Any) -> Found:
+    """An object is known by its code, and by any plain values that are bound into it."""
+    codes, values = list[CodeType](), list[object]()
+
+    def visit(each: Any) -> None:
+        if isinstance(each, partial):
+            for part in (each.func, *each.args, *each.keywords.values()):
+                visit(part)
+        elif isinstance(each, CodeType):
+            codes.append(each)
+            values.append((each.co_code, each.co_names))
+            for constant in each.co_consts:
+                visit(constant)
+        elif inspect.isfunction(each) or inspect.ismethod(each):
+            if each.__code__ not in codes:
+                for part in (
+                    each.__code__,
+                    *(each.__defaults__ or ()),
+                    *inspect.getclosurevars(each).nonlocals.values(),
+                ):
+                    visit(part)
+        elif isinstance(each, str | bytes | int | float):
+            values.append(each)
+        elif each is member or inspect.isclass(each):
+            for _, method in inspect.getmembers(
+                each if inspect.isclass(each) else type(each), inspect.isfunction
+            ):
+                visit(method)
+
+    visit(member)
+    path = Path(codes[0].co_filename if codes else "Python")
+    return Found(member, path, hashlib.sha256(repr(values).encode()).hexdigest(), {})
+
+
+def load(address: Address) -> UserFunction:
+    found, where, name = find(address), address.module, address.name
+    function = found.member
     if inspect.isclass(function) or not callable(function):
         raise UserError(f"{where}: {name} is not a function.")
     try:
@@ -130,10 +244,10 @@ def load(address: Address) -> UserFunction:
         takes_any_keyword=any(each.kind is each.VAR_KEYWORD for each in every),
         has_positional_only=any(each.kind is each.POSITIONAL_ONLY for each in every),
         is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
-        digest=_digest(user.path),
-        imported={module: _digest(file) for module, file in sorted(user.sources(function).items())},
+        digest=found.digest,
+        imported=found.imported,
     )
-    _loaded[address] = function, described, user.path
+    _loaded[address] = function, described, found.path
     return described
 
 
@@ -142,23 +256,25 @@ def call(address: Address, arguments: dict[str, Any]) -> CallResult | Future[Cal
     function, described, path = _loaded[address]
     if not described.takes_any_keyword:
         arguments = {name: value for name, value in arguments.items() if name in described.parameters}
+    if isinstance(wanted := arguments.get("environments"), Environments):
+        arguments = arguments | {"environments": [environments.get(slot or 0) for slot in wanted.slots]}
     recorded = {name: value.calls for name, value in arguments.items() if isinstance(value, Recorder)}
 
     async def finish(result: Awaitable[Any]) -> CallResult:
         try:
             return CallResult(_plain(await result), recorded)
         except BaseException as error:
-            return CallResult(Failure(_describe(error, path)))
+            return CallResult(Failure(describe(error, path)))
 
     try:
         if inspect.isawaitable(result := function(**arguments)):
-            return asyncio.run_coroutine_threadsafe(finish(result), _loop(os.getpid()))
+            return run_soon(finish(result))
         return CallResult(_plain(result), recorded)
     except BaseException as error:
-        return CallResult(Failure(_describe(error, path)))
+        return CallResult(Failure(describe(error, path)))
 
 
-def _describe(error: BaseException, path: Path) -> str:
+def describe(error: BaseException, path: Path) -> str:
     """One line on an error, with the last line of the user's file that it passed through."""
     file = str(path.resolve())
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
@@ -176,7 +292,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
     """A copy in built-in types, which can be read without importing the user's code or libraries."""
     if hasattr(value, "tolist"):  # an array, a tensor, or one of their numbers
         value = value.tolist()
-    if value is None or type(value) in (bool, int, float, str, bytes):
+    if value is None or type(value) in (bool, int, float, str, bytes, Failure):
         return value
     inner = partial(_plain, depth=depth + 1)
     if isinstance(value, Mapping) and depth < MAX_NESTING:
@@ -193,8 +309,12 @@ def _digest(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
+def run_soon(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(coroutine, event_loop(os.getpid()))
+
+
 @cache
-def _loop(process_id: int) -> asyncio.AbstractEventLoop:
+def event_loop(process_id: int) -> asyncio.AbstractEventLoop:
     """One loop for the life of each process, since clients and semaphores bind to the first they meet."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="user-loop", daemon=True).start()
@@ -261,7 +381,7 @@ def _run_alone(source: bytes, path: Path) -> ModuleType:
     if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):
         return sys.modules[path.stem]
     name = _free_name(path.stem, path)
-    module = sys.modules[name] = ModuleType(name)
+    module = sys.modules[name] = _ran[name] = ModuleType(name)
     module.__file__ = str(path)
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     return module

@@ -3,6 +3,8 @@
 A request is an importable function and its arguments. The worker runs requests in order on its main thread,
 the only one on which code may set alarms. A function that returns a `Future` is answered when that is done,
 and so runs alongside later requests.
+
+Objects that a Python caller gives cannot be moved to another process. They run on a thread of this one.
 """
 
 import itertools
@@ -26,7 +28,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import psutil
 
@@ -38,7 +40,15 @@ from posttrain.rewards.user_code import Address, CallResult, Failure, UserFuncti
 logger = logging.getLogger(__name__)
 
 
+class Loaded(Protocol):
+    @property
+    def address(self) -> Address: ...
+    @property
+    def imported(self) -> dict[str, str]: ...
+
+
 T = TypeVar("T")
+L = TypeVar("L", bound=Loaded)
 
 SLOW_SECONDS = 15.0
 """A wait that lasts this long is reported, and may be given up."""
@@ -76,25 +86,42 @@ def giving_up_when(is_unwanted: Callable[[], bool]) -> Iterator[None]:
 class Worker:
     """Keeps users' functions loaded in a process, and starts it again after a hang or a crash."""
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, timeout: float, in_process: bool = False) -> None:
+        self._timeout, self.in_process = timeout, in_process
+        self.life = 0
+        """How many processes it has started. Each begins with none of the last one's environments."""
         # Every start has the folder, environment and `sys.path` that we have now.
         self._surroundings = Path.cwd(), dict(os.environ), [str(Path(each).absolute()) for each in sys.path]
-        self._process: _Process | None = None
-        self._functions: list[UserFunction] = []
+        self._process: _Process | _Thread | None = None
+        self._loaded: list[tuple[Callable[[Address], Loaded], Loaded]] = []
         self._reported: dict[str, float] = {}
 
-    def load(self, address: Address) -> UserFunction:
-        function = self._load(self._running(), address)
-        for other in self._functions:
+    def load(self, address: Address, loader: Callable[[Address], L]) -> L:
+        """Runs `loader` in the worker, now and whenever it starts again."""
+        function = self._load(self._running(), loader, address)
+        for _, other in self._loaded:
             for name, digest in function.imported.items():
                 if other.imported.get(name, digest) != digest:
                     raise UserError(
                         f"{other.address.module} and {address.module} each import a different module named "
                         f"{name}, and Python can hold only one. Rename one of them."
                     )
-        self._functions.append(function)
+        self._loaded.append((loader, function))
         return function
+
+    def submit(self, function: Callable[..., T | Future[T]], *arguments: object) -> Future[T]:
+        """Sends a request without waiting. The caller watches `ending` and the time."""
+        return (self._process or self._running()).submit(function, *arguments)
+
+    def ending(self) -> str | None:
+        """Returns how the process ended, to continue a sentence, or None while it lives."""
+        status = self._process.status() if self._process else None
+        return None if status is None else _ending(status)
+
+    def give_up_if_unwanted(self, waited: float) -> None:
+        if waited > SLOW_SECONDS and _is_unwanted.get()():
+            self.close(gently=False)
+            raise GaveUp
 
     def call_each(self, calls: Sequence[tuple[UserFunction, dict[str, Any]]]) -> list[CallResult]:
         """Makes every call. A hang or a crash fails the call that caused it, and the rest are repeated."""
@@ -127,41 +154,46 @@ class Worker:
         """End the process and its children. Done `gently`, it first has a moment to close its files."""
         if self._process and self._finalizer.detach():
             self._process.stop(gently)
+        self._process = None
+        if self.in_process and gently:
+            user_code.forget()
 
-    def _running(self) -> "_Process":
-        if self._process and self._process.popen.poll() is None:
+    def _running(self) -> "_Process | _Thread":
+        if self._process and self._process.status() is None:
             return self._process
         self.close(gently=False)
-        process = self._process = _Process(*self._surroundings)
+        process = self._process = _Thread() if self.in_process else _Process(*self._surroundings)
         self._finalizer = weakref.finalize(self, process.stop, gently=True)
+        if self.in_process:  # A new thread finds all that the last one loaded.
+            return process
+        self.life += 1
         try:
-            for known in self._functions:
-                if self._load(process, known.address) != known:
+            for loader, known in self._loaded:
+                if self._load(process, loader, known.address) != known:
                     raise UserError(f"{known.address.module} has been edited since the command began")
         except UserError:
             self.close(gently=False)
             raise
         return process
 
-    def _load(self, process: "_Process", address: Address) -> UserFunction:
-        request, seconds = process.submit(user_code.load, address), max(self._timeout, LEAST_LOADING_SECONDS)
+    def _load(self, process: "_Process | _Thread", loader: Callable[[Address], L], address: Address) -> L:
+        request, seconds = process.submit(loader, address), max(self._timeout, LEAST_LOADING_SECONDS)
         try:
             return self._wait(process, request, seconds, f"{address.module} to load")
         except Lost as lost:
             raise UserError(f"{address.module} failed to load: it {lost}.") from None
 
-    def _wait(self, process: "_Process", request: Future[T], seconds: float, name: str) -> T:
+    def _wait(self, process: "_Process | _Thread", request: Future[T], seconds: float, name: str) -> T:
         """The request's result, or its error. `name` tells the user what is being waited for."""
         start = time.monotonic()
         try:
             while not futures.wait([request], _POLL_SECONDS).done:
                 waited = time.monotonic() - start
-                if (status := process.popen.poll()) is not None:
+                if (status := process.status()) is not None:
                     raise Lost(_ending(status))
                 if waited > seconds:
                     raise Lost(f"did not finish within {seconds:g} s (--reward-timeout sets the limit)")
-                if waited > SLOW_SECONDS and _is_unwanted.get()():
-                    raise GaveUp
+                self.give_up_if_unwanted(waited)
                 # Code that is always slow is reported once, and again only when it gets much slower.
                 if waited > self._reported.get(name, SLOW_SECONDS):
                     self._reported[name] = 4 * waited
@@ -203,6 +235,9 @@ class _Process:
         self._unsent.put((number, request))
         return reply
 
+    def status(self) -> int | None:
+        return self.popen.poll()
+
     def stop(self, gently: bool) -> None:
         if os.getpid() != self._owner:  # A fork of ours leaves the worker to us.
             return
@@ -233,6 +268,39 @@ class _Process:
                     reply.set_result(result)
 
 
+class _Thread:
+    """A worker in this process. One that hangs cannot be ended, so it is left behind."""
+
+    def __init__(self) -> None:
+        self._requests: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._is_stopped = False
+        threading.Thread(target=self._serve, name="user-code", daemon=True).start()
+
+    def submit(self, function: Callable[..., T | Future[T]], *arguments: object) -> Future[T]:
+        reply = Future[T]()
+        self._requests.put((partial(function, *arguments), reply))
+        return reply
+
+    def status(self) -> None:
+        """A thread has no exit status."""
+
+    def stop(self, gently: bool) -> None:
+        self._is_stopped = True
+        self._requests.put(None)
+        if not gently:  # It may be the event loop that has hung.
+            user_code.event_loop.cache_clear()
+
+    def _serve(self) -> None:
+        def forward(reply: Future[Any], done: Future[Any]) -> None:
+            if error := done.exception():
+                reply.set_exception(error)
+            else:
+                reply.set_result(done.result())
+
+        while (request := self._requests.get()) and not self._is_stopped:
+            _run(request[0]).add_done_callback(partial(forward, request[1]))
+
+
 def serve(request_pipe: int, reply_pipe: int, lifeline: int) -> None:
     """The worker's main function."""
     requests, replies = Connection(request_pipe, writable=False), Connection(reply_pipe, readable=False)
@@ -250,15 +318,19 @@ def serve(request_pipe: int, reply_pipe: int, lifeline: int) -> None:
 
     try:
         for number, request in iter(requests.recv, None):
-            _run(request).add_done_callback(partial(reply, number))
+            _run(partial(_unpickled, request)).add_done_callback(partial(reply, number))
     except EOFError:  # Our parent was killed. Children in other groups are found only while we live.
         _kill(_family(os.getpid())[1:], group=os.getpid())
 
 
-def _run(request: bytes) -> Future[Any]:
+def _unpickled(request: bytes) -> Any:
+    return pickle.loads(request)()
+
+
+def _run(request: Callable[[], Any]) -> Future[Any]:
     done = Future[Any]()
     try:
-        if isinstance(result := pickle.loads(request)(), Future):
+        if isinstance(result := request(), Future):
             return result
         done.set_result(result)
     except Exception as error:

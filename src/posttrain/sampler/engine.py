@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from posttrain.data import Rollout
 from posttrain.kernels import BLOCK
 from posttrain.model import KVCache, Network, Tokenizer
 from posttrain.quant import Scheme
-from posttrain.sampler.sampling import SamplingParams, TokenSampler, random_streams
+from posttrain.sampler.sampling import Completion, SamplingParams, TokenSampler, random_streams
 from posttrain.sampler.scheduler import ActivationAllocator, Batch, Group, Scheduler, Sequence
 
 
@@ -26,6 +28,19 @@ class Request:
     """Samples are numbered from this. The same prompt, seed and number always give the same sample."""
     pauses: bool = False
     """Whether a stop token or string pauses a sequence, until `Sampler.extend` or `Sampler.finish`."""
+
+
+class Interlocutor(Protocol):
+    """The other side of conversations, which are known by their places among the sampler's results."""
+
+    def hear(self, index: int, completion: Completion) -> None:
+        """Is told that a turn has ended. The sequence stays paused until it is given a reply."""
+
+    def replies(self, wait: bool) -> Iterable[tuple[int, list[int] | None]]:
+        """Returns the replies that are ready: token ids, or None to end that conversation.
+
+        `wait` says that the sampler has nothing else to do.
+        """
 
 
 @dataclass(eq=False)
@@ -54,18 +69,43 @@ class Sampler:
         sampling: SamplingParams,
         activations: ActivationAllocator | None = None,
         on_finished: Callable[[int], None] | None = None,
+        interlocutor: Interlocutor | None = None,
     ) -> list[Sequence]:
         """Runs `sampling.n` sequences for each prompt to their ends, and returns them in order."""
         sequences, samples = list[Sequence](), Counter[tuple[int, ...]]()
+        # Conversations come one to a prompt, and equal neighbours are joined to share its computation.
+        runs = (
+            [(p, len([*same])) for p, same in groupby(prompts)] if interlocutor else [(p, 1) for p in prompts]
+        )
         with self.running(activations):
-            for prompt in prompts:
-                sequences += self.add(Request(prompt, sampling, first_sample=samples[tuple(prompt)]))
-                samples[tuple(prompt)] += sampling.n  # A repeated prompt gets new samples.
-            while self.has_work:
-                finished = self.step()
+            for prompt, copies in runs:
+                several = replace(sampling, n=sampling.n * copies)
+                sequences += self.add(Request(prompt, several, samples[tuple(prompt)], bool(interlocutor)))
+                samples[tuple(prompt)] += several.n  # A repeated prompt gets new samples.
+            index_of = {each: at for at, each in enumerate(sequences)}
+            while not self._scheduler.is_empty:
+                stopped = self.step()
+                if interlocutor:
+                    stopped += self._converse(interlocutor, {index_of[s]: s for s in stopped}, sequences)
                 if on_finished:
-                    on_finished(len(finished))
+                    on_finished(len({each for each in stopped if each.finished}))
         return sequences
+
+    def _converse(
+        self, interlocutor: Interlocutor, stopped: dict[int, Sequence], sequences: list[Sequence]
+    ) -> list[Sequence]:
+        """Passes on the turns that have just ended, and returns the sequences whose replies have come."""
+        for index, sequence in stopped.items():
+            if sequence.paused:
+                interlocutor.hear(index, sequence)
+        answered = []
+        for index, reply in interlocutor.replies(wait=not self.has_work):
+            answered.append(sequences[index])
+            if reply is None:
+                self.finish(sequences[index])
+            else:
+                self.extend(sequences[index], reply)
+        return answered
 
     @contextmanager
     def running(self, activations: ActivationAllocator | None = None) -> Iterator[None]:

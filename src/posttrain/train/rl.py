@@ -18,7 +18,7 @@ from posttrain.core.text import counted
 from posttrain.data import Tokenized
 from posttrain.data.dataset import epoch_order
 from posttrain.distributed import current_group, in_process_group
-from posttrain.evaluation.problems import PosedProblem, Task, read_problems, read_reward
+from posttrain.evaluation.problems import PosedProblem, Task, read_problems, read_reward, read_tools
 from posttrain.evaluation.samples import Rewarder, Sample, draw_samples, in_groups
 from posttrain.evaluation.scores import Evaluation, held_out_metrics
 from posttrain.runs import Checkpoint, RunFolder
@@ -51,6 +51,7 @@ def rl(settings: RLSettings) -> RLResult | DryRunResult:
 class RLTrainer(Trainer[RLSettings]):
     command = "rl"
     needs_exact_policy = True
+    may_change = (*Trainer.may_change, "tools", "environment", "tool_timeout")
 
     def step(self) -> tuple[Metrics, list[Sample]]:
         policy, settings, step, start = self.policy, self.settings, self.steps_done + 1, perf_counter()
@@ -63,7 +64,7 @@ class RLTrainer(Trainer[RLSettings]):
                     break
                 problems = self.order.take(self.prompts_seen + len(groups), missing)  # 1. Draw prompts.
                 sampling = self.task.sampling(settings.group_size, step, attempt)
-                samples = draw_samples(policy, problems, sampling)  # 2. Sample.
+                samples = draw_samples(policy, problems, sampling, self.task.agent)  # 2. Sample.
                 logged = self.rewarder.reward(samples, self.trainer_state()) | logged  # 3. Reward.
                 groups += in_groups(samples, settings.group_size)
             sampled = perf_counter()
@@ -126,7 +127,7 @@ class RLTrainer(Trainer[RLSettings]):
         """Answers the held-out problems greedily, with the quantized policy that is being trained."""
         assert self.held_out
         greedy = replace(self.held_out.sampling(1), temperature=0)
-        answers = draw_samples(self.policy, self.held_out.problems, greedy)
+        answers = draw_samples(self.policy, self.held_out.problems, greedy, self.held_out.agent)
         self.held_out_rewarder.reward_held_out(answers, 1, self.trainer_state())
         result = self.evaluations[self.steps_done] = Evaluation.of(answers, per_row=1)
         return held_out_metrics(result, self.evaluations[0] if self.steps_done else None)
@@ -141,7 +142,10 @@ class RLTrainer(Trainer[RLSettings]):
             self._eval_data = read_problems(settings, settings.eval_data, "test", settings.eval_limit)
         elif settings.eval_split:
             self._data, self._eval_data = self.split(self._data)
-        self.reward = read_reward(settings)
+        self.toolbox = read_tools(settings)
+        if self.toolbox:
+            self.cleanup.callback(self.toolbox.worker.close)
+        self.reward = read_reward(settings, self.toolbox)
         if self.reward:
             self.cleanup.callback(self.reward.close)
 
@@ -159,14 +163,15 @@ class RLTrainer(Trainer[RLSettings]):
 
         settings, self.steps = self.settings, self.settings.steps
         self.source = ModelSource.of(settings)
-        self.task, self.held_out = Task.of(self._data, self.source.tokenizer, settings), None
+        self.task, self.held_out = Task.of(self._data, self.source.tokenizer, settings, self.toolbox), None
         self.template, self.rows = self.task.template, {"--data": self.task.rows}
         longest = self.task.longest_prompt
         if self._eval_data:
-            self.held_out = Task.of(self._eval_data, self.source.tokenizer, settings)
+            self.held_out = Task.of(self._eval_data, self.source.tokenizer, settings, self.toolbox)
             self.rows[self.held_out_flag] = self.held_out.rows
             longest = max(longest, self.held_out.longest_prompt)
-            warn_of_overlap(self.task.prompt_ids, self.held_out.prompt_ids, "problems")
+            if not settings.environment:  # An environment may make different tasks of one prompt.
+                warn_of_overlap(self.task.prompt_ids, self.held_out.prompt_ids, "problems")
         self.size = ModelSize.of(self.source.skeleton())
         self.plan = memory.plan_rl(self.size, settings, longest)
         self.record_choices()
@@ -202,6 +207,10 @@ class RLTrainer(Trainer[RLSettings]):
         self.evaluations = TypeAdapter(dict[int, Evaluation]).validate_python(state["evaluations"])
         self.loss.aligned &= state["aligned"]
         self.loss.noise = state["band_noise"]
+
+    def fingerprints(self) -> dict[str, str]:
+        tools = {"--tools and --environment": self.toolbox.digest} if self.toolbox else {}
+        return super().fingerprints() | tools
 
     def open_run(self, fingerprints: Mapping[str, str]) -> AbstractContextManager[RunLogger]:
         """A run that stopped because its reward failed may go on with a mended one."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from posttrain.core.statistics import known_mean, shown_reward
 from posttrain.evaluation import error_tokens
-from posttrain.evaluation.samples import Sample
+from posttrain.evaluation.samples import Sample, tool_metrics
 from posttrain.evaluation.scores import mean_rewards
 
 WINDOW = 5
@@ -39,6 +39,7 @@ def of_samples(groups: Sequence[Sequence[Sample]], logged: Mapping[str, float]) 
         "reward_failures": len(drawn) - len(rewards),
         "error_token_rate": float(np.concatenate(errors).mean()),
         "error_token_rate_by_position": error_tokens.rate_by_position(errors),
+        **tool_metrics(drawn),
         **{f"rewards/{name}": mean for name, mean in mean_rewards(drawn).items()},
         **{f"reward/{name}": value for name, value in logged.items()},
     }
@@ -87,6 +88,16 @@ def warnings(history: Sequence[Mapping[str, Any]], window: int = WINDOW) -> dict
         found["cut_off"] = (
             f"{recent('cut_off'):.0%} of the latest responses were cut off. Raise --max-new-tokens, or "
             "end them with --stop."
+        )
+    if series("tool_calls") and not recent("tool_calls"):
+        found["no_calls"] = (
+            "The latest responses called no tool. Say in the prompt or in --system when to use them, or "
+            "first show the model some conversations with `posttrain sft`."
+        )
+    elif series("tool_calls") and recent("tool_failures") > 0.5 * recent("tool_calls"):
+        found["tool_failures"] = (
+            f"{recent('tool_failures') / recent('tool_calls'):.0%} of the latest tool calls failed. The "
+            "`messages` in samples.jsonl show what the model was told."
         )
     if recent("error_token_rate") > 0.2:
         found["errors"] = (
