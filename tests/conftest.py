@@ -8,6 +8,7 @@ import torch
 from hypothesis import settings
 
 from tests import tiny, tiny_vision
+from tests import tiny_agent as agent
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("repeatable")
@@ -63,3 +64,9 @@ def jsonl(tmp_path):
         return tmp_path / name
 
     return write
+
+
+@pytest.fixture(scope="session")
+def tiny_agent(tmp_path_factory):
+    """The folder of a tiny model that calls tools. It also holds tools.py and counter.py."""
+    return agent.save(tmp_path_factory.mktemp("agent"))

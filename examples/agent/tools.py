@@ -2,43 +2,9 @@
 
 import random
 
-_FIRST = [
-    "Ada",
-    "Ben",
-    "Chen",
-    "Dana",
-    "Eli",
-    "Farah",
-    "Gus",
-    "Hana",
-    "Ivan",
-    "Jo",
-    "Kofi",
-    "Lena",
-    "Max",
-    "Nia",
-    "Omar",
-    "Pia",
-]
-_LAST = [
-    "Adams",
-    "Berg",
-    "Costa",
-    "Diaz",
-    "Evans",
-    "Fox",
-    "Gray",
-    "Hill",
-    "Ito",
-    "Jones",
-    "Khan",
-    "Lee",
-    "Moss",
-    "Nash",
-    "Ortiz",
-    "Park",
-]
-NAMES = [f"{first} {last}" for first in _FIRST for last in _LAST]
+_FIRST = "Ada Ben Chen Dana Eli Farah Gus Hana Ivan Jo Kofi Lena Max Nia Omar Pia"
+_LAST = "Adams Berg Costa Diaz Evans Fox Gray Hill Ito Jones Khan Lee Moss Nash Ortiz Park"
+NAMES = [f"{first} {last}" for first in _FIRST.split() for last in _LAST.split()]
 
 
 def colleagues(name: str) -> dict:

@@ -12,6 +12,7 @@ __all__ = [
     "Rollout",
     "UserError",
     "__version__",
+    "chat",
     "check",
     "compare",
     "doctor",
@@ -19,6 +20,7 @@ __all__ = [
     "export",
     "fit",
     "forecast",
+    "generate",
     "grade",
     "plan",
     "report",
@@ -31,11 +33,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from posttrain.commands.chat import chat
     from posttrain.commands.check import check
     from posttrain.commands.compare import compare
     from posttrain.commands.doctor import doctor
     from posttrain.commands.eval import eval
     from posttrain.commands.export import export
+    from posttrain.commands.generate import generate
     from posttrain.commands.grade import grade
     from posttrain.commands.report import report
     from posttrain.commands.scaling import fit, forecast, plan

@@ -31,6 +31,7 @@ from posttrain.model.saving import save_folder
 from posttrain.quant import SCHEMES, fastest_scheme
 from posttrain.runs import trained_settings
 from posttrain.sampler import ActivationAllocator, Interlocutor, Sampler, SamplingParams
+from posttrain.sampler.sampling import Completion
 
 logger = logging.getLogger(__name__)
 
@@ -151,12 +152,16 @@ class Policy:
         sampling: SamplingParams,
         on_finished: Callable[[int], None] | None = None,
         interlocutor: Interlocutor | None = None,
+        on_step: Callable[[Sequence[Completion]], None] | None = None,
     ) -> list[Rollout]:
         """Is `sample` for prompts that are token ids. `on_finished` is told how many have just ended.
 
         With an `interlocutor`, a response pauses after each turn, and goes on after the tokens of its reply.
+        `on_step` is shown every response so far, after each token.
         """
-        sequences = self.sampler.generate(prompt_ids, sampling, self._allocator, on_finished, interlocutor)
+        sequences = self.sampler.generate(
+            prompt_ids, sampling, self._allocator, on_finished, interlocutor, on_step
+        )
         rollouts = [self.sampler.rollout(each) for each in sequences]
         for rollout, sequence in zip(rollouts, sequences, strict=True):
             if rows := sequence.activation_rows:

@@ -11,7 +11,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, suppress
 from pkgutil import resolve_name
 from types import FrameType
 from typing import Annotated, Any, TextIO, cast
@@ -105,9 +105,11 @@ def _callback(command: Command, console: Console) -> Callable[..., int]:
                 settings = settings_class(**typed)  # first, so that a typo need not wait for torch to load
                 for warning in overrides:  # only now, as a refused value may hold a secret
                     say(console, f"warning: {warning}", "yellow")
-                with stdout_sent_to_stderr(), reporting_to(console):
+                streams = command.streams and not as_json
+                with nullcontext() if streams else stdout_sent_to_stderr(), reporting_to(console):
                     result = resolve_name(command.function).__wrapped__(settings)
-                _print_result(strict_json.dumps(result) if as_json else printable(str(result)))
+                if not streams:
+                    _print_result(strict_json.dumps(result) if as_json else printable(str(result)))
         except KeyboardInterrupt as interrupt:
             say(console, str(interrupt) or "Interrupted.", "yellow")
             return INTERRUPTED

@@ -17,18 +17,10 @@ from posttrain.config.base import Settings, alternatives, describe, flag, is_rep
 
 GENERAL = "General"
 _GROUPS = (
-    *(
-        "Required",
-        "The task and its reward",
-        "Tools",
-        "How long to train",
-        None,
-        "Measuring progress",
-        "The model",
-    ),
-    *("Reading the data", "Sampling", "The objective", "The optimiser", "Speed and memory", "The run folder"),
-    GENERAL,
-)
+    "Required", "The task and its reward", "Tools", "How long to train", None, "Measuring progress",
+    "The model", "Reading the data", "The prompt", "Sampling", "The objective", "The optimiser",
+    "Speed and memory", "The run folder", GENERAL,
+)  # fmt: skip
 """The order of the headings in `--help`. A command's own headings come where None is."""
 
 
@@ -42,11 +34,13 @@ class Command:
     """A function decorated with `@command`."""
     positional: str | None = None
     """The setting that is typed without a flag."""
+    streams: bool = False
+    """Whether it prints to standard output as it goes, when there is no --json."""
 
     @property
     def is_distributed(self) -> bool:
         """Whether several processes can share its work, as they can for every trainer."""
-        return self.function.startswith("posttrain.train.") or self.name in ("score", "eval")
+        return self.function.startswith("posttrain.train.") or self.name in ("score", "eval", "generate")
 
 
 COMMANDS = (
@@ -67,6 +61,20 @@ COMMANDS = (
         "Measure a model's accuracy on problems with known answers.",
         settings="posttrain.config:EvalSettings",
         function="posttrain.commands.eval:eval",
+    ),
+    Command(
+        "generate",
+        "Answer a file of prompts, and write the conversations.",
+        settings="posttrain.commands.generate:GenerateSettings",
+        function="posttrain.commands.generate:generate",
+    ),
+    Command(
+        "chat",
+        "Talk with a model in the terminal, with its tools.",
+        settings="posttrain.commands.chat:ChatSettings",
+        function="posttrain.commands.chat:chat",
+        positional="model",
+        streams=True,
     ),
     Command(
         "export",

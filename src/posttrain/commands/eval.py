@@ -6,19 +6,24 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from posttrain.config import EvalSettings, SamplingSettings
+from posttrain.config import EvalSettings
 from posttrain.config.base import command, with_defaults
 from posttrain.core import durable, progress, strict_json
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.files import expanded
 from posttrain.data import Dataset, Problem
 from posttrain.distributed import current_group, in_process_group
-from posttrain.evaluation.problems import Task, read_problems, read_reward, read_tools, warn_of_missing_tools
+from posttrain.evaluation.problems import (
+    Task,
+    open_user_code,
+    read_problems,
+    warn_of_missing_tools,
+    with_run_defaults,
+)
 from posttrain.evaluation.samples import Rewarder, draw_samples
 from posttrain.evaluation.scores import Benchmark, Evaluation
 from posttrain.rewards import Reward
 from posttrain.rewards.tools import Toolbox
-from posttrain.runs import trained_settings
 from posttrain.runs.prompting import as_trained
 
 logger = logging.getLogger(__name__)
@@ -57,10 +62,7 @@ def eval(settings: EvalSettings) -> EvalResult:
     group.require_same({f"--data {data}": read.digest for data, read in sets.items()})
     warn_of_missing_tools(settings)
     with ExitStack() as cleanup:
-        if toolbox := read_tools(settings):
-            cleanup.callback(toolbox.worker.close)
-        if reward := read_reward(settings, toolbox):
-            cleanup.callback(reward.close)
+        toolbox, reward = open_user_code(settings, cleanup)
 
         from posttrain import kernels  # This takes seconds, for torch.
 
@@ -79,7 +81,7 @@ def _evaluate(
     from posttrain.policy import Policy
     from posttrain.train.memory import plan_sampling
 
-    settings = with_defaults(settings, _defaults(settings))
+    settings = with_run_defaults(settings)
     source = ModelSource.of(settings)
     size = ModelSize.of(source.skeleton())
     planned = []
@@ -123,13 +125,3 @@ def _write(path: Path, records: Sequence[object]) -> str | None:
         logger.warning("%s", error)
         return str(error)
     return None
-
-
-def _defaults(settings: EvalSettings) -> dict[str, object]:
-    trained = trained_settings(settings.model)  # a run is judged as the policy that it trained
-    defaults: dict[str, object] = {
-        name: trained[name] for name in ("quant", "split_images", "stop") if name in trained
-    }
-    if settings.samples > 1:
-        defaults["temperature"] = SamplingSettings.model_fields["temperature"].default
-    return defaults

@@ -40,7 +40,7 @@ class ExportSettings(CodeSettings):
     """For `gguf`: store the embedding as Q8_0. The file is smaller, but training did not round it."""
     check: str | None = Field(default=None, min_length=1)
     """For `gguf`: held-out problems, on which the file is run in llama.cpp and compared with the policy. The
-    run's own reward, if it had one, is run on both sides' responses."""
+    run's own rewards and tools, if it had any, are run for both sides."""
     check_limit: int = Field(default=100, ge=1, le=10**6)
     """Use only the first this many problems of --check."""
     llama_server: str | None = Field(default=None, min_length=1)

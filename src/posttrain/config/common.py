@@ -45,23 +45,17 @@ class EncodingSettings(Settings):
     """The encoding of text files, such as cp1250 or shift_jis, where it cannot be told from their bytes."""
 
 
-class ReadingSettings(EncodingSettings):
-    help_group = "Reading the data"
+class PromptingSettings(Settings):
+    help_group = "The prompt"
 
-    column: tuple[str, ...] = ()
-    """Where a role is under another name, as in `prompt=task` or `answer=gold`."""
     template: Literal["auto", "chat", "plain"] = "auto"
     """`auto` is the tokenizer's chat template if it has one, else plain text."""
-    prompt_format: str | None = None
-    """Builds each prompt from columns, as in 'Question: {question}\\nAnswer:'."""
     system: str | None = None
     """A system turn for the rows that have none."""
     template_kwargs: str | None = None
     """A JSON object for the chat template, such as '{"enable_thinking": false}'. A row's own keys win."""
     template_date: str | None = None
     """The day that a chat template is told it is, as YYYY-MM-DD. Default: the day that the run began."""
-    image_folder: str | None = Field(default=None, min_length=1)
-    """Where to look for images first, before the folder of the file that names them."""
 
     @field_validator("template_kwargs", mode="before")
     @classmethod
@@ -81,6 +75,17 @@ class ReadingSettings(EncodingSettings):
         return None if given is None else date.fromisoformat(str(given)).isoformat()
 
 
+class ReadingSettings(PromptingSettings, EncodingSettings):
+    help_group = "Reading the data"
+
+    column: tuple[str, ...] = ()
+    """Where a role is under another name, as in `prompt=task` or `answer=gold`."""
+    prompt_format: str | None = None
+    """Builds each prompt from columns, as in 'Question: {question}\\nAnswer:'."""
+    image_folder: str | None = Field(default=None, min_length=1)
+    """Where to look for images first, before the folder of the file that names them."""
+
+
 class DataSettings(ReadingSettings):
     data: str = Field(min_length=1)
-    """A file, a folder, a Hub data set, or builtin:arithmetic."""
+    """A file, a folder, a Hub data set, builtin:arithmetic, or gym:TASK."""

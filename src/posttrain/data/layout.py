@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from posttrain.core.files import expanded
-from posttrain.data import builtin
+from posttrain.data import builtin, gym
 from posttrain.data.columns import (
     ANSWER,
     FAILED_CELL,
@@ -112,8 +112,10 @@ class Layout:
             if source.startswith("builtin:arithmetic"):
                 template, self.defaults = (
                     template or PromptFormat(builtin.PROMPT_FORMAT),
-                    dict(builtin.DEFAULTS),
+                    {**builtin.DEFAULTS},
                 )
+        elif source.startswith("gym:"):
+            rows, self.defaults = gym.read_gym(source, split), gym.DEFAULTS
         else:
             names = expected_names((PROMPT, MESSAGES, reply), chosen)
             names += template.fields if template else ()

@@ -51,7 +51,7 @@ class Episode:
     @property
     def reply(self) -> str:
         """The model's last words, which are what is graded. A tool's result is never taken for an answer."""
-        return str(self.messages[-1]["content"])
+        return str(self.messages[-1]["content"]) if self.messages else ""
 
 
 class Agent:
@@ -73,8 +73,25 @@ class Agent:
     ) -> list[tuple[Rollout, Episode]]:
         """Returns one rollout for each of `problems`. Each seed decides what its environment draws."""
         episodes, prompt_ids, lives = self.start(problems, seeds)
+        rollouts = self.converse(policy, problems, episodes, prompt_ids, sampling, on_finished)
+        for episode, life in zip(episodes, lives, strict=False):
+            if life != self.toolbox.worker.life:
+                episode.fault = episode.fault or "its environment was lost when a tool hung or crashed"
+        return list(zip(rollouts, episodes, strict=True))
+
+    def converse(
+        self,
+        policy: Policy,
+        problems: Sequence[PosedProblem],
+        episodes: Sequence[Episode],
+        prompt_ids: list[list[int]],
+        sampling: SamplingParams,
+        on_finished: Callable[[int], None] | None = None,
+        on_step: Callable[[Sequence[Completion]], None] | None = None,
+    ) -> list[Rollout]:
+        """Takes episodes that have been started to their ends."""
         turns = _Turns(self, problems, episodes, prompt_ids)
-        rollouts = policy.generate(prompt_ids, replace(sampling, n=1), on_finished, turns)
+        rollouts = policy.generate(prompt_ids, replace(sampling, n=1), on_finished, turns, on_step)
         for at, (rollout, episode) in enumerate(zip(rollouts, episodes, strict=True)):
             if rollout.finish_reason == "length":
                 # A call in a turn that was cut off is not made, so the turn is recorded as plain text.
@@ -82,9 +99,7 @@ class Agent:
                 episode.messages.append({"role": "assistant", "content": policy.tokenizer.decode(last_turn)})
             elif at in turns.out_of_room:
                 rollouts[at] = replace(rollout, finish_reason="length")
-            if lives and lives[at] != self.toolbox.worker.life:
-                episode.fault = episode.fault or "its environment was lost when a tool hung or crashed"
-        return list(zip(rollouts, episodes, strict=True))
+        return rollouts
 
     def start(
         self, problems: Sequence[PosedProblem], seeds: Sequence[int]

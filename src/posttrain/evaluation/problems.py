@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from posttrain import rewards
-from posttrain.config import TaskSettings
-from posttrain.config.task import EPISODES
+from posttrain.config import SamplingSettings, TaskSettings
+from posttrain.config.base import with_defaults
+from posttrain.config.task import EPISODES, GYM_REWARD
 from posttrain.core import objects
 from posttrain.core.errors import UserError
 from posttrain.data import Dataset, Problem, Problems, Reading, Tokenized, UnusableRow
 from posttrain.data.builtin import NO_PROMPT
 from posttrain.data.messages import as_messages, images_in, text_of
+from posttrain.evaluation import judges
 from posttrain.evaluation.agent import Agent
 from posttrain.rewards import Reward, load_reward
 from posttrain.rewards.tools import Toolbox
@@ -29,6 +32,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+A = TypeVar("A", bound=TaskSettings)
+
 _TRIED_RESETS = 8
 _LEAVE_OUT = " --max-prompt-tokens leaves such rows out."
 
@@ -38,24 +43,42 @@ def read_problems(
 ) -> Dataset[Problem]:
     if source == EPISODES and not settings.environment:
         raise UserError(f"{EPISODES} has no prompts of its own, so it needs --environment.")
-    reader = Problems(source, split, Reading.of(vars(settings)), need_answers=not settings.has_own_reward)
+    if source.startswith("gym:") and GYM_REWARD not in (settings.reward or ()):
+        logger.info(f"--reward replaces the scorer of {source}. To keep both, add --reward {GYM_REWARD}.")
+    need_answers = settings.judges_responses and not settings.has_own_reward
+    reader = Problems(source, split, Reading.of(vars(settings)), need_answers=need_answers)
     dataset = Dataset(reader, limit=limit, check_rows=check_rows, digest_columns=settings.has_own_reward)
     reader.commas.warn()
     return dataset
 
 
-def read_tools(settings: TaskSettings) -> Toolbox | None:
-    """The caller closes the toolbox's worker."""
-    if not (settings.tools or settings.environment):
-        return None
-    # Rewards are given the environments, so all of the user's code must be in one place.
-    code = (*settings.tools, settings.environment, *(settings.reward or ()))
-    worker = Worker(settings.reward_timeout, in_process=any(map(objects.is_object, code)))
-    try:
-        return Toolbox(settings.tools, settings.environment, settings.tool_timeout, worker)
-    except BaseException:
-        worker.close()
-        raise
+def open_user_code(settings: TaskSettings, cleanup: ExitStack) -> tuple[Toolbox | None, Reward | None]:
+    """Loads the tools, the environment and the rewards. They share a worker, which `cleanup` closes."""
+    toolbox = reward = None
+    if settings.tools or settings.environment:
+        code = (*settings.tools, settings.environment, *(settings.reward or ()))
+        worker = Worker(settings.reward_timeout, in_process=any(map(objects.is_object, code)))
+        cleanup.callback(worker.close)
+        toolbox = Toolbox(settings.tools, settings.environment, settings.tool_timeout, worker)
+    if settings.reward or (toolbox and toolbox.reward_name):
+        loaders = judges.loaders(settings, settings.device, settings.trust_remote_code)
+        specs, weights = settings.reward or (), settings.reward_weight
+        reward = load_reward(specs, weights, settings.reward_timeout, toolbox, loaders)
+        cleanup.callback(reward.close)
+    return toolbox, reward
+
+
+def with_run_defaults(settings: A) -> A:
+    """A run folder is run as the policy that it trained."""
+    trained = trained_settings(settings.model)
+    defaults: dict[str, object] = {
+        name: trained[name] for name in ("quant", "split_images", "stop") if name in trained
+    }
+    if settings.tools or settings.environment:
+        defaults["max_turns"] = trained.get("max_turns")
+    if getattr(settings, "samples", 1) > 1:
+        defaults["temperature"] = SamplingSettings.model_fields["temperature"].default
+    return with_defaults(settings, defaults)
 
 
 def warn_of_missing_tools(settings: TaskSettings) -> None:
@@ -67,12 +90,6 @@ def warn_of_missing_tools(settings: TaskSettings) -> None:
             f"{settings.model} was trained with the tools of {', '.join(names)}, and has none now. "
             "Give --tools or --environment again."
         )
-
-
-def read_reward(settings: TaskSettings, toolbox: Toolbox | None = None) -> Reward | None:
-    if not (settings.reward or (toolbox and toolbox.environment and toolbox.environment.reward_name)):
-        return None
-    return load_reward(settings.reward or (), settings.reward_weight, settings.reward_timeout, toolbox)
 
 
 @dataclass(frozen=True)
@@ -114,12 +131,13 @@ class Task:
 
         template = Template.of(tokenizer, vars(settings))
         agent = Agent(toolbox, template, settings) if toolbox else None
-        pose = partial(_pose, template, settings, toolbox)
-        rows = Tokenized(data, pose, columns_are_used=settings.has_own_reward)
+        columns_are_used = settings.has_own_reward or not settings.judges_responses
+        rows = Tokenized(data, partial(pose, template, settings, toolbox), columns_are_used=columns_are_used)
         wrapped = any(
             isinstance(each.problem.prompt, str) != isinstance(each.prompt, str) for each in rows.first
         )
-        if settings.reward and wrapped and not template.is_plain:
+        has_own_function = {*(settings.reward or ())} - {GYM_REWARD}
+        if has_own_function and wrapped and not (template.is_plain or toolbox):
             logger.info(
                 "The text prompts of %s are put in the chat template, so rewards get lists of messages. "
                 "--reward-input text gives them text.",
@@ -151,22 +169,27 @@ class Task:
         )
 
     def sampling(self, n: int, *seed: int, stop_ids: Collection[int] = ()) -> SamplingParams:
-        """`seed` is added to the settings' own, and `stop_ids` to the model's end tokens."""
-        from posttrain.sampler import SamplingParams
-
-        settings = self.settings
-        ends = frozenset() if settings.ignore_eos else self.template.tokenizer.stop_ids | {*stop_ids}
-        shape = settings.temperature, settings.top_p, settings.top_k
-        return SamplingParams(n, settings.max_new_tokens, *shape, settings.stop, ends, (settings.seed, *seed))
+        return sampling_of(self.settings, self.template.tokenizer, n, *seed, stop_ids=stop_ids)
 
 
-def _pose(
+def sampling_of(
+    settings: SamplingSettings, tokenizer: Tokenizer, n: int, *seed: int, stop_ids: Collection[int] = ()
+) -> SamplingParams:
+    """`seed` is added to the settings' own, and `stop_ids` to the model's end tokens."""
+    from posttrain.sampler import SamplingParams
+
+    ends = frozenset() if settings.ignore_eos else tokenizer.stop_ids | {*stop_ids}
+    shape = settings.temperature, settings.top_p, settings.top_k
+    return SamplingParams(n, settings.max_new_tokens, *shape, settings.stop, ends, (settings.seed, *seed))
+
+
+def pose(
     template: Template, settings: TaskSettings, toolbox: Toolbox | None, problem: Problem
 ) -> tuple[PosedProblem, list[str]]:
     match = _match(settings.match, problem)
-    gold = rewards.gold_answer(problem.answer or "", match)
-    is_rewarded = settings.reward or (toolbox and toolbox.environment and toolbox.environment.reward_name)
-    if not gold and not is_rewarded:
+    is_graded = settings.judges_responses or "match" in settings.model_fields_set
+    gold = rewards.gold_answer(problem.answer or "", match) if is_graded else ""
+    if settings.judges_responses and not (gold or settings.reward or (toolbox and toolbox.reward_name)):
         raise UnusableRow(
             "no answer, and the environment has no `get_reward`"
             if settings.environment
@@ -186,7 +209,9 @@ def _pose(
         )
     if settings.max_prompt_tokens and encoded.length > settings.max_prompt_tokens:
         raise UnusableRow("a prompt over --max-prompt-tokens")
-    template.tokenizer.require_room(encoded.length, settings.max_new_tokens, _LEAVE_OUT)
+    template.tokenizer.require_room(
+        encoded.length, settings.max_new_tokens, _LEAVE_OUT if problem.columns else ""
+    )
     as_text = settings.reward_input == "text" and not toolbox and isinstance(problem.prompt, str)
     posed = PosedProblem(
         problem,

@@ -58,6 +58,11 @@ class Sample:
         self.rollout = replace(self.rollout, advantages=[advantage] * len(self.rollout.token_ids))
 
     @property
+    def reply(self) -> str:
+        """The response, or with tools the model's last words."""
+        return self.episode.reply if self.episode else self.rollout.text
+
+    @property
     def is_own(self) -> bool:
         return self.rank == current_group().rank
 

@@ -36,7 +36,7 @@ class History:
         if not (run := run_of(model)):
             return None
         folder, manifest = run
-        if manifest.command not in ("rl", "sft"):
+        if not manifest.trains:
             raise UserError(f"{folder} was made by `posttrain {manifest.command}`, which trains no model.")
         if manifest.settings.get("quant") not in get_args(Quant):
             raise UserError(f"{folder / MANIFEST} is damaged: it names no known --quant. Restore it.")

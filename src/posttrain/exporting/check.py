@@ -1,13 +1,13 @@
 """`export --check` runs a GGUF file in llama.cpp, and compares it with the policy on the same problems."""
 
-import json
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import zip_longest
 from statistics import fmean
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from posttrain.config import TaskSettings
 from posttrain.config.base import with_defaults
@@ -15,8 +15,10 @@ from posttrain.core import progress
 from posttrain.core.errors import located
 from posttrain.core.statistics import CONFIDENCE, Interval
 from posttrain.core.text import counted
-from posttrain.data import Dataset, Problem, Rollout
-from posttrain.evaluation.problems import PosedProblem, Task, read_problems, read_reward
+from posttrain.data import Dataset, Problem, Rollout, UnusableRow
+from posttrain.data.messages import as_message
+from posttrain.evaluation.agent import Episode, episode_seeds
+from posttrain.evaluation.problems import PosedProblem, Task, open_user_code, read_problems
 from posttrain.evaluation.samples import Rewarder, Sample, draw_samples
 from posttrain.evaluation.scores import Evaluation, RewardChange
 from posttrain.exporting.llama_server import LlamaServer, ServerResponse, UnreadableResponse, find_program
@@ -39,6 +41,7 @@ _TOKENS_SHOWN = 8
 _AS_TRAINED = (
     *("column", "encoding", "match", "max_prompt_tokens", "max_new_tokens", "stop"),
     *("reward", "reward_weight", "reward_timeout", "reward_input"),
+    *("tools", "environment", "max_turns", "tool_timeout"),
 )
 
 
@@ -136,15 +139,12 @@ class Checker:
     def __init__(self, model: str, data: str, limit: int, program: str | None) -> None:
         """Finds the server, and reads the data and the run's reward. None of it waits for torch."""
         self._data, self._program = data, find_program(program)
-        with located("--check"):
-            self._settings, self._rows = read_as_trained(model, data, limit)
-            if self._settings.reward:
-                logger.info("The check runs the run's reward: %s.", ", ".join(self._settings.reward))
-            self._reward = read_reward(self._settings)
-
-    def close(self) -> None:
-        if self._reward:
-            self._reward.close()
+        with located("--check"), ExitStack() as cleanup:
+            self._settings, self._rows = settings, _ = read_as_trained(model, data, limit)
+            if code := [*(settings.reward or ()), *settings.tools, *filter(None, [settings.environment])]:
+                logger.info("The check runs the run's own code: %s.", ", ".join(code))
+            self._toolbox, self._reward = open_user_code(settings, cleanup)
+            self.close = cleanup.pop_all().close
 
     def pose(self, source: "ModelSource", quant: str) -> None:
         """Tokenizes the problems, and makes sure that the policy will fit in memory at `quant`."""
@@ -153,28 +153,26 @@ class Checker:
 
         self._source, self._settings = source, self._settings.model_copy(update={"quant": quant})
         with located("--check, which takes its limits from the run's settings"):
-            self.task = Task.of(self._rows, source.tokenizer, self._settings)
+            self.task = Task.of(self._rows, source.tokenizer, self._settings, self._toolbox)
             size = ModelSize.of(source.skeleton())
             self._plan = plan_sampling(size, self._settings, self.task.longest_prompt)
 
     def compare(self, file: str) -> ExportCheck:
         from posttrain.policy import Policy
 
-        problems, served = self.task.problems, self._ask_llama_cpp(file)
+        problems, (served, theirs) = self.task.problems, self._ask_llama_cpp(file)
+        rewarder = Rewarder(self._reward, 1, problems)
+        rewarder.reward_held_out(theirs, 1, {})  # This comes first, while their environments still stand.
         with progress.task(f"Loading {self._source.name}"):
             policy = Policy(self._source, self._settings.quant)
         self._plan.apply_to(policy)
-        ours = draw_samples(policy, problems, self.task.sampling(1))
-        theirs = [
-            Sample(posed, _rollout(ids, response), posed.grade(response.text), policy.tokenizer.decode)
-            for posed, (ids, response) in zip(problems, served, strict=True)
-        ]
-        for samples in (ours, theirs):
-            Rewarder(self._reward, 1, problems).reward_held_out(samples, 1, {})
+        ours = draw_samples(policy, problems, self.task.sampling(1), self.task.agent)
+        rewarder.reward_held_out(ours, 1, {})
         change = RewardChange.of(Evaluation.of(ours, 1), Evaluation.of(theirs, 1))
         gaps = _gaps(policy, served)
         unreadable = sum(response is _WITHHELD for _, response in served)
-        differing = [each for each in theirs if each.rollout.prompt_ids != each.posed.prompt_ids]
+        prompts = [(list(our.rollout.prompt_ids), ids) for our, (ids, _) in zip(ours, served, strict=True)]
+        differing = [pair for pair in prompts if pair[0] != pair[1]]
         return ExportCheck(
             data=self._data,
             rows=len(problems),
@@ -182,8 +180,7 @@ class Checker:
             same_prompts=len(problems) - len(differing),
             first_difference=_difference(policy, differing[0]) if differing else None,
             same_responses=sum(
-                our.rollout.text.strip() == their.rollout.text.strip()
-                for our, their in zip(ours, theirs, strict=True)
+                our.reply.strip() == their.reply.strip() for our, their in zip(ours, theirs, strict=True)
             ),
             unreadable=unreadable,
             mean_gap=fmean(gaps) if gaps else None,
@@ -196,34 +193,83 @@ class Checker:
             verdict=_verdict(bool(differing), unreadable / len(problems), change, gaps),
         )
 
-    def _ask_llama_cpp(self, file: str) -> list[tuple[list[int], ServerResponse]]:
-        """llama.cpp is given text and messages, so its template and tokenizer are tested with its weights."""
+    def _ask_llama_cpp(self, file: str) -> tuple[list[tuple[list[int], ServerResponse]], list[Sample]]:
+        """Returns llama.cpp's prompt and first turn for each problem, and its whole response as a sample.
+
+        llama.cpp is given text and messages, so its template and tokenizer are tested with its weights.
+        """
         import torch
 
-        settings, problems, served = self._settings, self.task.problems, []
+        settings, problems, agent, served, samples = (
+            self._settings,
+            self.task.problems,
+            self.task.agent,
+            [],
+            [],
+        )
+        seeds = episode_seeds(self.task.sampling(1).seed, len(problems), 1)
+        episodes = agent.start(problems, seeds)[0] if agent else [None] * len(problems)
         # A prompt that llama.cpp tokenizes otherwise may be longer than ours.
         context = 2 * self.task.longest_prompt + settings.max_new_tokens + 256
         with (
             progress.task("Running llama.cpp", total=len(problems)) as task,
             LlamaServer(file, self._program, context=context, threads=torch.get_num_threads()) as server,
         ):
-            for posed in problems:
-                ids = server.tokenize(self._prompt_text(server, posed))
+            for at, (posed, episode) in enumerate(zip(problems, episodes, strict=True)):
+                ids = server.tokenize(self._prompt_text(server, posed, episode))
                 try:
-                    served.append((ids, server.complete(ids, settings.max_new_tokens, settings.stop)))
+                    response = server.complete(ids, settings.max_new_tokens, settings.stop)
                 except UnreadableResponse:
-                    served.append((ids, _WITHHELD))
+                    response = _WITHHELD
+                if episode:
+                    self._converse(server, at, episode, len(ids))
+                grade = posed.grade(episode.reply if episode else response.text)
+                samples.append(
+                    Sample(posed, _rollout(ids, response), grade, self._source.tokenizer.decode, episode)
+                )
+                served.append((ids, response))
                 task.advance()
-        return served
+        return served, samples
 
-    def _prompt_text(self, server: LlamaServer, posed: PosedProblem) -> str:
-        problem = posed.problem
+    def _prompt_text(self, server: LlamaServer, posed: PosedProblem, episode: Episode | None) -> str:
         # `posed.prompt` is what a reward is given, which may be text though the chat template was applied.
-        prompt = self.task.template.prompt(problem.prompt, problem.tools, problem.template_kwargs).prompt
-        if isinstance(prompt, str):
-            return prompt
-        kwargs = {**json.loads(self._settings.template_kwargs or "{}"), **problem.template_kwargs}
-        return server.apply_template(prompt, problem.tools, kwargs)
+        tools, kwargs = self._options(posed)
+        prompt = self.task.template.prompt(
+            episode.prompt if episode else posed.problem.prompt, tools, kwargs
+        ).prompt
+        return prompt if isinstance(prompt, str) else server.apply_template(prompt, tools, kwargs)
+
+    def _options(self, posed: PosedProblem) -> tuple[list[Any], dict[str, Any]]:
+        tools = self._toolbox.schemas if self._toolbox else posed.problem.tools
+        return tools, self.task.template.kwargs | posed.problem.template_kwargs
+
+    def _converse(self, server: LlamaServer, at: int, episode: Episode, prompt_tokens: int) -> None:
+        """Plays an episode as an application would, with llama.cpp rendering each turn and parsing it."""
+        assert self._toolbox
+        settings, toolbox, (tools, kwargs) = (
+            self._settings,
+            self._toolbox,
+            self._options(self.task.problems[at]),
+        )
+        history, room = [*episode.prompt], settings.max_new_tokens
+        while room > 0:
+            try:
+                message = server.chat(history, room, tools, kwargs, stop=list(settings.stop))
+                episode.messages.append(as_message(message))
+            except (UnreadableResponse, UnusableRow):
+                episode.messages.append({"role": "assistant", "content": ""})
+            calls = [each["function"] for each in episode.messages[-1].get("tool_calls", ())]
+            if not calls or episode.turns == settings.max_turns:
+                return
+            pending = [toolbox.call(at, each["name"], each["arguments"]) for each in calls]
+            results = [
+                {"role": "tool", "name": call["name"], "content": result.text}
+                for call, result in zip(calls, toolbox.finish(pending), strict=True)
+            ]
+            history += [message, *results]
+            used = len(server.tokenize(server.apply_template(history, tools, kwargs))) - prompt_tokens
+            if (room := settings.max_new_tokens - used) > 0:
+                episode.messages += results
 
 
 def _verdict(
@@ -259,8 +305,7 @@ def _gaps(policy: "Policy", served: Sequence[tuple[list[int], ServerResponse]]) 
     ]
 
 
-def _difference(policy: "Policy", sample: Sample) -> str:
-    sides = sample.posed.prompt_ids, list(sample.rollout.prompt_ids)
+def _difference(policy: "Policy", sides: tuple[list[int], list[int]]) -> str:
     at = next(at for at, (our, their) in enumerate(zip_longest(*sides)) if our != their)
     ours, theirs = (
         [policy.tokenizer.decode([token], special=True) for token in ids[at : at + _TOKENS_SHOWN]]

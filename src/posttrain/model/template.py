@@ -87,12 +87,12 @@ class Template:
         """`name` is the choice of `--template`. Without `ends`, no end token is added to a response."""
         if name == "chat" and not tokenizer.has_chat_template:
             raise UserError("--template chat: the model has no chat template. Use --template plain.")
-        self.tokenizer, self._ends, self._system, self._kwargs = tokenizer, ends, system, dict(kwargs or {})
+        self.tokenizer, self._ends, self._system, self.kwargs = tokenizer, ends, system, dict(kwargs or {})
         self.is_plain = name == "plain" or not tokenizer.has_chat_template
         self.jinja = plain_template(tokenizer, spaced=spaced, ends=ends) if self.is_plain else None
         self.today = today or date.today()
         self.shows_date = not self.is_plain and "strftime_now" in str(tokenizer.hf.chat_template)
-        if reserved := RESERVED_KWARGS & self._kwargs.keys():
+        if reserved := RESERVED_KWARGS & self.kwargs.keys():
             raise UserError(f"--template-kwargs cannot set {min(reserved)!r}, which is no template's option.")
         self.end_ids: set[int] = set()
         """The tokens that have ended the transcripts so far. A model trained on them must stop there."""
@@ -118,7 +118,7 @@ class Template:
         limit: int | None = None,
     ) -> EncodedPrompt:
         """What the model is given to continue. Raises UnusableRow."""
-        messages = self._with_system(as_messages(prompt))
+        messages = self.with_system(as_messages(prompt))
         row = self._rendering(messages, tools, kwargs or {})
         shown: Prompt
         if isinstance(prompt, str) and self._is_templated(prompt):
@@ -160,7 +160,7 @@ class Template:
         Turns share a sequence for as long as each one's prompt continues the text before it. A template that
         rewrites history, by dropping earlier reasoning for example, starts a new one.
         """
-        messages = self._with_system(conversation.messages)
+        messages = self.with_system(conversation.messages)
         row = self._rendering(messages, conversation.tools, conversation.template_kwargs)
         asked = conversation.messages[0]["content"]
         if conversation.from_text and len(conversation.messages) == 2 and self._is_templated(asked):
@@ -197,9 +197,9 @@ class Template:
     ) -> Rendering:
         if reserved := RESERVED_KWARGS & kwargs.keys():
             raise UnusableRow(f"chat_template_kwargs cannot set {min(reserved)!r}")
-        return Rendering(self.tokenizer, self.jinja, self.today, messages, tools, {**self._kwargs, **kwargs})
+        return Rendering(self.tokenizer, self.jinja, self.today, messages, tools, {**self.kwargs, **kwargs})
 
-    def _with_system(self, messages: list[Message]) -> list[Message]:
+    def with_system(self, messages: list[Message]) -> list[Message]:
         if not self._system or any(each["role"] in ("system", "developer") for each in messages[:1]):
             return messages
         return [{"role": "system", "content": self._system}, *messages]

@@ -73,7 +73,7 @@ class Sources:
     def _add(self, name: str, path: Path) -> None:
         if not (manifest := Manifest.read(path)):
             self._add_fits(name, path)
-        elif manifest.command in ("rl", "sft"):
+        elif manifest.trains:
             self.runs.append(run := Run.read(name, path, manifest))
             if not run.finished:
                 self.notes.append(f"{name} is unfinished: this shows it at {run.position}.")

@@ -1,6 +1,7 @@
 """Reads a run's metrics and samples for a report. It takes no lock, so the run may still be going."""
 
 import heapq
+import json
 import math
 import random
 import re
@@ -43,6 +44,9 @@ class MetricsLine(LogLine):
     equal_groups: Number = None
     cut_off: Number = None
     error_token_rate: Number = None
+    turns: Number = None
+    tool_calls: Number = None
+    tool_failures: Number = None
     skipped_updates: Number = None
     mismatch_max: Number = None
     mismatch_kl: Number = None
@@ -79,6 +83,25 @@ class MetricsLine(LogLine):
     def response_length(self) -> float | None:
         return self.completion_tokens / self.samples if self.completion_tokens and self.samples else None
 
+    @property
+    def tool_failure_rate(self) -> float | None:
+        return (self.tool_failures or 0) / self.tool_calls if self.tool_calls else None
+
+
+class LoggedMessage(BaseModel):
+    role: str
+    content: str = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[dict[str, Any]] = []
+
+    def shown(self) -> tuple[str, str]:
+        """Returns who speaks, and what they say, with each call written as one."""
+        calls = [each.get("function", each) for each in self.tool_calls]
+        written = [f"→ {c.get('name')}({json.dumps(c.get('arguments'), ensure_ascii=False)})" for c in calls]
+        speaker = f"{self.role}: {self.name}" if self.name else self.role
+        return speaker, "\n".join(filter(None, [self.reasoning_content, self.content, *written]))
+
 
 class MarkedSpan(BaseModel):
     kind: str
@@ -89,6 +112,8 @@ class MarkedSpan(BaseModel):
 class SampleLine(LogLine):
     prompt: str
     response: str
+    messages: list[LoggedMessage] = []
+    tool_failures: dict[str, int] | None = None
     reward: Number = None
     rewards: dict[str, Number] | None = None
     finish_reason: str | None = None
@@ -137,7 +162,7 @@ class Run:
 
     @property
     def has_own_reward(self) -> bool:
-        return bool(self.manifest.settings.get("reward"))
+        return bool(self.manifest.settings.get("reward") or self.functions)
 
     @property
     def functions(self) -> list[str]:
@@ -249,8 +274,8 @@ class Samples:
         """A group's samples share their prompt, so it is stored once."""
         prompts = {text: at for at, text in enumerate(dict.fromkeys(line.prompt for _, line in self.shown))}
         rows = [
-            line.model_dump(exclude={"response", "error_characters"}, exclude_none=True)
-            | {"run": run, "prompt": prompts[line.prompt], "pieces": _pieces(line)}
+            line.model_dump(exclude={"response", "messages", "error_characters"}, exclude_none=True)
+            | {"run": run, "prompt": prompts[line.prompt], "pieces": _pieces(line), "turns": _turns(line)}
             for run, line in self.shown
         ]
         return {"prompts": list(prompts), "samples": rows}
@@ -274,6 +299,12 @@ def _keep_highest(heap: list[Any], entry: Any, size: int) -> None:
     heapq.heappush(heap, entry)
     if len(heap) > size:
         heapq.heappop(heap)
+
+
+def _turns(line: SampleLine) -> list[tuple[str, str]]:
+    """Returns the messages that follow the prompt, which ends with the user's last words."""
+    replies = takewhile(lambda each: each.role in ("assistant", "tool"), reversed(line.messages))
+    return [each.shown() for each in replies][::-1]
 
 
 def _pieces(line: SampleLine) -> list[tuple[str, str]]:

@@ -206,6 +206,8 @@ def stability(overlay: Overlay) -> Section:
         overlay.trend("Error tokens", "error_token_rate", share=True) if has_errors else None,
         overlay.trend("Entropy", "entropy"),
         overlay.trend("Tokens in a response", "response_length"),
+        overlay.trend("Turns in a rollout", "turns"),
+        overlay.trend("Tool calls that failed", "tool_failure_rate", share=True),
         overlay.trend("Responses cut off", "cut_off", share=True),
         overlay.trend("Groups with equal rewards", "equal_groups", share=True),
         overlay.every_step("Gradient norm", "Before clipping", "grad_norm"),

@@ -10,7 +10,7 @@ import logging
 import math
 import reprlib
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import islice
@@ -80,20 +80,29 @@ def load_reward(
     weights: Sequence[float] | None = None,
     timeout: float = 600.0,
     toolbox: Toolbox | None = None,
+    loaders: Mapping[str, Callable[[Address], UserFunction]] | None = None,
 ) -> Reward:
     """Returns the weighted sum of the functions that each "FILE.py:FUNCTION" or "MODULE:FUNCTION" names.
 
     With a `toolbox`, they run beside its environments, whose own reward is added with a weight of 1.
+    A spec that is in `loaders` names no function, and its loader makes one.
     """
-    specs = [spec] if isinstance(spec, str) else spec
-    addresses = [user_code.address_of(each, "--reward", VERL_DEFAULT_NAME) for each in specs]
+    specs, loaders = [spec] if isinstance(spec, str) else spec, loaders or {}
+    addresses = [
+        Address(each, Path(each).name, Path.cwd())
+        if each in loaders
+        else user_code.address_of(each, "--reward", VERL_DEFAULT_NAME)
+        for each in specs
+    ]
     names, weights = [each.name for each in addresses], [*(weights or [1.0] * len(specs))]
-    if toolbox and toolbox.environment and toolbox.environment.reward_name:
+    if toolbox and toolbox.reward_name:
         addresses.append(Address("posttrain.rewards.tools", "environment_reward", Path.cwd()))
-        names, weights = [*names, toolbox.environment.reward_name], [*weights, 1.0]
+        names, weights = [*names, toolbox.reward_name], [*weights, 1.0]
     worker = toolbox.worker if toolbox else Worker(timeout, in_process=any(map(objects.is_object, specs)))
     try:
-        styles = [_style_of(worker.load(address, user_code.load)) for address in addresses]
+        styles = [
+            _style_of(worker.load(each, loaders.get(str(each.module), user_code.load))) for each in addresses
+        ]
     except BaseException:
         worker.close()
         raise

@@ -78,6 +78,7 @@ class Toolbox:
             address = user_code.address_of(environment, "--environment", "")
             self.environment = worker.load(address, load_environment)
             sources.append(self.environment)
+        self.reward_name = self.environment.reward_name if self.environment else None
         self.schemas = [schema for source in sources for schema in source.schemas]
         self._source_of: dict[str, ToolSource] = {}
         for source in sources:

@@ -226,8 +226,12 @@ def _given(member: Any) -> Found:
 
 
 def load(address: Address) -> UserFunction:
-    found, where, name = find(address), address.module, address.name
-    function = found.member
+    return register(address, find(address))
+
+
+def register(address: Address, found: Found) -> UserFunction:
+    """Makes a function ready for `call`."""
+    function, where, name = found.member, address.module, address.name
     if inspect.isclass(function) or not callable(function):
         raise UserError(f"{where}: {name} is not a function.")
     try:

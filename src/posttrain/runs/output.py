@@ -72,6 +72,11 @@ class Manifest:
         for name, text in files if (folder / MANIFEST).exists() else reversed(files):
             durable.write_text(folder / name, text)
 
+    @property
+    def trains(self) -> bool:
+        """Whether the folder is one run of a trainer."""
+        return self.command not in ("score", "sweep", "trial")
+
     def is_finished(self, step: int, epoch: float) -> bool:
         """Whether a run whose logs end here has gone as far as it was asked to."""
         if step == self.out_of_patience_at:

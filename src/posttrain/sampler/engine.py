@@ -70,6 +70,7 @@ class Sampler:
         activations: ActivationAllocator | None = None,
         on_finished: Callable[[int], None] | None = None,
         interlocutor: Interlocutor | None = None,
+        on_step: Callable[[list[Sequence]], None] | None = None,
     ) -> list[Sequence]:
         """Runs `sampling.n` sequences for each prompt to their ends, and returns them in order."""
         sequences, samples = list[Sequence](), Counter[tuple[int, ...]]()
@@ -85,6 +86,8 @@ class Sampler:
             index_of = {each: at for at, each in enumerate(sequences)}
             while not self._scheduler.is_empty:
                 stopped = self.step()
+                if on_step:
+                    on_step(sequences)
                 if interlocutor:
                     stopped += self._converse(interlocutor, {index_of[s]: s for s in stopped}, sequences)
                 if on_finished:

@@ -9,10 +9,10 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from posttrain.core import progress
-from posttrain.core.statistics import Interval, mean_interval, with_interval
+from posttrain.core.statistics import Interval, mean_interval, shown_reward, with_interval
 from posttrain.core.text import counted
 from posttrain.distributed import current_group
-from posttrain.evaluation.samples import Sample, in_groups
+from posttrain.evaluation.samples import Sample, draw_samples, in_groups
 from posttrain.train import rl_metrics
 
 if TYPE_CHECKING:
@@ -111,7 +111,10 @@ def _time_an_update(trainer: "RLTrainer", samples: list[Sample]) -> float:
 
     policy, posed = trainer.policy, samples[0].posed
     with policy.keeping_activations(trainer.plan.kept_rows if trainer.loss.aligned else 0):
-        rollouts = policy.generate([posed.prompt_ids], trainer.task.sampling(trainer.settings.group_size))
+        drawn = draw_samples(
+            policy, [posed], trainer.task.sampling(trainer.settings.group_size), trainer.task.agent
+        )
+        rollouts = [each.rollout for each in drawn]
         rollouts, start = rollouts[next(split_by_budget(rollouts, policy.micro_batch_tokens))], perf_counter()
         policy.backward(rollouts, lambda _, logprobs: logprobs.sum())
         trainer.optimizer.step(lr=0)
@@ -125,7 +128,7 @@ def _shown(sample: dict[str, Any]) -> str:
         [
             f"Prompt: {shorten(sample['prompt'], 300)}",
             indent(sample["response"].strip(), "  | ", lambda _: True),
-            f"Reward {sample['reward']}; {ending}{answers if sample['answer'] else ''}",
+            f"Reward {shown_reward(sample['reward'])}; {ending}{answers if sample['answer'] else ''}",
         ]
     )
 

@@ -8,10 +8,11 @@ import math
 from dataclasses import dataclass, replace
 
 from posttrain.config import TaskSettings
+from posttrain.core import progress
 from posttrain.core.errors import UserError
 from posttrain.distributed import current_group
 from posttrain.kernels import backend, memory, round_up
-from posttrain.model import ModelSize
+from posttrain.model import ModelSize, ModelSource
 from posttrain.model.size import logit_rows
 from posttrain.policy import Policy
 from posttrain.quant import FULL_PRECISION, SCHEMES, Scheme, fastest_scheme
@@ -121,6 +122,15 @@ def plan_sampling(size: ModelSize, settings: TaskSettings, longest_prompt: int) 
     )
     more = int(min((sizes.sequences - 1) * sequence, (budget - least) / slot))
     return MemoryPlan(sequence + more, max(least + more * slot, loaded) + surplus())
+
+
+def load_for_sampling(source: ModelSource, settings: TaskSettings, longest_prompt: int) -> Policy:
+    """Loads a policy that will only sample, once it is known to fit."""
+    plan = plan_sampling(ModelSize.of(source.skeleton()), settings, longest_prompt)
+    with progress.task(f"Loading {source.name}"):
+        policy = Policy(source, settings.quant)
+    plan.apply_to(policy)
+    return policy
 
 
 def plan_rl(size: ModelSize, settings: RLSettings, longest_prompt: int) -> MemoryPlan:

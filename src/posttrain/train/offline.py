@@ -27,7 +27,7 @@ from posttrain.core.text import counted
 from posttrain.data import Conversations, Dataset, Example, Problems, Reading, Tokenized
 from posttrain.data.dataset import Reader, epoch_order
 from posttrain.distributed import current_group
-from posttrain.evaluation.problems import Task, read_reward
+from posttrain.evaluation.problems import Task, open_user_code
 from posttrain.evaluation.samples import Rewarder, draw_samples
 from posttrain.evaluation.scores import Benchmark, Evaluation, held_out_metrics
 from posttrain.runs import Checkpoint
@@ -46,7 +46,7 @@ logger = logging.getLogger(__name__)
 _WARMUP_SHARE = 0.05
 _BENCHMARK_SETTINGS = {
     *("model", "match", "max_new_tokens", "system", "template_kwargs", "template_date"),
-    *("reward", "reward_weight", "reward_timeout", "reward_input"),
+    *("reward", "reward_weight", "reward_timeout", "reward_input", "device", "trust_remote_code"),
 }
 
 S = TypeVar("S", bound=OfflineSettings)
@@ -208,9 +208,7 @@ class OfflineTrainer(Trainer[S]):
         self._posing = TaskSettings(
             **settings.model_dump(include=_BENCHMARK_SETTINGS & settings.model_fields_set), temperature=0
         )
-        self.reward = read_reward(self._posing)
-        if self.reward:
-            self.cleanup.callback(self.reward.close)
+        _, self.reward = open_user_code(self._posing, self.cleanup)
 
     def open_model(self) -> ModelSource:
         from posttrain.model import ModelSource

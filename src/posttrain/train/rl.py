@@ -18,7 +18,7 @@ from posttrain.core.text import counted
 from posttrain.data import Tokenized
 from posttrain.data.dataset import epoch_order
 from posttrain.distributed import current_group, in_process_group
-from posttrain.evaluation.problems import PosedProblem, Task, read_problems, read_reward, read_tools
+from posttrain.evaluation.problems import PosedProblem, Task, open_user_code, read_problems
 from posttrain.evaluation.samples import Rewarder, Sample, draw_samples, in_groups
 from posttrain.evaluation.scores import Evaluation, held_out_metrics
 from posttrain.runs import Checkpoint, RunFolder
@@ -142,12 +142,7 @@ class RLTrainer(Trainer[RLSettings]):
             self._eval_data = read_problems(settings, settings.eval_data, "test", settings.eval_limit)
         elif settings.eval_split:
             self._data, self._eval_data = self.split(self._data)
-        self.toolbox = read_tools(settings)
-        if self.toolbox:
-            self.cleanup.callback(self.toolbox.worker.close)
-        self.reward = read_reward(settings, self.toolbox)
-        if self.reward:
-            self.cleanup.callback(self.reward.close)
+        self.toolbox, self.reward = open_user_code(settings, self.cleanup)
 
     def prepare(self) -> None:
         from posttrain.model import ModelSize, ModelSource

@@ -8,7 +8,7 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from posttrain.config.base import Settings, flag, require
 from posttrain.config.common import DataSettings, ModelSettings, Quant
-from posttrain.config.task import REWARD_SECONDS, Match, TaskSettings
+from posttrain.config.task import RewardSettings, TaskSettings
 from posttrain.core import limits
 from posttrain.core.errors import UserError
 from posttrain.train.objectives import OBJECTIVES
@@ -245,37 +245,24 @@ class BatchSettings(Settings):
     epochs: float | None = Field(default=None, gt=0, le=limits.MAX_EPOCHS)
     """Passes over the data, in place of --steps. Default: 1."""
     batch_size: int = Field(default=8, ge=1, le=limits.MAX_BATCH)
-    """Examples in each step, up to 1,000,000."""
+    """Examples in each step."""
     max_tokens: int = Field(default=2048, ge=2, le=limits.MAX_EXAMPLE_TOKENS)
     """Longer examples are cut here, or at the model's context, and counted in a warning."""
 
 
-class BenchmarkSettings(Settings):
+class BenchmarkSettings(RewardSettings):
     help_group = "Measuring progress"
 
     benchmark: tuple[str, ...] = ()
     """Problems, answered greedily at each evaluation. They need gold answers, unless there is a --reward."""
     reward: tuple[Annotated[str, Field(min_length=1)], ...] | None = None
-    """FILE.py:FUNCTION, as in `rl`, to score the responses to each --benchmark. Several are summed."""
-    reward_weight: tuple[Annotated[float, Field(ge=-1e6, le=1e6)], ...] | None = None
-    """The weight of each --reward, in the same order. Default: 1 for each."""
-    reward_timeout: float = Field(default=REWARD_SECONDS, gt=0, le=86_400)
-    """The seconds that one call of a reward function may take, up to a day."""
-    reward_input: Literal["auto", "text"] = "auto"
-    """`auto` gives rewards messages where the chat template is applied. `text` keeps a text prompt text."""
-    match: Match = "auto"
-    """How their answers are graded, as in `eval`."""
+    """FILE.py:FUNCTION or a reward model's id, to score the responses to each --benchmark."""
     max_new_tokens: int = Field(default=256, ge=1, le=limits.MAX_PASS_TOKENS)
-    """The most tokens in a response to one."""
+    """The most tokens in a response to a --benchmark."""
     eval_before: bool = True
     """Evaluate before the first step."""
     eval_points: int | None = Field(default=None, ge=2, le=limits.MAX_EVAL_POINTS)
-    """Also evaluate at this many token counts, up to 10,000, evenly spaced in their logarithm."""
-
-    @field_validator("reward_weight", mode="before")
-    @classmethod
-    def _one_weight_or_several(cls, given: object) -> object:
-        return [given] if isinstance(given, int | float) else given
+    """Also evaluate at this many token counts, evenly spaced in their logarithm."""
 
 
 class OfflineSettings(BenchmarkSettings, BatchSettings, TrainerSettings):
@@ -298,17 +285,13 @@ class OfflineSettings(BenchmarkSettings, BatchSettings, TrainerSettings):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         evaluates = self.eval_every or self.eval_points or self.eval_limit or self.keep_best
-        rewards, weights = self.reward or (), self.reward_weight
         require(
             {
                 "Give --steps or --epochs, not both.": not (self.steps and self.epochs),
                 "--eval-every, --eval-points, --eval-limit, --keep-best and --patience need --eval-data, "
                 "--eval-split or --benchmark.": self.has_held_out_rows or self.benchmark or not evaluates,
                 "--reward scores the responses to a --benchmark, so it needs one. To train on a reward, use "
-                "`posttrain rl`.": self.benchmark or not rewards,
-                "Give one --reward-weight for each --reward, or none.": (
-                    not weights or len(weights) == len(rewards)
-                ),
+                "`posttrain rl`.": self.benchmark or not self.reward,
             }
         )
         return self

@@ -8,6 +8,7 @@ const KINDS = {
   correct: (sample) => sample.correct === true,
   wrong: (sample) => sample.correct === false,
   cutOff: (sample) => sample.finish_reason === "length",
+  toolFailures: (sample) => Object.keys(sample.tool_failures ?? {}).length > 0,
   errors: (sample) => sample.error_spans.length > 0,
 };
 const unrewardedLast = (a, b) => ("reward" in b) - ("reward" in a);
@@ -41,11 +42,16 @@ function responseOf(sample) {
     badge("reward" in sample ? `reward ${rounded(sample.reward)}` : "no reward"),
     ...(parts.length > 1 ? parts : []).map(([name, value]) => badge(`${name} ${value === null ? "none" : rounded(value)}`)),
     KINDS.cutOff(sample) && badge("cut off"),
+    ...Object.entries(sample.tool_failures ?? {}).map(([kind, count]) => badge(`failed calls: ${count} ${kind}`, "bad")),
     ...sample.error_spans.map(({ kind, start, end }) => badge(`${kind}: tokens ${start + 1} to ${end}`, kind)),
     "extracted" in sample && element("span", "extracted", `read as ${sample.extracted}`),
   );
   const pieces = sample.pieces.map(([text, kind]) => (kind ? element("mark", kind, text) : text));
-  return element("div", "sample", element("pre", "response", ...pieces), facts);
+  const turns = sample.turns.map(([speaker, text]) =>
+    element("div", speaker.startsWith("tool") ? "turn result" : "turn", element("span", "speaker", speaker), element("pre", "", text)),
+  );
+  const body = turns.length ? element("div", "response", ...turns) : element("pre", "response", ...pieces);
+  return element("div", "sample", body, facts);
 }
 
 function cardOf(sample) {
