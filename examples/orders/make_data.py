@@ -1,4 +1,4 @@
-"""Writes customers' messages with the orders in them: a few to fine-tune on, more for RL, and some to test."""
+"""Writes customers' messages and their orders: a few to fine-tune on, more for RL, and some to test."""
 
 import json
 import random

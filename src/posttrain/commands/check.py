@@ -31,7 +31,7 @@ _NEXT_SEQUENCE = "\n\n[The template rewrites earlier turns, so the next one is a
 
 class CheckSettings(CodeSettings, ReadingSettings):
     file: str = Field(min_length=1)
-    """A file, a folder, a Hub data set, or builtin:arithmetic."""
+    """A file, a folder, a Hub data set, builtin:arithmetic, or gym:TASK."""
     model: str | None = Field(default=None, min_length=1)
     """Count tokens and mark the trained ones as `sft` would for this model. Only its tokenizer is read."""
     max_tokens: int = Field(default=SFTSettings.model_fields["max_tokens"].default, ge=2)
@@ -114,7 +114,7 @@ class CheckResult:
             text = "".join(
                 f"⟦{_abridged(span.text)}⟧" if span.trained else _abridged(span.text) for span in self.view
             )
-            lines += ["", f"Row {self.shown_row}, with what is trained in ⟦brackets⟧:", text]
+            lines += ["", f"Row {self.shown_row}, with what `sft` would train in ⟦brackets⟧:", text]
         return "\n".join(lines)
 
 

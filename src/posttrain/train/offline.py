@@ -12,6 +12,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -63,6 +64,8 @@ class Counters:
 class OfflineTrainer(Trainer[S]):
     default_lr: ClassVar[float] = 5e-5
     default_lora_lr: ClassVar[float] = 5e-4
+    reads_columns: ClassVar[bool] = False
+    """Whether `encode` reads `row.source.values` itself. Every column then counts as used, and as data."""
     may_change = (*Trainer.may_change, "epochs", "benchmark", "eval_points", "gradient_checkpointing")
     _before_training: Evaluation | None = None
     """Each benchmark problem's reward at step 0, with which later ones are paired."""
@@ -189,12 +192,9 @@ class OfflineTrainer(Trainer[S]):
         settings, reading = self.settings, Reading.of(vars(self.settings))
         train = self.reader(settings.data, "train")
         held_out = self.reader(settings.eval_data, "test") if settings.eval_data else None
-        self._data = Dataset(
-            train, limit=settings.limit, limit_counts_rejected=True, check_rows=settings.check_rows
-        )
-        self._eval_data = held_out and Dataset(
-            held_out, limit=settings.eval_limit, limit_counts_rejected=True
-        )
+        keep = partial(Dataset[Any], limit_counts_rejected=True, digest_columns=self.reads_columns)
+        self._data = keep(train, limit=settings.limit, check_rows=settings.check_rows)
+        self._eval_data = keep(held_out, limit=settings.eval_limit) if held_out else None
         if settings.eval_split:
             self._data, self._eval_data = self.split(self._data)
         self._benchmark_data = {
@@ -233,10 +233,11 @@ class OfflineTrainer(Trainer[S]):
         if self.template.jinja:  # It is saved with the model, which is then prompted as it was trained.
             tokenizer.hf.chat_template = self.template.jinja
 
-        self.train, self.held_out = Tokenized(self._data, self.encode), None
+        tokenized = partial(Tokenized, encode=self.encode, columns_are_used=self.reads_columns)
+        self.train, self.held_out = tokenized(self._data), None
         self.rows = {"--data": self.train}
         if self._eval_data:
-            self.held_out = self.rows[self.held_out_flag] = Tokenized(self._eval_data, self.encode)
+            self.held_out = self.rows[self.held_out_flag] = tokenized(self._eval_data)
             warn_of_overlap(_token_ids(self.train), _token_ids(self.held_out), "rows")
         self.benchmarks = {}
         for number, (name, problems) in enumerate(self._benchmark_data.items(), 1):
