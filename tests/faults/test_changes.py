@@ -78,8 +78,9 @@ def test_the_model_and_its_export_sample_as_the_run_did(jobs):
     posttrain.export(jobs.folder / "run", format="hf", out=jobs.folder / "out")
     for folder in ("run/model", "out"):
         saved = GenerationConfig.from_pretrained(jobs.folder / folder)
-        assert (saved.temperature, saved.top_p, saved.top_k, saved.stop_strings) == (0.7, 0.9, 0, ["!"])
+        assert (saved.temperature, saved.top_p, saved.top_k) == (0.7, 0.9, 0)
         assert saved.repetition_penalty is None
+        assert saved.stop_strings is None  # They would make a plain call of `generate` fail.
 
 
 def test_a_closed_terminal_saves_the_run(jobs, forks, monkeypatch):

@@ -26,14 +26,14 @@ _NEEDS_GENERIC_CLASS = ("TokenizersBackend", "LlamaTokenizer")
 def adopt_sampling(model: Any, run: Mapping[str, Any]) -> None:
     """Have `model` generate as the run with these settings sampled, with no penalty or cut of the base's.
 
-    An `sft` run draws no samples, so it keeps the base's temperature and top-p.
+    An `sft` run draws no samples, so it keeps the base's temperature and top-p. Stop strings are left out,
+    as with them `generate` raises an error unless it is also passed the tokenizer.
     """
     base, own = model.generation_config, GenerationConfig()
     for name in _TOKEN_IDS:
         setattr(own, name, getattr(base, name, None))
     if "temperature" in run:
         own.do_sample, own.temperature, own.top_p = True, run["temperature"], run.get("top_p")
-        own.stop_strings = list(run.get("stop") or ()) or None
     elif base.do_sample:
         own.do_sample, own.temperature, own.top_p = True, base.temperature, base.top_p
     if own.do_sample:
