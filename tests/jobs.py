@@ -11,8 +11,6 @@ from safetensors.torch import load_file
 from tests import tiny
 
 REWARDS = """
-import os, signal
-
 def letters(completions, **kwargs):
     return [sum(map(str.isalnum, text)) / 8 + len(text) / 100 for text in completions]
 
@@ -21,12 +19,6 @@ def first_row_only(completions, answer, **kwargs):
 
 def odd_rows_fail(completions, answer, **kwargs):
     return [score if int(gold) % 2 else None for score, gold in zip(letters(completions), answer)]
-
-def signals(completions, trainer_state, **kwargs):
-    step, rank, name = os.environ.get("SIGNAL_AT", "-1 0 none").split()
-    if (trainer_state.global_step + 1, os.environ.get("RANK", "0")) == (int(step), rank):
-        os.kill(os.getpid(), getattr(signal, name))
-    return letters(completions)
 """
 
 

@@ -19,13 +19,20 @@ pytestmark = pytest.mark.slow
 
 
 def with_signal(monkeypatch, forks, command_line, step, rank, name):
+    take_step = RLTrainer.step
+
+    def signalled(self):
+        if (self.steps_done + 1, current_group().rank) == (step, rank):
+            os.kill(os.getpid(), getattr(signal, name))
+        return take_step(self)
+
     with monkeypatch.context() as patch:
-        patch.setenv("SIGNAL_AT", f"{step} {rank} {name}")
+        patch.setattr(RLTrainer, "step", signalled)
         return forks.launch(command_line)
 
 
 def test_a_killed_or_interrupted_process_ends_the_rest_and_the_same_command_resumes(jobs, forks, monkeypatch):
-    settings = {"reward": "signals", "steps": 5, "checkpoint_every": 2, "shard": True}
+    settings = {"steps": 5, "checkpoint_every": 2, "shard": True}
     forks.finish(arguments("rl", **jobs.rl("unbroken", **settings)))
     command_line, out = arguments("rl", **jobs.rl("run", **settings)), jobs.folder / "run"
 
@@ -70,9 +77,8 @@ def test_a_fault_on_one_process_is_reported_once(jobs, forks):
 
     rank_zero, other = forks.launch(work)
     assert (rank_zero.wait(), other.wait()) == (2, 2)
-    assert (
-        rank_zero.err.startswith("error: Process 1: ") and "absent.jsonl" in rank_zero.err and not other.err
-    )
+    [error] = [line for line in rank_zero.err.splitlines() if not line.startswith("Reading")]
+    assert error.startswith("error: Process 1: absent.jsonl") and not other.err
 
 
 def test_every_process_raises_the_fault_and_can_go_on(jobs, forks, tiny_model):
