@@ -23,7 +23,8 @@ PROGRAM = "llama-server"
 _HOST = "127.0.0.1"
 _START_SECONDS, _REQUEST_SECONDS = 600, 3600
 _LOG_BYTES_SHOWN = 1500
-_GREEDY = {"temperature": 0, "repeat_penalty": 1, "cache_prompt": False}
+# Without the cache, each turn of each row would read a long list of tools again.
+_GREEDY = {"temperature": 0, "repeat_penalty": 1, "cache_prompt": True}
 
 # The server is a child of this program, which kills it once our end of a pipe closes. The system closes that
 # end even if we are killed, so no server outlives us.
