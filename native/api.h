@@ -36,6 +36,13 @@ struct Packed {
     Index experts, outputs, inputs;
 };
 
+// One output's calibrated 4-bit rounding: a scale for each group, and an offset for each weight of whole groups.
+struct Rounding {
+    const Half* scales;
+    const std::int8_t* offsets;
+};
+constexpr float kOffsetSteps = 16;  // in one level
+
 // Where one token's keys are: a shared prompt, then its own sequence up to and including itself.
 struct TokenSlots {
     std::int32_t prompt_slot, prompt_length, own_slot, own_index;
@@ -77,7 +84,7 @@ struct AdamW {
 
 struct Kernels {
     const char* name;
-    void (*pack)(const float* const* rows, Packed);
+    void (*pack)(const float* const* rows, const Rounding* roundings, Packed);  // `roundings` may be null
     void (*unpack)(Packed, Output);
     // Rows expert_ends[e - 1] to expert_ends[e] go through expert e.
     void (*linear)(Input, Packed, int activation_bits, const std::int64_t* expert_ends, const float* bias,

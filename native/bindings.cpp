@@ -16,16 +16,29 @@ using Self = const Kernels&;
 void bind_linear(nb::class_<Kernels>& kernels) {
     kernels.def(
         "pack",
-        [](Self self, const std::vector<In>& parts, PackedWords words, PackedScales scales) {
+        [](Self self, const std::vector<In>& parts, const std::vector<Matrix<const std::int16_t>>& given_scales,
+           const std::vector<Matrix<const std::int8_t>>& offsets, PackedWords words, PackedScales scales) {
             std::vector<const float*> pointers;
             for (const In& part : parts) {
                 const Input matrix = rows(part, part.shape(0), parts[0].shape(1));
                 for (Index row = 0; row < matrix.count; ++row) pointers.push_back(matrix[row]);
             }
             require(!pointers.empty(), "there are no weights to pack");
-            self.pack(pointers.data(), packed(words, scales, pointers.size(), parts[0].shape(1)));
+            const Packed target = packed(words, scales, pointers.size(), parts[0].shape(1));
+            require(given_scales.size() == offsets.size() &&
+                        (offsets.empty() || (offsets.size() == parts.size() && target.bits == 4)),
+                    "a rounding is for every part, at 4 bits");
+            std::vector<Rounding> roundings;
+            for (std::size_t part = 0; part < offsets.size(); ++part) {
+                const Index count = parts[part].shape(0), groups = blocks(kGroup, target.inputs);
+                const auto own_scales = rows(given_scales[part], count, groups);
+                const auto own_offsets = rows(offsets[part], count, groups * kGroup);
+                for (Index row = 0; row < count; ++row)
+                    roundings.push_back({reinterpret_cast<const Half*>(own_scales[row]), own_offsets[row]});
+            }
+            self.pack(pointers.data(), roundings.empty() ? nullptr : roundings.data(), target);
         },
-        array("parts"), array("words"), array("scales"));
+        array("parts"), array("given_scales"), array("offsets"), array("words"), array("scales"));
     kernels.def(
         "unpack",
         [](Self self, PackedWords words, PackedScales scales, Out out) {

@@ -43,7 +43,17 @@ class Trial {
         Matrix weights = random(outputs, inputs), input = random(rows, inputs), bias = random(1, outputs);
         std::vector<const float*> pointers;
         for (Index row = 0; row < outputs; ++row) pointers.push_back(weights.data() + row * inputs);
-        kernels_.pack(pointers.data(), packed);
+        if (bits == 4) {
+            const Index groups = (inputs + kGroup - 1) / kGroup;
+            const std::vector<Half> given(groups, 0x3000);  // an eighth
+            const std::vector<std::int8_t> offsets(groups * kGroup, -21);
+            kernels_.pack(pointers.data(), std::vector<Rounding>(outputs, {given.data(), offsets.data()}).data(),
+                          packed);
+            Matrix rounded{outputs, inputs};
+            kernels_.unpack(packed, rounded);
+            absorb(rounded);
+        }
+        kernels_.pack(pointers.data(), nullptr, packed);
         kernels_.unpack(packed, weights);
         Matrix gradient = random(rows, outputs), output{rows, outputs};
         for (const int activation_bits : {8, 16}) {

@@ -26,6 +26,13 @@ POSTTRAIN_INLINE float weight_scale(Floats low, Floats high) {
 }
 
 template <int Bits>
+POSTTRAIN_INLINE void store_levels(Words low, Words high, Word* lane) {
+    const auto quads = to_quads(low, high);
+    for (int q = 0; q < Bits; ++q)
+        lane[q * kLanes] = Bits == 8 ? quads[q] : (quads[q] & 0x0f0f0f0f) | (quads[(q + 4) % kQuads] & 0x0f0f0f0f) << 4;
+}
+
+template <int Bits>
 void pack_group(const float* const* rows, Index count, Index at, Index width, PackedGroup target) {
     float scales[kLanes] = {};
     for (Index lane = 0; lane < count; ++lane)
@@ -38,10 +45,23 @@ void pack_group(const float* const* rows, Index count, Index at, Index width, Pa
         const auto level = [&](Index from) {
             return nearest(min(highest, max(lowest, load(rows[lane], from, width) * factor)));
         };
-        const auto quads = to_quads(level(at), level(at + kLanes));
-        for (int q = 0; q < Bits; ++q)
-            target.words[q * kLanes + lane] =
-                Bits == 8 ? quads[q] : (quads[q] & 0x0f0f0f0f) | (quads[(q + 4) % kQuads] & 0x0f0f0f0f) << 4;
+        store_levels<Bits>(level(at), level(at + kLanes), target.words + lane);
+    }
+}
+
+void pack_rounded_group(const float* const* rows, const Rounding* roundings, Index count, Index at, Index width,
+                        PackedGroup target) {
+    for (Index lane = 0; lane < kLanes; ++lane)
+        target.scales[lane] = lane < count ? roundings[lane].scales[at / kGroup] : 0;
+    float scales[kLanes], offsets[kGroup];
+    store(scales, load(target.scales));
+    for (Index lane = 0; lane < count; ++lane) {
+        for (Index i = 0; i < kGroup; ++i) offsets[i] = roundings[lane].offsets[at + i] * (1 / kOffsetSteps);
+        const float factor = inverse(scales[lane]);
+        const auto level = [&](Index i) {
+            return nearest(min(7.0f, max(-8.0f, load(rows[lane], at + i, width) * factor + load(offsets + i))));
+        };
+        store_levels<4>(level(0), level(kLanes), target.words + lane);
     }
 }
 
@@ -51,14 +71,17 @@ void copy_group(const float* const* rows, Index count, Index at, Index width, Pa
             target.words[q * kLanes + lane] = at + q < width ? read<Word>(rows[lane] + at + q) : 0;
 }
 
-void pack(const float* const* rows, Packed packed) {
+void pack(const float* const* rows, const Rounding* roundings, Packed packed) {
     const auto fill = packed.bits == 4 ? pack_group<4> : packed.bits == 8 ? pack_group<8> : copy_group;
     in_parallel(blocks_of(kLanes, packed.outputs), [&](Index panel) {
         const Index count = least(kLanes, packed.outputs - panel * kLanes);
         for (Index at = 0; at < packed.inputs; at += kGroup) {
             const PackedGroup target = group_at(packed, panel, at / kGroup);
             if (count < kLanes) std::memset(target.words, 0, packed.bits * kLanes * sizeof(Word));
-            fill(rows + panel * kLanes, count, at, packed.inputs, target);
+            if (roundings)
+                pack_rounded_group(rows + panel * kLanes, roundings + panel * kLanes, count, at, packed.inputs, target);
+            else
+                fill(rows + panel * kLanes, count, at, packed.inputs, target);
         }
     });
 }

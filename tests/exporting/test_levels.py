@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from posttrain import kernels
+from posttrain.kernels import Rounding
 from posttrain.kernels.reference import weight_levels
 
 
@@ -30,3 +31,17 @@ def test_they_are_what_each_back_end_packs(backend, bits):
     assert torch.equal(
         (levels.double() * scales.double()).flatten(1), backend.unpack(packed, 0).cpu().double()
     )
+
+
+@pytest.mark.parametrize("backend", kernels.backends())
+def test_stored_scales_and_offsets_decide_the_levels(backend):
+    backend, generator = kernels.backends()[backend], torch.Generator().manual_seed(0)
+    matrix = torch.randn(21, 70, generator=generator)
+    scales = (0.3 * torch.randn(21, 3, 1, generator=generator)).half()
+    scales[0] = 0
+    offsets = torch.randint(-40, 40, (21, 3, 32), generator=generator, dtype=torch.int8)
+    packed = backend.allocate(1, *matrix.shape, 4)
+    backend.pack(matrix.split(8), packed, 0, [*map(Rounding, scales.split(8), offsets.split(8))])
+    steps = scales.double().expand(-1, -1, 32).flatten(1)[:, :70]
+    levels = (matrix / steps + offsets.flatten(1)[:, :70] / 16).round().clamp(-8, 7)
+    assert torch.equal(backend.unpack(packed, 0).double(), levels * steps)

@@ -5,6 +5,7 @@ from posttrain.kernels.contract import (
     BLOCK,
     FP8,
     GROUP,
+    OFFSET_STEPS,
     Activation,
     AdamWStep,
     Attention,
@@ -13,6 +14,7 @@ from posttrain.kernels.contract import (
     FusedLayer,
     Norm,
     Packed,
+    Rounding,
     round_up,
 )
 
@@ -20,6 +22,7 @@ __all__ = [
     "BLOCK",
     "FP8",
     "GROUP",
+    "OFFSET_STEPS",
     "Activation",
     "AdamWStep",
     "Attention",
@@ -28,6 +31,7 @@ __all__ = [
     "FusedLayer",
     "Norm",
     "Packed",
+    "Rounding",
     "backend",
     "backends",
     "on",

@@ -16,6 +16,9 @@ BLOCK = 16
 FP8 = -8
 """Stands for a number of bits: weights and activations are 8-bit floats (E4M3), with a scale to a group."""
 
+OFFSET_STEPS = 16
+"""The steps of a `Rounding` offset in one level."""
+
 Activation = Literal["silu", "gelu_tanh", "tanh"]
 
 
@@ -32,6 +35,18 @@ class Packed:
     inputs: int
     bits: int
     storage: Any
+
+
+class Rounding(NamedTuple):
+    """Replaces plain rounding at 4 bits. A weight's level is the nearest to `weight / scale + offset`.
+
+    The weights themselves stay as they were, so they are still the full-precision model.
+    """
+
+    scales: Tensor
+    """fp16 [..., outputs, groups, 1]."""
+    offsets: Tensor
+    """int8 [..., outputs, groups, GROUP], in `OFFSET_STEPS`."""
 
 
 class Sizes(NamedTuple):
@@ -104,8 +119,10 @@ class Backend(Protocol):
 
     def allocate(self, experts: int, outputs: int, inputs: int, bits: int) -> Packed: ...
 
-    def pack(self, parts: Sequence[Tensor], packed: Packed, expert: int) -> None:
-        """Quantize `parts`, stacked along their outputs."""
+    def pack(
+        self, parts: Sequence[Tensor], packed: Packed, expert: int, roundings: Sequence[Rounding] = ()
+    ) -> None:
+        """Quantize `parts`, stacked along their outputs. `roundings` has one for each, or none."""
 
     def unpack(self, packed: Packed, expert: int) -> Tensor: ...
 

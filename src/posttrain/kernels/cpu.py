@@ -21,6 +21,7 @@ from posttrain.kernels.contract import (
     FusedLayer,
     Norm,
     Packed,
+    Rounding,
     Sizes,
 )
 
@@ -79,8 +80,12 @@ class CpuBackend:
         scales = memory.zeros(experts, panels, 0 if bits == 32 else groups, BLOCK, dtype=torch.int16)
         return Packed(experts, outputs, inputs, bits, (words.numpy(), scales.numpy()))
 
-    def pack(self, parts: Sequence[Tensor], packed: Packed, expert: int) -> None:
-        self._kernels.pack([_view(part) for part in parts], *_expert(packed, expert))
+    def pack(
+        self, parts: Sequence[Tensor], packed: Packed, expert: int, roundings: Sequence[Rounding] = ()
+    ) -> None:
+        scales = [_view(each.scales.flatten(1).view(torch.int16)) for each in roundings]
+        offsets = [_view(each.offsets.flatten(1)) for each in roundings]
+        self._kernels.pack([_view(part) for part in parts], scales, offsets, *_expert(packed, expert))
 
     def unpack(self, packed: Packed, expert: int) -> Tensor:
         out = _empty(packed.outputs, packed.inputs)

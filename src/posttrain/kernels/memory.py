@@ -19,6 +19,8 @@ from posttrain.distributed import current_group
 
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
+_MADV_PAGEOUT = 21
+_WORTH_PAGING_OUT = 6 << 20  # A small model is left in the page cache, for its next load.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 # Torch's CPU allocator, safetensors and threads raise general errors, with the cause only in the message.
 _SIGNS_OF_SHORTAGE = (os.strerror(errno.ENOMEM), "DefaultCPUAllocator", "bad_alloc", "can't start new thread")
@@ -50,6 +52,14 @@ def without_holes() -> Iterator[None]:
     finally:  # glibc no longer adapts these, so they get the values that it reaches with large tensors
         set_option(_M_MMAP_THRESHOLD, 32 << 20)
         set_option(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def page_out(tensor: torch.Tensor) -> None:
+    """Asks Linux to take back the pages of a large tensor that maps a file. Its values stay as they are."""
+    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = tensor.data_ptr() + tensor.nbytes - start
+    if sys.platform == "linux" and tensor.is_cpu and tensor.is_contiguous() and size > _WORTH_PAGING_OUT:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _MADV_PAGEOUT)
 
 
 def resident_bytes() -> int:

@@ -11,12 +11,14 @@ from posttrain.kernels.contract import (
     BLOCK,
     FP8,
     GROUP,
+    OFFSET_STEPS,
     Activation,
     AdamWStep,
     Attention,
     DenseLayer,
     Norm,
     Packed,
+    Rounding,
     Sizes,
     round_up,
 )
@@ -36,8 +38,13 @@ class ReferenceBackend:
     def allocate(self, experts: int, outputs: int, inputs: int, bits: int) -> Packed:
         return Packed(experts, outputs, inputs, bits, torch.zeros(experts, outputs, inputs))
 
-    def pack(self, parts: Sequence[Tensor], packed: Packed, expert: int) -> None:
-        packed.storage[expert] = quantize_weights(torch.cat(list(parts)).detach(), packed.bits)
+    def pack(
+        self, parts: Sequence[Tensor], packed: Packed, expert: int, roundings: Sequence[Rounding] = ()
+    ) -> None:
+        pairs = itertools.zip_longest(parts, roundings)
+        packed.storage[expert] = torch.cat(
+            [quantize_weights(part.detach(), packed.bits, each) for part, each in pairs]
+        )
 
     def unpack(self, packed: Packed, expert: int) -> Tensor:
         weights: Tensor = packed.storage[expert]
@@ -186,9 +193,9 @@ def _grouped(matrix: Tensor) -> Tensor:
     return functional.pad(matrix, (0, -matrix.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
 
 
-def _levels(groups: Tensor, scales: Tensor, lowest: int, highest: int) -> Tensor:
+def _levels(groups: Tensor, scales: Tensor, lowest: int, highest: int, offsets: Tensor | float = 0) -> Tensor:
     factors = torch.where(scales.abs() < 1e-30, 0, 1 / scales)
-    return (groups * factors).round().clamp(lowest, highest)
+    return (groups * factors + offsets).round().clamp(lowest, highest)
 
 
 def _as_fp8(matrix: Tensor, scale_dtype: torch.dtype) -> Tensor:
@@ -198,13 +205,16 @@ def _as_fp8(matrix: Tensor, scale_dtype: torch.dtype) -> Tensor:
     return (levels.double() * scales).flatten(1)[:, : matrix.shape[1]]
 
 
-def weight_levels(matrix: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+def weight_levels(matrix: Tensor, bits: int, rounding: Rounding | None = None) -> tuple[Tensor, Tensor]:
     """What every back end packs: int8 levels [outputs, groups, GROUP] and fp16 scales [outputs, groups, 1].
 
     They are those of Q8_0 or Q4_0. At 4 bits a group's largest weight becomes level -8, so a scale may be
-    negative.
+    negative. A `rounding` brings its own scales.
     """
     groups = _grouped(matrix)
+    if rounding:
+        levels = _levels(groups, rounding.scales.float(), -8, 7, rounding.offsets / OFFSET_STEPS)
+        return levels.to(torch.int8), rounding.scales
     peaks = groups.abs().amax(2, keepdim=True)
     if bits == 8:
         scales, limits = (peaks / 127).half(), (-127, 127)
@@ -213,13 +223,13 @@ def weight_levels(matrix: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     return _levels(groups, scales.float(), *limits).to(torch.int8), scales
 
 
-def quantize_weights(matrix: Tensor, bits: int) -> Tensor:
+def quantize_weights(matrix: Tensor, bits: int, rounding: Rounding | None = None) -> Tensor:
     """Each level times its scale, which fp32 holds exactly."""
     if bits == 32:
         return matrix
     if bits == FP8:
         return _as_fp8(matrix, torch.float16).float()
-    levels, scales = weight_levels(matrix, bits)
+    levels, scales = weight_levels(matrix, bits, rounding)
     return (levels * scales.float()).flatten(1)[:, : matrix.shape[1]]
 
 

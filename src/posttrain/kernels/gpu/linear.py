@@ -6,6 +6,7 @@ A narrow matrix has too few tiles to fill a card while decoding, so its inputs a
 is summed from zero and the parts are added in order, whether one program does them all or each has its own.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from posttrain.kernels.contract import FP8, GROUP, Packed, round_up
+from posttrain.kernels.contract import FP8, GROUP, Packed, Rounding, round_up
 from posttrain.kernels.gpu.common import (
     HALF,
     aligned,
@@ -26,6 +27,7 @@ from posttrain.kernels.gpu.common import (
     power_of_two,
     product,
 )
+from posttrain.kernels.reference import weight_levels
 
 STRIDE = 128
 """A packed matrix is padded to a multiple of this, both ways."""
@@ -51,10 +53,16 @@ def allocate(experts: int, outputs: int, inputs: int, bits: int, device: torch.d
     return Packed(experts, outputs, inputs, bits, storage)
 
 
-def pack(parts: Sequence[Tensor], packed: Packed, expert: int) -> None:
+def pack(parts: Sequence[Tensor], packed: Packed, expert: int, roundings: Sequence[Rounding] = ()) -> None:
     first_output = 0
-    for part in parts:
-        _write(part, *_of_expert(packed, expert, first_output), packed.bits)
+    for part, rounding in itertools.zip_longest(parts, roundings):
+        levels, scales = _of_expert(packed, expert, first_output)
+        if rounding and scales is not None:  # Torch does this fast enough on a card.
+            chosen = weight_levels(part, 4, rounding)[0].flatten(1)
+            levels[: len(part), : chosen.shape[1] // 2] = chosen[:, ::2] & 15 | chosen[:, 1::2] << 4
+            scales[: len(part), : rounding.scales.shape[1]] = rounding.scales.flatten(1)
+        else:
+            _write(part, levels, scales, packed.bits)
         first_output += len(part)
 
 
