@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from posttrain.core.errors import UserError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Policy",
     "Rollout",
@@ -15,7 +15,9 @@ __all__ = [
     "chat",
     "check",
     "compare",
+    "distill",
     "doctor",
+    "dpo",
     "eval",
     "export",
     "fit",
@@ -23,6 +25,7 @@ __all__ = [
     "generate",
     "grade",
     "plan",
+    "quantize",
     "report",
     "rl",
     "score",
@@ -49,6 +52,9 @@ if TYPE_CHECKING:
     from posttrain.commands.trial import trial
     from posttrain.data import Rollout
     from posttrain.policy import Policy
+    from posttrain.train.distill import distill
+    from posttrain.train.dpo import dpo
+    from posttrain.train.quantize import quantize
     from posttrain.train.rl import rl
     from posttrain.train.sft import sft
 else:

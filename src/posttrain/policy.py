@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -24,10 +25,12 @@ from posttrain.model import (
     PackedBatch,
     Prompt,
     Template,
+    ops,
     split_by_budget,
     verify,
 )
 from posttrain.model.saving import save_folder
+from posttrain.model.size import logit_rows
 from posttrain.quant import SCHEMES, fastest_scheme
 from posttrain.runs import trained_settings
 from posttrain.sampler import ActivationAllocator, Interlocutor, Sampler, SamplingParams
@@ -48,15 +51,21 @@ class Policy:
         lora: Lora | None = None,
         *,
         exact: bool = True,
+        frozen: bool = False,
         divide: verify.Divide | None = None,
     ) -> None:
-        """Use `Policy.load`. One that need not be `exact` is not checked, and at `none` packs no copy."""
+        """Use `Policy.load`. One that need not be `exact` is not checked, and at `none` packs no copy.
+
+        One that is `frozen` holds only its packed weights, and cannot learn.
+        """
         if quant not in SCHEMES:
             raise UserError(f"Unknown quantization {quant!r}. Choose one of {', '.join(SCHEMES)}.")
         self.quant, self.tokenizer = quant, source.tokenizer
         self.template = Template.of(source.tokenizer, trained_settings(source.name) | {"template": "auto"})
         """Puts chat messages to the model, with the system turn and options that its run was trained with."""
-        self.scheme = SCHEMES[quant] if exact else fastest_scheme(quant)
+        is_packed_only = frozen or (lora is not None and lora.base == "packed")
+        self.scheme = SCHEMES[quant] if exact or is_packed_only else fastest_scheme(quant)
+        self._calibration = source.calibration if self.scheme.weight_bits == 4 else None
         self.learner_scheme = self.scheme
         """The precision of `logprobs` and `backward`, which `--align off` sets to fp32."""
         backend = kernels.backend()
@@ -72,7 +81,7 @@ class Policy:
             raise UserError(
                 "--quant fp8 needs an NVIDIA GPU of the Ada or Hopper generation, or later. Use w8a8."
             )
-        self.network = verify.load_network(source, self.scheme, lora, divide=divide)
+        self.network = verify.load_network(source, self.scheme, lora, frozen=frozen, divide=divide)
         token_bytes = ModelSize.of(self.network.model).cached_per_token * self.scheme.cache_dtype.itemsize
         cache_slots = memory.free_bytes(backend.device) // 4 // token_bytes
         self.sampler = Sampler(
@@ -93,6 +102,7 @@ class Policy:
         tokenizer: object = None,
         lora_rank: int | None = None,
         lora_alpha: float | None = None,
+        lora_base: Literal["merged", "packed"] | None = None,
         device: str = "auto",
         trust_remote_code: bool = False,
     ) -> Self:
@@ -100,9 +110,15 @@ class Policy:
 
         A loaded model is copied. Its `tokenizer` is by default the one that is stored under its name.
         """
-        lora = Lora(lora_rank, lora_alpha or 2 * lora_rank) if lora_rank else None
         with objects.holding({"model": model, "tokenizer": tokenizer}) as given, kernels.on(device):
-            return cls(ModelSource(given["model"], trust_remote_code=trust_remote_code), quant, lora)
+            source, lora = ModelSource(given["model"], trust_remote_code=trust_remote_code), None
+            own = source.own_lora
+            if lora_rank:
+                base = lora_base or (own.base if own else "merged")
+                lora = Lora(lora_rank, lora_alpha or 2 * lora_rank, base=base)
+            elif own and own.base == "packed":  # Merging its adapters would make another policy.
+                lora = own
+            return cls(source, quant, lora)
 
     @property
     def backend(self) -> str:
@@ -213,42 +229,91 @@ class Policy:
             return self.network.score(rollouts, self.learner_scheme, self.micro_batch_tokens)
 
     @torch.no_grad()
+    def score(self, examples: Sequence[Example]) -> list[Tensor]:
+        """Returns the log-probabilities of each example's trained tokens. Its ids are not checked."""
+        return self.network.score(examples, self.learner_scheme, self.micro_batch_tokens)
+
+    @torch.no_grad()
     def total_logprob(self, examples: Sequence[Example]) -> float:
         """Returns the sum of the trained tokens' log-probabilities."""
         batches = (PackedBatch(examples[span]) for span in split_by_budget(examples, self.micro_batch_tokens))
         return sum(float(self.network.logprobs(each, self.learner_scheme).double().sum()) for each in batches)
 
     @torch.enable_grad()
-    def backward(self, examples: Sequence[Example], loss: Loss | None = None, *, divisor: float = 1) -> float:
+    def backward(
+        self, examples: Sequence[Example], loss: Loss | None = None, *, divisor: float = 1, together: int = 1
+    ) -> float:
         """Adds the gradient of a loss, over `divisor`, to the parameters' `.grad`, and returns that loss.
 
-        It takes one micro-batch at a time, so its memory does not grow with the examples. With no `loss`, it
-        is minus the sum of each trained token's log-probability times its advantage. An example without
-        advantages has 1 for each, which makes that the cross-entropy.
+        It takes one micro-batch at a time, so its memory does not grow with the examples. Each run of
+        `together` examples stays in one. With no `loss`, it is minus the sum of each trained token's
+        log-probability times its advantage. An example without advantages has 1 for each, which makes that
+        the cross-entropy.
         """
-        total, kept = 0.0, [each for each in examples if self.has_activations(each)]
-        for alike in (kept, [each for each in examples if not self.has_activations(each)]):
-            for span in split_by_budget(alike, self.micro_batch_tokens):
-                total += self._backward_micro_batch(alike[span], loss, divisor)
-                self.after_backward()
+        total, network, scheme = 0.0, self.network, self.learner_scheme
+        for part, batch, cache in self._micro_batches(examples, together):
+            if loss is None:
+                advantages = per_token(part, "advantages", default=1.0)
+                total -= float(
+                    (advantages * network.backward(batch, scheme, -advantages / divisor, cache)).sum()
+                )
+            else:
+                sampled = None if batch.activation_rows is None else per_token(part, "logprobs").float()
+                value = loss(part, network.logprobs(batch, scheme, cache, sampled))
+                (value / divisor).backward()
+                total += float(value.detach())
         return total / divisor
 
-    def _backward_micro_batch(self, examples: Sequence[Example], loss: Loss | None, divisor: float) -> float:
-        cache: ActivationCache | None
-        if self._allocator and self.has_activations(examples[0]):
-            batch = PackedBatch(examples, [self._kept[id(each.token_ids)][1] for each in examples])
-            cache, sampled = self._allocator.activation_cache, per_token(examples, "logprobs").float()
-        else:
-            batch, sampled = PackedBatch(examples), None
-            rows = max(len(batch.tokens), self.micro_batch_tokens)
-            cache = None if self.gradient_checkpointing else self._cache("learner", rows)
-        if loss is None:
-            advantages = per_token(examples, "advantages", default=1.0)
-            logprobs = self.network.backward(batch, self.learner_scheme, -advantages / divisor, cache)
-            return -float((advantages * logprobs).sum())
-        value = loss(examples, self.network.logprobs(batch, self.learner_scheme, cache, sampled))
-        (value / divisor).backward()
-        return float(value.detach())
+    def divergence(
+        self,
+        teacher: Self,
+        examples: Sequence[Example],
+        *,
+        reverse: bool = False,
+        divisor: float = 1,
+        grad: bool = False,
+    ) -> float:
+        """Returns KL(teacher || policy) over the whole vocabulary, summed over the trained tokens.
+
+        With `reverse` it is KL(policy || teacher). With `grad`, it adds its gradient as `backward` does.
+        """
+        total = 0.0
+
+        def gradient(theirs: Callable[[slice], Tensor], span: slice, logits: Tensor) -> Tensor:
+            nonlocal total
+            value, of_logits = ops.divergence(logits, theirs(span), reverse)
+            total += value
+            return of_logits.div_(divisor)
+
+        if grad:
+            for _, batch, cache in self._micro_batches(examples):
+                theirs = teacher.network.logits_of(batch, teacher.scheme)
+                self.network.backward_from_logits(
+                    batch, self.learner_scheme, partial(gradient, theirs), cache
+                )
+            return total / divisor
+        rows = logit_rows(self.tokenizer.vocabulary, self.network.backend)
+        for batch in (PackedBatch(examples[at]) for at in split_by_budget(examples, self.micro_batch_tokens)):
+            theirs, ours = (each.network.logits_of(batch, each.scheme) for each in (teacher, self))
+            for span in (slice(start, start + rows) for start in range(0, len(batch.targets), rows)):
+                gradient(theirs, span, ours(span))
+        return total / divisor
+
+    def _micro_batches(
+        self, examples: Sequence[Example], together: int = 1
+    ) -> Iterator[tuple[Sequence[Example], PackedBatch, ActivationCache | None]]:
+        """Yields each with the cache that holds its activations, or that its forward pass is to fill."""
+        kept = [each for each in examples if self.has_activations(each)]
+        for alike in (kept, [each for each in examples if not self.has_activations(each)]):
+            for part in (alike[span] for span in split_by_budget(alike, self.micro_batch_tokens, together)):
+                if self._allocator and alike is kept:
+                    rows = [self._kept[id(each.token_ids)][1] for each in part]
+                    yield part, PackedBatch(part, rows), self._allocator.activation_cache
+                else:
+                    batch = PackedBatch(part)
+                    size = max(len(batch.tokens), self.micro_batch_tokens)
+                    yield part, batch, None if self.gradient_checkpointing else self._cache("learner", size)
+                self.after_backward()
 
     def _cache(self, user: str, rows: int) -> ActivationCache:
         """Each activation cache is made once, and again only to grow."""
@@ -264,7 +329,9 @@ class Policy:
     def save(self, folder: str | Path) -> None:
         """Write the tokenizer, and the master weights for `transformers` or the adapters for `peft`."""
         Path(folder).mkdir(parents=True, exist_ok=True)
-        save_folder(self.network.model, self.tokenizer, Path(folder), self.network.adapters)
+        save_folder(
+            self.network.model, self.tokenizer, Path(folder), self.network.adapters, self._calibration
+        )
 
 
 def per_token(examples: Sequence[Example], name: str, default: float = 0.0) -> Tensor:

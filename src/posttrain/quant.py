@@ -14,7 +14,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from posttrain.kernels import FP8, GROUP, Backend, Packed, memory
+from posttrain.kernels import FP8, GROUP, Backend, Packed, Rounding, memory
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,8 @@ class LowRank:
     a: Tensor
     b: Tensor
     scale: float
+    is_merged: bool = True
+    """Whether it is added to its base before they are quantized, or to the quantized base's output."""
 
 
 @dataclass(eq=False)
@@ -101,6 +103,8 @@ class Weight:
     parameter: Tensor
     bias: Tensor | None = None
     transposed: bool = False
+    rounding: Rounding | None = None
+    """How it is rounded at 4 bits, if it has been calibrated."""
     adapter: LowRank | None = None
     observer: Callable[[int, Tensor, Tensor], None] | None = None
     """If set, it is called with each gradient's factors: (expert, the output's gradient, the input)."""
@@ -118,10 +122,16 @@ class Weight:
     def values(self, expert: int) -> Tensor:
         """Returns [outputs, inputs] in fp32. An adapter is merged afresh, so the base never drifts."""
         base = self._by_expert(self.parameter.detach())[expert].float()
-        if self.adapter is None:
+        if self.adapter is None or not self.adapter.is_merged:
             return base
         a, b = self.adapter.a.detach()[expert], self.adapter.b.detach()[expert]
         return torch.addmm(base, b, a, alpha=self.adapter.scale)
+
+    def rounding_of(self, expert: int, bits: int) -> Rounding | None:
+        if self.rounding is None or bits != 4:
+            return None
+        self.rounding = Rounding(*(part.to(self.parameter.device) for part in self.rounding))
+        return Rounding(*(part[expert] for part in self.rounding))
 
     def add_gradient(self, expert: int, gradient: Tensor, input: Tensor, add_product: AddProduct) -> None:
         if self.observer:
@@ -158,10 +168,14 @@ class Matrix:
             self.bias = torch.empty(sum(self.widths), dtype=torch.float32, device=backend.device)
         self.shard: Shard | None = None
         """If this is set, every process must repack at the same time."""
+        self.observer: Callable[[int, Tensor], None] | None = None
+        """If set, a pass on the masters calls it with each expert and its input."""
+        self.side_branch: SideBranch | None = None
+        self._is_packed_only = False
 
     @property
     def has_masters(self) -> bool:
-        return self.shard is None or self.shard.has_masters
+        return not self._is_packed_only and (self.shard is None or self.shard.has_masters)
 
     def bits(self, scheme: Scheme) -> int:
         return {"body": scheme.body_bits, "head": scheme.head_bits, "router": 32}[self.role]
@@ -181,12 +195,30 @@ class Matrix:
             self._packed[bits] = self.backend.allocate(self.experts, sum(self.widths), self.inputs, bits)
         for expert in range(self.experts if self.has_masters else 0):
             parts = [weight.values(expert) for weight in self.weights]
-            self.backend.pack([*map(perturb, parts)] if perturb else parts, self._packed[bits], expert)
+            roundings = [each for weight in self.weights if (each := weight.rounding_of(expert, bits))]
+            self.backend.pack(
+                [*map(perturb, parts)] if perturb else parts, self._packed[bits], expert, roundings
+            )
+        if self.side_branch:
+            self.side_branch.repack(perturb)
         if self.shard:
             self.shard.share(self._packed[bits])
         if self.bias is not None:
             torch.cat([each.bias.detach() for each in self.weights if each.bias is not None], out=self.bias)
         self._versions[bits] = self._version()
+
+    def keep_only_packed(self, scheme: Scheme, spared: Tensor) -> None:
+        """Packs frozen masters once, and frees them all but `spared`, which is an embedding that is tied."""
+        adapters = [each.adapter for each in self.weights if each.adapter and not each.adapter.is_merged]
+        self.side_branch = SideBranch(self.backend, adapters) if adapters else None
+        for weight in self.weights:
+            weight.parameter.data = weight.parameter.data.to(self.backend.device)
+        self.repack(scheme)
+        self._is_packed_only = True
+        for weight in (each for each in self.weights if each.parameter is not spared):
+            for tensor in (weight.parameter, *(weight.rounding or ())):
+                memory.page_out(tensor)
+            weight.parameter.data, weight.rounding = placeholder_for(weight.parameter, self.backend), None
 
     def forward(
         self, input: Tensor, scheme: Scheme, expert_ends: Tensor | None, residual: Tensor | None
@@ -194,9 +226,13 @@ class Matrix:
         """Maps [tokens, inputs] to [tokens, sum(widths)]. `expert_ends` is as in `Backend.linear`."""
         if not scheme.on_masters:
             packed, bits = self.packed(scheme), scheme.activation_bits
+            if self.side_branch:
+                residual = self.side_branch.forward(input, expert_ends, residual)
             return self.backend.linear(input, packed, bits, expert_ends, self.bias, residual)
         output = input.new_empty(len(input), sum(self.widths))
         for expert, rows in _rows_by_expert(len(input), expert_ends):
+            if self.observer:
+                self.observer(expert, input[rows])
             for weight, part in zip(self.weights, output[rows].split(self.widths, dim=1), strict=True):
                 torch.mm(input[rows], weight.values(expert).T, out=part)
                 if weight.bias is not None:
@@ -211,6 +247,8 @@ class Matrix:
             for weight, part in zip(self.weights, gradient[rows].split(self.widths, dim=1), strict=True):
                 weight.add_gradient(expert, part, input[rows], add_product)
             results.append(self._input_gradient(gradient[rows], scheme, expert))
+            if self.side_branch:
+                self.side_branch.add_input_gradient(gradient[rows], expert, results[-1])
         if self.shard:
             self.shard.gradient_is_ready()
         return results[0] if len(results) == 1 else torch.cat(results)
@@ -230,6 +268,40 @@ class Matrix:
         return sum(weight.version for weight in self.weights)
 
 
+class SideBranch:
+    """The adapters of a matrix whose base is held only packed. They add `scale * b @ (a @ x)` to its output.
+
+    Both products run on our fp32 kernels, so they too give the same bits in any batch.
+    """
+
+    def __init__(self, backend: Backend, adapters: Sequence[LowRank]) -> None:
+        self._backend, self._adapters = backend, adapters
+        (experts, rank, inputs), self._widths = adapters[0].a.shape, [each.b.shape[1] for each in adapters]
+        self._down = backend.allocate(experts, rank * len(adapters), inputs, 32)
+        self._up = backend.allocate(experts, sum(self._widths), rank * len(adapters), 32)
+
+    @torch.no_grad()
+    def repack(self, perturb: Callable[[Tensor], Tensor] | None) -> None:
+        alter = perturb or (lambda values: values)
+        for expert in range(self._down.experts):
+            up = torch.block_diag(*(alter(each.b[expert]) * each.scale for each in self._adapters))
+            self._backend.pack([alter(each.a[expert]) for each in self._adapters], self._down, expert)
+            self._backend.pack([up], self._up, expert)
+
+    def forward(self, input: Tensor, expert_ends: Tensor | None, residual: Tensor | None) -> Tensor:
+        narrow = self._backend.linear(input, self._down, 32, expert_ends)
+        return self._backend.linear(narrow, self._up, 32, expert_ends, None, residual)
+
+    def add_input_gradient(self, gradient: Tensor, expert: int, total: Tensor) -> None:
+        for each, part in zip(self._adapters, gradient.split(self._widths, dim=1), strict=True):
+            total.addmm_(part @ each.b[expert], each.a[expert], alpha=each.scale)
+
+
+def placeholder_for(parameter: Tensor, backend: Backend) -> Tensor:
+    """Has the parameter's shape and no memory. It is NaN, so that a use of it cannot go unnoticed."""
+    return torch.tensor(torch.nan, device=backend.device).expand(parameter.shape)
+
+
 def _add_float_product(left: Tensor, right: Tensor, total: Tensor) -> None:
     total.addmm_(left.T, right)
 
@@ -245,14 +317,18 @@ def spread_masters(matrices: Sequence[Matrix], scheme: Scheme) -> None:
     Weights that were saved in 16 bits lie on a lattice, where some are exactly on a rounding boundary and the
     rest are well away from one. The first update, however small, then moves the quantized model as far as a
     learning rate of 8e-5 would (SmolLM2-135M, 4 bits), and later ones hardly at all. Once spread, weights
-    cross boundaries in proportion to the step.
+    cross boundaries in proportion to the step. Calibrated weights have been spread by their offsets.
     """
     generator = torch.Generator(matrices[0].backend.device).manual_seed(0)
     for matrix in matrices:
         if matrix.role != "body" or matrix.bits(scheme) == 32:
             continue
         quantized = functools.partial(_quantized, matrix.backend, matrix.bits(scheme))
-        for weight in (each for each in matrix.weights if each.parameter.requires_grad):
+        for weight in (
+            each
+            for each in matrix.weights
+            if each.parameter.requires_grad and not each.rounding_of(0, matrix.bits(scheme))
+        ):
             for expert in range(matrix.experts):
                 # Drawn even for masters that another process holds, so that any group spreads them alike.
                 shape = weight.shape[1], -(-matrix.inputs // GROUP), GROUP

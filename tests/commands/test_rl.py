@@ -243,7 +243,8 @@ def test_a_run_that_learned_nothing_says_so(job, reward):
 @pytest.mark.parametrize("quant", ["none", "w4a8"])
 def test_weights_are_called_unchanged_only_as_far_as_they_are(job, reward, tiny_model, quant):
     model = tiny_model(dtype=torch.bfloat16)
-    result = posttrain.rl(**job | {"reward": reward("constant"), "model": model, "quant": quant, "steps": 1})
+    job |= {"reward": reward("constant"), "model": model, "quant": quant, "steps": 1}
+    result = posttrain.rl(**job, calibration_tokens=0)
     before, after = (load_file(f"{folder}/model.safetensors") for folder in (model, result.model))
     same = all(before[name].float().equal(after[name]) for name in before)
     assert same == ("so its weights are unchanged" in str(result)) == (quant == "none")

@@ -21,6 +21,7 @@ _COMMANDS = [
     f"rl {_TRAINING} --out rl --reward reward.py --prompts-per-step 2 --group-size 2 --max-new-tokens 4",
     f"sft {_TRAINING} --out sft --batch-size 2 --schedule constant",
     f"sft {_TRAINING} --out lora --batch-size 2 --schedule constant --lora-rank 2",
+    f"sft {_TRAINING} --out packed --schedule constant --quant w4a8 --lora-rank 2 --lora-base packed",
     "score --model base --data rows.jsonl --out scores --limit 4",
     "fit curve.csv --law rl-data --out fit.json",
     "sweep sweep.toml --out sweep --no-keep-models",

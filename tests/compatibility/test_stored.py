@@ -14,7 +14,7 @@ from tests.compatibility.stored import STORED, unpack
 from tests.tiny import lines_of
 
 RELEASES = sorted(STORED.iterdir())
-RUNS = [("rl", "rl"), ("sft", "sft"), ("sft", "lora")]
+RUNS = [("rl", "rl"), ("sft", "sft"), ("sft", "lora"), ("sft", "packed")]
 
 
 @pytest.fixture(autouse=True, params=RELEASES, ids=lambda release: release.name)
@@ -34,6 +34,8 @@ def stored(path):
 
 @pytest.mark.parametrize(("command", "run"), RUNS)
 def test_a_run_is_restored_from_its_checkpoint_and_continues(command, run):
+    if not Path(run).exists():
+        pytest.skip("this release had no such run")
     train, trained, logged = (
         getattr(posttrain, command),
         weights(f"{run}/model"),
@@ -115,6 +117,8 @@ def test_each_current_format_has_a_stored_example():
 @pytest.mark.parametrize("command", ["rl", "sft"])
 def test_a_run_says_so_if_it_now_trains_on_text_that_it_had_tidied(command, caplog):
     """Version 0.1.0 stripped the padding, so these rows have the digest that it stored."""
+    if "fingerprint_version" in stored("rl/posttrain.json"):
+        pytest.skip("later releases train on the text as it is written")
     rows = Path("rows.jsonl")
     rows.write_text(rows.read_text().replace('"1 + 2?"', '"  1 + 2?"'))
     assert getattr(posttrain, command)(config=f"{command}/config.toml", steps=3).steps == 3
@@ -127,3 +131,13 @@ def test_a_run_refuses_data_that_has_changed(command):
     rows.write_text(rows.read_text().replace("1 + 2?", "1 + 7?"))
     with pytest.raises(posttrain.UserError, match="the fingerprint of --data"):
         getattr(posttrain, command)(config=f"{command}/config.toml", steps=3)
+
+
+def test_a_four_bit_run_from_before_calibration_keeps_plain_rounding():
+    manifest = stored("sft/posttrain.json")
+    if manifest["format"] > 1:
+        pytest.skip("this release calibrates")
+    manifest["settings"]["quant"] = "w4a8"
+    Path("sft/posttrain.json").write_text(json.dumps(manifest))
+    assert posttrain.sft(config="sft/config.toml", quant="w4a8", steps=3).steps == 3
+    assert not list(Path().rglob("calibration.*"))

@@ -133,6 +133,7 @@ def test_broken_weights_leave_nothing(edited, format, value, cause, tmp_path):
     path, name = edited() / "model" / "model.safetensors", "model.layers.1.mlp.up_proj.weight"
     stored = {key: values.clone() for key, values in load_file(path).items()}
     stored[name][3, 3] = value
+    path.with_name("calibration.posttrain").unlink()  # Under a stored scale, a large weight is only clipped.
     save_file(stored, path)
     with pytest.raises(UserError, match=f"{name}.*{cause}"):
         posttrain.export(tmp_path / "run", format=format, out=tmp_path / "out")

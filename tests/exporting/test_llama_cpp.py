@@ -63,16 +63,36 @@ def test_it_reads_the_same_ids_and_predicts_the_same(family, vocabulary, quant, 
                 server.tokenize(server.apply_template(chat))[len(tokens.start_ids) :]
                 == Template(tokens).prompt(chat).ids
             )
-        letter = [[tokens.hf.convert_tokens_to_ids("a"), 100]]  # half a character would be held back
-        reply = server.post(
-            "completion", prompt=ids, n_predict=1, n_probs=vocabularies.SIZE, logit_bias=letter
-        )
-    theirs = {each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]}
-    actual = torch.tensor([theirs[token] for token in range(vocabularies.SIZE)])
+        actual = next_logprobs(server, ids, tokens)
     expected = tiny.plain(tmp_path / "hf")(torch.tensor([ids])).logits[0, -1].detach()
     # What is left comes from llama.cpp's 8-bit activations.
     error = tiny.relative_error(actual - actual.mean(), expected - expected.mean())
     assert error < 0.06
+
+
+@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("granitemoehybrid", DENSE_GRANITE_4)])
+def test_a_calibrated_base_and_its_adapter_predict_the_same(family, changes, jsonl, tmp_path):
+    folder = vocabularies.save_model(tmp_path / "model", "smollm", family, **WHOLE_GROUPS | changes)
+    data = jsonl([{"prompt": "Say it", "completion": vocabularies.TEXT}])
+    packed = {"quant": "w4a8", "lora_rank": 4, "lora_alpha": 12, "lora_base": "packed"}
+    posttrain.sft(model=folder, data=data, out=tmp_path / "run", steps=3, lr=0.02, **packed)
+    file = posttrain.export(tmp_path / "run", format="gguf", out=tmp_path / "m.gguf")
+    posttrain.export(tmp_path / "run", format="hf", out=tmp_path / "hf")
+    ids = Policy.load(folder).tokenizer.hf.encode(vocabularies.TEXT)
+    expected = tiny.plain(tmp_path / "hf")(torch.tensor([ids])).logits[0, -1].detach()
+    errors = []
+    for adapter in (file.adapter, None):
+        with LlamaServer(file.out, context=200, adapter=adapter) as server:
+            actual = next_logprobs(server, ids, Policy.load(folder).tokenizer)
+        errors.append(tiny.relative_error(actual - actual.mean(), expected - expected.mean()))
+    assert errors[0] < 0.06 < 0.2 < errors[1]
+
+
+def next_logprobs(server, ids, tokens):
+    letter = [[tokens.hf.convert_tokens_to_ids("a"), 100]]  # half a character would be held back
+    reply = server.post("completion", prompt=ids, n_predict=1, n_probs=vocabularies.SIZE, logit_bias=letter)
+    theirs = {each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]}
+    return torch.tensor([theirs[token] for token in range(vocabularies.SIZE)])
 
 
 def test_granite_calls_a_tool_as_the_policy_does(tmp_path):

@@ -72,8 +72,11 @@ def run_commands(folder, models):
     posttrain.rl(**rl, out=folder / "kept", keep_activations=True, top_k=5, top_p=0.9, optimizer_state="fp32")
     posttrain.rl(**rl, out=folder / "fp32 backward", backward="fp32", optimizer="muon")
     posttrain.rl(**rl | lora, out=folder / "adapted", kl=0.01)
+    posttrain.rl(**rl | lora, out=folder / "packed", quant="w4a8", lora_base="packed", calibration_tokens=8)
+    posttrain.distill(**job, out=folder / "taught", teacher=models["llama"], max_new_tokens=2)
     posttrain.sft(**job, out=folder / "tuned")
-    posttrain.sft(**job | lora, out=folder / "tuned adapters", quant="w4a16", gradient_checkpointing=True)
+    four_bits = {"quant": "w4a16", "calibration_tokens": 0}
+    posttrain.sft(**job | lora | four_bits, out=folder / "tuned adapters", gradient_checkpointing=True)
 
     # This one keeps the tiny widths, which fill no tile.
     seeing = tiny_vision.save_vlm(folder / "vlm", tiny.save(folder / "tiny", "llama"))

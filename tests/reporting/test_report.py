@@ -56,7 +56,7 @@ def test_what_has_not_begun_or_ended_is_noted(write_run, tmp_path):
     (sweep / "jobs").mkdir()
     (sweep / "jobs" / "big.toml").touch()
     result = posttrain.report(write_run("a", []), scoring, sweep, out=tmp_path / "r.html")
-    assert result.conclusion == "No training step has been recorded yet."
+    assert result.conclusion == "No training step has been recorded."
     assert result.notes == [
         f"These jobs of {sweep} have recorded nothing: big.",
         "a is unfinished: this shows it at step 0 of 9.",

@@ -106,7 +106,7 @@ def test_a_moved_run_continues_with_more_steps(out, tmp_path):
     ("name", "text", "message"),
     [
         ("config.toml", "mine = 1", "not empty and holds no run"),
-        ("posttrain.json", '{"format": 2}', "newer posttrain"),
+        ("posttrain.json", '{"format": 99}', "newer posttrain"),
         ("posttrain.json", '{"format": 1, "settings": []}', "is damaged"),
         ("posttrain.json", "", "is damaged"),
     ],

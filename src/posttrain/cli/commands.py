@@ -57,6 +57,24 @@ COMMANDS = (
         function="posttrain.train.sft:sft",
     ),
     Command(
+        "dpo",
+        "Train a model to prefer the chosen reply of each pair.",
+        settings="posttrain.train.dpo:DPOSettings",
+        function="posttrain.train.dpo:dpo",
+    ),
+    Command(
+        "distill",
+        "Train a model to give the probabilities of a teacher.",
+        settings="posttrain.train.distill:DistillSettings",
+        function="posttrain.train.distill:distill",
+    ),
+    Command(
+        "quantize",
+        "Make a 4-bit model that stays close to the original.",
+        settings="posttrain.train.quantize:QuantizeSettings",
+        function="posttrain.train.quantize:quantize",
+    ),
+    Command(
         "eval",
         "Measure a model's accuracy on problems with known answers.",
         settings="posttrain.config:EvalSettings",

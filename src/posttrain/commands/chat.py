@@ -7,14 +7,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from pydantic import Field
 
 from posttrain.config import TaskSettings
 from posttrain.config.base import command, with_defaults
 from posttrain.config.common import ModelSettings, PromptingSettings
-from posttrain.config.task import SamplingSettings, ToolSettings
+from posttrain.config.task import SamplingSettings, ToolSettings, UnjudgedSettings
 from posttrain.core.display import printable
 from posttrain.core.errors import UserError
 from posttrain.data import Problem, UnusableRow
@@ -47,10 +47,6 @@ class ChatSettings(SamplingSettings, ToolSettings, PromptingSettings, ModelSetti
     """The most tokens in a reply, tool results included. Less is allowed if the context has less room."""
 
 
-class _Posing(TaskSettings):
-    judges_responses: ClassVar[bool] = False
-
-
 @dataclass(frozen=True)
 class ChatResult:
     messages: list[Message]
@@ -63,7 +59,7 @@ class ChatResult:
 @command(ChatSettings, positional="model")
 def chat(settings: ChatSettings) -> ChatResult:
     """Talk with a model. Each line is a message, /clear starts again, and /exit or Ctrl-D ends."""
-    posing = with_run_defaults(_Posing(**settings.model_dump(exclude_unset=True)))
+    posing = with_run_defaults(UnjudgedSettings(**settings.model_dump(exclude_unset=True)))
     posing = with_defaults(posing, prompting_of(settings.model) | {"max_new_tokens": settings.max_new_tokens})
     if posing.prompt_format:
         logger.info(f"{settings.model} was trained on prompts like {posing.prompt_format!r}. Type yours so.")

@@ -91,7 +91,7 @@ def _evaluate(
         planned.append((data, task, plan_sampling(size, own, task.longest_prompt)))
 
     with progress.task(f"Loading {settings.model}"):
-        policy = Policy(source, settings.quant)
+        policy = Policy(source, settings.quant, frozen=True)
     evaluations, benchmarks, records = [], [], list[object]()
     for data, task, plan in planned:
         plan.apply_to(policy)

@@ -80,12 +80,13 @@ def export(settings: ExportSettings) -> ExportResult:
     ) as checker:
         result = _write(settings, out, history, checker)
         with located(f"{result.out} was written, but --check failed"):
-            return replace(result, check=checker.compare(result.out))
+            return replace(result, check=checker.compare(result.out, result.adapter))
 
 
 def _write(
     settings: ExportSettings, out: Destination, history: History | None, checker: "Checker | None"
 ) -> ExportResult:
+    from posttrain.exporting.matrices import side_adapters
     from posttrain.model import ModelSource
     from posttrain.model.saving import adopt_sampling
     from posttrain.quant import SCHEMES
@@ -106,10 +107,11 @@ def _write(
         writer.weights,
         notes,
         modelfile=writer.modelfile,
+        adapter=writer.adapter,
     )
     with out.writing() as unfinished:
         with progress.task(f"Loading {settings.folder}"):
-            model = source.load()
+            model = source.load(merge_adapter=not side_adapters(source, SCHEMES[quant]))
         if history:  # A run from release 0.1.0 saved its base's settings.
             adopt_sampling(model, history.settings)
         for name, parameter in model.named_parameters():

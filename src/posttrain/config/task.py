@@ -149,6 +149,12 @@ class TaskSettings(SamplingSettings, ToolSettings, RewardSettings, ReadingSettin
         return bool(self.reward or self.environment)
 
 
+class UnjudgedSettings(TaskSettings):
+    """Poses prompts that need no answers, for a command whose own flags are fewer."""
+
+    judges_responses: ClassVar[bool] = False
+
+
 class AnsweringSettings(TaskSettings):
     """What `eval` and `generate` share."""
 

@@ -49,7 +49,7 @@ def located(where: str) -> Iterator[None]:
 
 Kind = Literal["run", "fit", "job"]
 
-FORMATS: dict[Kind, int] = {"run": 1, "fit": 1, "job": 1}
+FORMATS: dict[Kind, int] = {"run": 2, "fit": 1, "job": 1}
 """The version of each stored format. docs/compatibility.md says when one is raised."""
 
 MANIFEST = "posttrain.json"

@@ -15,7 +15,7 @@ from posttrain.core.errors import UserError
 
 PREFIX = "python:"
 _TABLES = ("data", "eval_data", "benchmark", "file")
-_TAKE_OBJECTS = (*_TABLES, "model", "reward", "tools", "environment")
+_TAKE_OBJECTS = (*_TABLES, "model", "teacher", "reward", "tools", "environment")
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ def holding(settings: Mapping[str, Any], repeatable: Collection[str] = ()) -> It
 
     plain = dict(settings)
     for key in (key for key in settings if key in _TAKE_OBJECTS):
-        takes_several = key in repeatable or key not in (*_TABLES, "model")
+        takes_several = key in repeatable or key not in (*_TABLES, "model", "teacher")
         if key == "data" and isinstance(plain[key], list) and not plain[key]:
             takes_several = False  # it is a table with no rows, since a command needs some data
         plain[key] = name_of(plain[key], key, may_be_several=takes_several)

@@ -1,4 +1,4 @@
-"""Generates `builtin:arithmetic`: word problems that a 135M model can learn to solve in minutes."""
+"""Generates the built-in data: word problems that a 135M model learns in minutes, and general prompts."""
 
 import random
 from collections.abc import Sequence
@@ -43,6 +43,25 @@ _SUBTRACTIONS = (
     "{name} had {a} {things} and sold {b} of them. How many {things} are left?",
     "{name} bought {a} {things} and gave away {b}. How many {things} did {name} keep?",
 )
+_TOPICS = (
+    "volcanoes", "the Roman Empire", "baking bread", "a job interview", "vaccines", "jazz", "inflation",
+    "chess", "a trip to Japan", "databases", "black holes", "football", "renting a flat", "dogs", "elections",
+    "sleep", "electric cars", "Shakespeare", "a wedding", "farming", "computer security", "the ocean",
+    "learning a language", "a small shop", "friendship", "prime numbers", "video games", "copyright",
+    "painting", "trains", "climate change", "a hospital", "philosophy", "chemistry", "a school", "taxes",
+)  # fmt: skip
+_REQUESTS = (
+    "Explain {} to a ten-year-old.", "What do experts disagree about, when it comes to {}?",
+    "Write a short story that involves {}.", "Write a poem about {}.", "List five facts about {}.",
+    "Write an email to a colleague about {}.", "Write a Python function that has to do with {}.",
+    "Make up a maths problem about {}, and solve it step by step.", "Describe {} as a JSON object.",
+    "I'm worried about {}. What should I do?", "Write a news report on {}.", "Make a table about {}.",
+    "Write a dialogue in which two friends argue about {}.", "Summarise the history of {}.",
+    "Write a multiple-choice question on {}, and explain its answer.", "Write an SQL query for data on {}.",
+    "Write two sentences about {}, and translate them into French and Spanish.",
+    "Estimate a number that has to do with {}, and show your reasoning.", "Plan a week's project on {}.",
+    "What are the usual mistakes that people make with {}?",
+)  # fmt: skip
 
 
 def read_builtin(source: str, default_split: Split) -> list[Row]:
@@ -50,8 +69,12 @@ def read_builtin(source: str, default_split: Split) -> list[Row]:
     if name == "episodes":
         count = 100 if default_split == "test" else 1000
         return [Row({"question": NO_PROMPT}, f"{source} row {number + 1}") for number in range(count)]
+    if name == "prompts":
+        prompts = _shuffled([form.format(topic) for form in _REQUESTS for topic in _TOPICS], random.Random(0))
+        own = prompts[:100] if default_split == "test" else prompts[100:]
+        return [Row({"prompt": each}, f"{source} row {number}") for number, each in enumerate(own, 1)]
     if name != "arithmetic" or split not in ("", "train", "test"):
-        known = "builtin:arithmetic, builtin:arithmetic:train, builtin:arithmetic:test"
+        known = "builtin:arithmetic, builtin:arithmetic:train, builtin:arithmetic:test, builtin:prompts"
         raise UserError(f"{source}: no such builtin data set. Choose one of {known}.")
     problems = word_problems("test" if (split or default_split) == "test" else "train")
     return [Row(values, f"{source} row {number}") for number, values in enumerate(problems, 1)]

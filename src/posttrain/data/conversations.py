@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,9 +55,10 @@ class Conversations:
         *,
         need_replies: bool = True,
         or_graded: bool = False,
+        rows: Iterable[Row] | None = None,
     ) -> None:
-        """Without `need_replies`, a table of prompts alone is read. `Layout` explains `or_graded`."""
-        self.layout = Layout(source, split, reading or Reading(), REPLY, or_graded=or_graded)
+        """Without `need_replies`, a table of prompts alone is read. `Layout` explains the rest."""
+        self.layout = Layout(source, split, reading or Reading(), REPLY, or_graded=or_graded, rows=rows)
         self.has_replies = bool(self.layout.reply_column) or self.layout.is_chat
         if need_replies and not self.has_replies:
             self.layout.table.require(REPLY)

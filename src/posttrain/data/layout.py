@@ -97,16 +97,23 @@ class ParsedRow:
 
 class Layout:
     def __init__(
-        self, source: str, split: Split, reading: Reading, reply: Role, *, or_graded: bool = False
+        self,
+        source: str,
+        split: Split,
+        reading: Reading,
+        reply: Role,
+        *,
+        or_graded: bool = False,
+        rows: Iterable[Row] | None = None,
     ) -> None:
         """`reply` is the role that the caller wants beside the prompt: a gold answer, or text to train on.
 
         With `or_graded`, a file for `grade` is read too. It has no prompts, so its responses stand in.
+        A caller that has read the source itself gives its `rows`.
         """
         chosen = parse_roles(reading.columns, [role.name for role in NAMEABLE_ROLES])
         template = None if reading.prompt_format is None else PromptFormat(reading.prompt_format)
         self.defaults: Mapping[str, object] = {}
-        rows: Iterable[Row]
         if source.startswith("builtin:"):
             rows = builtin.read_builtin(source, split)
             if source.startswith("builtin:arithmetic"):
@@ -116,7 +123,7 @@ class Layout:
                 )
         elif source.startswith("gym:"):
             rows, self.defaults = gym.read_gym(source, split), gym.DEFAULTS
-        else:
+        elif rows is None:
             names = expected_names((PROMPT, MESSAGES, reply), chosen)
             names += template.fields if template else ()
             rows = read_rows(source, split=split, expected=names, encoding=reading.encoding)

@@ -72,8 +72,10 @@ def with_run_defaults(settings: A) -> A:
     """A run folder is run as the policy that it trained."""
     trained = trained_settings(settings.model)
     defaults: dict[str, object] = {
-        name: trained[name] for name in ("quant", "split_images", "stop") if name in trained
+        name: trained[name] for name in ("quant", "split_images") if name in trained
     }
+    if "stop" in trained:
+        defaults["stop"] = tuple(trained["stop"] or ())
     if settings.tools or settings.environment:
         defaults["max_turns"] = trained.get("max_turns")
     if getattr(settings, "samples", 1) > 1:

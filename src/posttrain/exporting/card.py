@@ -64,7 +64,18 @@ class History:
 
 
 _STEPS_AVERAGED = 5
-_PATHS = ("model", "data", "eval_data", "benchmark", "reward", "image_folder", "vision_tower")
+_PATHS = (
+    "model",
+    "data",
+    "eval_data",
+    "benchmark",
+    "reward",
+    "image_folder",
+    "vision_tower",
+    "teacher",
+    "tools",
+    "environment",
+)
 
 
 @dataclass(frozen=True)
@@ -82,6 +93,8 @@ class ExportResult:
     modelfile: str | None = None
     """This file is for `ollama create`."""
     check: "ExportCheck | None" = None
+    adapter: str | None = None
+    """Where the adapters of a run with --lora-base packed are, in a format that holds them apart."""
 
     def contents(self) -> str:
         if self.quant == "none":

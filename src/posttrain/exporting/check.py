@@ -157,14 +157,14 @@ class Checker:
             size = ModelSize.of(source.skeleton())
             self._plan = plan_sampling(size, self._settings, self.task.longest_prompt)
 
-    def compare(self, file: str) -> ExportCheck:
+    def compare(self, file: str, adapter: str | None) -> ExportCheck:
         from posttrain.policy import Policy
 
-        problems, (served, theirs) = self.task.problems, self._ask_llama_cpp(file)
+        problems, (served, theirs) = self.task.problems, self._ask_llama_cpp(file, adapter)
         rewarder = Rewarder(self._reward, 1, problems)
         rewarder.reward_held_out(theirs, 1, {})  # This comes first, while their environments still stand.
         with progress.task(f"Loading {self._source.name}"):
-            policy = Policy(self._source, self._settings.quant)
+            policy = Policy(self._source, self._settings.quant, frozen=True)
         self._plan.apply_to(policy)
         ours = draw_samples(policy, problems, self.task.sampling(1), self.task.agent)
         rewarder.reward_held_out(ours, 1, {})
@@ -193,7 +193,9 @@ class Checker:
             verdict=_verdict(bool(differing), unreadable / len(problems), change, gaps),
         )
 
-    def _ask_llama_cpp(self, file: str) -> tuple[list[tuple[list[int], ServerResponse]], list[Sample]]:
+    def _ask_llama_cpp(
+        self, file: str, adapter: str | None
+    ) -> tuple[list[tuple[list[int], ServerResponse]], list[Sample]]:
         """Returns llama.cpp's prompt and first turn for each problem, and its whole response as a sample.
 
         llama.cpp is given text and messages, so its template and tokenizer are tested with its weights.
@@ -213,7 +215,9 @@ class Checker:
         context = 2 * self.task.longest_prompt + settings.max_new_tokens + 256
         with (
             progress.task("Running llama.cpp", total=len(problems)) as task,
-            LlamaServer(file, self._program, context=context, threads=torch.get_num_threads()) as server,
+            LlamaServer(
+                file, self._program, context=context, threads=torch.get_num_threads(), adapter=adapter
+            ) as server,
         ):
             for at, (posed, episode) in enumerate(zip(problems, episodes, strict=True)):
                 ids = server.tokenize(self._prompt_text(server, posed, episode))

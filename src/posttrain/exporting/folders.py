@@ -1,15 +1,24 @@
 """Writes Hugging Face folders: plain ones, and the `pack-quantized` ones of compressed-tensors for vLLM."""
 
-from functools import partial
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from posttrain.exporting.formats import Writer
-from posttrain.exporting.matrices import body_of, head_of, require_family, require_whole_groups, with_progress
+from posttrain.exporting.matrices import (
+    adapters_of,
+    body_of,
+    head_of,
+    require_family,
+    require_whole_groups,
+    side_adapters,
+    with_progress,
+)
 from posttrain.kernels import GROUP
 from posttrain.model import ModelSource, Tokenizer
+from posttrain.model.fingerprints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from posttrain.model.saving import save_folder, widen_config
 from posttrain.quant import Scheme
 
@@ -23,12 +32,17 @@ def prepare_hf(source: ModelSource, scheme: Scheme, out: Path, weights: str | No
     def write(model: Any, folder: Path) -> None:
         if is_low_bit:
             _round_head(model, scheme)
+            adapters = adapters_of(source, model, scheme)
             for matrix in with_progress(body_of(model, scheme)):
                 matrix.round_in_place()
+                if each := adapters.get(matrix.name):
+                    for expert, (a, b) in enumerate(zip(each.a.detach(), each.b.detach(), strict=True)):
+                        matrix.weight.values(expert).addmm_(b, a, alpha=each.scale)
         save_folder(model, tokenizer, folder)
 
     unrounded = "merged" if source.adapter else "master"
-    return Writer("dequantized" if is_low_bit else unrounded, [], write)
+    notes = ["The adapters have been added to the rounded base."] if side_adapters(source, scheme) else []
+    return Writer("dequantized" if is_low_bit else unrounded, notes, write)
 
 
 def _round_head(model: Any, scheme: Scheme) -> None:
@@ -47,7 +61,20 @@ def prepare_compressed(source: ModelSource, scheme: Scheme, out: Path) -> Writer
     notes = ["Serve it in float16, as its config asks. In bfloat16 every scale would be rounded again."]
     if scheme.weight_bits == 4:
         notes.append("Leave VLLM_MARLIN_INPUT_DTYPE unset: its int8 path misreads negative scales like ours.")
-    return Writer(f"W{scheme.weight_bits}A16", notes, partial(_write_compressed, source.tokenizer, scheme))
+    adapter = out / "adapter" if side_adapters(source, scheme) else None
+    if adapter:
+        notes.append(
+            f"This is the base alone. Give vLLM --enable-lora --lora-modules trained={adapter.name}."
+        )
+
+    def write(model: Any, folder: Path) -> None:
+        _write_compressed(source.tokenizer, scheme, model, folder)
+        if adapter and source.adapter:
+            (folder / adapter.name).mkdir()
+            for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+                shutil.copy(source.adapter / name, folder / adapter.name)
+
+    return Writer(f"W{scheme.weight_bits}A16", notes, write, adapter=str(adapter) if adapter else None)
 
 
 def _write_compressed(tokenizer: Tokenizer, scheme: Scheme, model: Any, folder: Path) -> None:

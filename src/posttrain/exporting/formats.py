@@ -26,6 +26,7 @@ class Writer(NamedTuple):
     write: Callable[[Any, Path], None]
     """It is called with the fp32 model, which it may change, and the path to write."""
     modelfile: str | None = None
+    adapter: str | None = None
 
 
 @dataclass(frozen=True)

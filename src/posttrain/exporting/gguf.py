@@ -13,19 +13,22 @@ from gguf import GGMLQuantizationType as Kind
 from gguf import TokenType
 from torch import Tensor
 
+from posttrain.core.errors import UserError
 from posttrain.exporting.destination import is_replaceable, signed
 from posttrain.exporting.formats import Unsupported, Writer
 from posttrain.exporting.matrices import (
     LowBit,
+    adapters_of,
     body_of,
     head_of,
     require_family,
     require_whole_groups,
+    side_adapters,
     with_progress,
 )
 from posttrain.exporting.ollama import Modelfile, is_quotable
 from posttrain.model import ModelSource, Tokenizer
-from posttrain.quant import Scheme, Weight
+from posttrain.quant import LowRank, Scheme, Weight
 from posttrain.runs import trained_settings
 from posttrain.runs.prompting import prompting_of
 
@@ -38,7 +41,11 @@ ARCHITECTURES = {
     "granitemoehybrid": gguf.MODEL_ARCH.GRANITE,
 }
 _KINDS = {8: Kind.Q8_0, 4: Kind.Q4_0}
-_FILE_TYPES = {8: gguf.LlamaFileType.MOSTLY_Q8_0, 4: gguf.LlamaFileType.MOSTLY_Q4_0}
+_FILE_TYPES = {
+    8: gguf.LlamaFileType.MOSTLY_Q8_0,
+    4: gguf.LlamaFileType.MOSTLY_Q4_0,
+    32: gguf.LlamaFileType.ALL_F32,
+}
 _EMBEDDING = "model.embed_tokens.weight"
 
 
@@ -58,12 +65,22 @@ def prepare(source: ModelSource, scheme: Scheme, out: Path, round_embedding: boo
         modelfile = Modelfile(source.tokenizer, prompting_of(source.name), trained_settings(source.name))
         notes += modelfile.notes
 
+    adapter = out.with_suffix(".lora.gguf") if side_adapters(source, scheme) else None
+    if adapter:
+        if adapter.exists():
+            raise UserError(f"{adapter} already exists. Delete it, or use another --out.")
+        notes.append(f"{out.name} is the base alone. Give llama.cpp --lora {adapter.name} too.")
+
     def write(model: Any, path: Path) -> None:
         write_gguf(model, vocabulary, scheme, path, round_embedding=round_embedding)
+        if adapter:
+            _write_adapter(model, adapters_of(source, model, scheme), path.with_name(adapter.name))
         if modelfile:
-            path.with_name(beside.name).write_bytes(signed(modelfile.text(out.name, model.generation_config)))
+            text = modelfile.text(out.name, model.generation_config, adapter.name if adapter else None)
+            path.with_name(beside.name).write_bytes(signed(text))
 
-    return Writer(_KINDS[scheme.weight_bits].name, notes, write, str(beside) if modelfile else None)
+    kind = _KINDS[scheme.weight_bits].name
+    return Writer(kind, notes, write, str(beside) if modelfile else None, str(adapter) if adapter else None)
 
 
 def check(skeleton: Any, scheme: Scheme) -> list[str]:
@@ -164,15 +181,40 @@ def write_gguf(
             vocabulary.describe(writer)
         else:
             writer.add_tokenizer_model("none")
-        names = gguf.get_tensor_name_map(architecture, len(model.base_model.layers))
-        for name, (rows, kind) in _tensors(model, scheme, round_embedding).items():
+        _write_tensors(writer, model, {"": _tensors(model, scheme, round_embedding)})
+
+
+def _write_adapter(model: Any, adapters: dict[str, LowRank], path: Path) -> None:
+    with closing(
+        gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[ARCHITECTURES[model.config.model_type]])
+    ) as writer:
+        writer.add_type(gguf.GGUFType.ADAPTER)
+        writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+        first = next(iter(adapters.values()))
+        writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, first.scale * first.a.shape[1])
+        up = dict(_as_llama({name: (each.b.detach()[0], Kind.F32) for name, each in adapters.items()}))
+        # Where one matrix becomes two, each takes half of B's rows and all of A.
+        stacked = {
+            name: each.a.detach()[0].repeat(2 if "input_linear" in name else 1, 1)
+            for name, each in adapters.items()
+        }
+        down = dict(_as_llama({name: (each, Kind.F32) for name, each in stacked.items()}))
+        _write_tensors(writer, model, {".lora_a": down, ".lora_b": up})
+
+
+def _write_tensors(
+    writer: gguf.GGUFWriter, model: Any, by_suffix: dict[str, dict[str, tuple[Tensor, Kind]]]
+) -> None:
+    names = gguf.get_tensor_name_map(ARCHITECTURES[model.config.model_type], len(model.base_model.layers))
+    for suffix, tensors in by_suffix.items():
+        for name, (rows, kind) in tensors.items():
             theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
             assert theirs, name
-            rows = _in_rotary_order(model.config, name, rows).contiguous()
-            writer.add_tensor(theirs, rows.view(torch.uint8).numpy(), raw_dtype=kind)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
+            rows = rows if suffix == ".lora_a" else _in_rotary_order(model.config, name, rows)
+            writer.add_tensor(theirs + suffix, rows.contiguous().view(torch.uint8).numpy(), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
 
 
 def _describe_sampling(writer: gguf.GGUFWriter, generation: Any) -> None:
@@ -191,7 +233,9 @@ def _tensors(model: Any, scheme: Scheme, round_embedding: bool) -> dict[str, tup
         matrices.append(LowBit(_EMBEDDING, Weight(embedding), scheme.head_bits))
     if not (round_embedding and head.weight.parameter is embedding):  # else llama.cpp reads one for both
         matrices.append(head)
-    rounded = {each.name: (_blocks(each), _KINDS[each.bits]) for each in with_progress(matrices)}
+    rounded = {
+        each.name: (_blocks(each), _KINDS[each.bits]) for each in with_progress(matrices) if each.bits != 32
+    }
     rest = {name: _unrounded(each.detach()) for name, each in model.named_parameters() if name not in rounded}
     return dict(_as_llama(rest | rounded))
 

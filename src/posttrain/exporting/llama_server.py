@@ -63,10 +63,21 @@ class LlamaServer:
     """Requests are greedy. Their `options` are further fields of llama.cpp's API, such as `temperature`."""
 
     def __init__(
-        self, model: str | Path, program: str | None = None, *, context: int = 2048, threads: int = 1
+        self,
+        model: str | Path,
+        program: str | None = None,
+        *,
+        context: int = 2048,
+        threads: int = 1,
+        adapter: str | None = None,
     ) -> None:
         self._model, self._program = str(model), find_program(program)
         self._flags = ["--ctx-size", str(context), "--threads", str(threads), "--parallel", "1"]
+        if adapter:  # The server reads a list of files, as one row of CSV.
+            self._flags += [
+                "--lora",
+                '"{}"'.format(adapter.replace('"', '""')) if "," in adapter else adapter,
+            ]
         self._key = secrets.token_hex()  # Other users of the machine can reach the port too.
         self._running = ExitStack()
 

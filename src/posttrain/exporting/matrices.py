@@ -10,8 +10,9 @@ from posttrain.core.errors import UserError
 from posttrain.exporting.formats import Unsupported
 from posttrain.kernels import GROUP
 from posttrain.kernels.reference import quantize_weights, weight_levels
-from posttrain.model import patch
-from posttrain.quant import Scheme, Weight
+from posttrain.model import Lora, ModelSource, patch
+from posttrain.model.lora import Adapters
+from posttrain.quant import LowRank, Scheme, Weight
 
 
 class LowBit(NamedTuple):
@@ -20,13 +21,16 @@ class LowBit(NamedTuple):
     bits: int
 
     def levels(self) -> tuple[Tensor, Tensor]:
-        levels, scales = weight_levels(self.weight.values(0), self.bits)
+        levels, scales = weight_levels(
+            self.weight.values(0), self.bits, self.weight.rounding_of(0, self.bits)
+        )
         self._require_finite(scales)
         return levels, scales
 
     def round_in_place(self) -> None:
-        for values in map(self.weight.values, range(self.weight.shape[0])):
-            self._require_finite(values.copy_(quantize_weights(values, self.bits)))
+        for expert in range(self.weight.shape[0]):
+            values, rounding = self.weight.values(expert), self.weight.rounding_of(expert, self.bits)
+            self._require_finite(values.copy_(quantize_weights(values, self.bits, rounding)))
 
     def _require_finite(self, values: Tensor) -> None:
         if not values.isfinite().all():
@@ -42,6 +46,21 @@ def body_of(model: Any, scheme: Scheme) -> list[LowBit]:
         if not patch.is_router(module)
         for name, weight in patch.weights_of(module).items()
     ]
+
+
+def side_adapters(source: ModelSource, scheme: Scheme) -> Lora | None:
+    """Returns the shape of adapters that were trained beside a packed base. Rounding must leave them out."""
+    lora = source.own_lora
+    return lora if lora and lora.base == "packed" and scheme.weight_bits != 32 else None
+
+
+def adapters_of(source: ModelSource, model: Any, scheme: Scheme) -> dict[str, LowRank]:
+    """Reads those adapters, by the names of their matrices."""
+    if not ((lora := side_adapters(source, scheme)) and source.adapter):
+        return {}
+    weights = {each.name: each.weight for each in body_of(model, scheme)}
+    Adapters(model, weights, "", lora).load(source.adapter, source.adapter_config)
+    return {name: weight.adapter for name, weight in weights.items() if weight.adapter}
 
 
 def head_of(model: Any, scheme: Scheme) -> LowBit:

@@ -98,7 +98,7 @@ class Modelfile:
                 "are. Send Ollama finished prompts, with `raw`."
             )
 
-    def text(self, gguf_name: str, generation: Any) -> str:
+    def text(self, gguf_name: str, generation: Any, adapter_name: str | None = None) -> str:
         """`generation` is the model's `GenerationConfig`. Every cut and penalty is set, even if it is off."""
         parameters = {
             "temperature": _given(generation.temperature, 1) if generation.do_sample else 0,
@@ -111,7 +111,8 @@ class Modelfile:
             "num_predict": _given(self._max_new_tokens, -1),
         }
         settings = [f"PARAMETER {name} {value}" for name, value in parameters.items()]
-        return "\n".join([f"FROM {_quoted(f'./{gguf_name}')}", *settings, *self._directives, ""])
+        adapter = [f"ADAPTER {_quoted(f'./{adapter_name}')}"] if adapter_name else []
+        return "\n".join([f"FROM {_quoted(f'./{gguf_name}')}", *adapter, *settings, *self._directives, ""])
 
     def _question(self, prompt_format: str | None) -> str:
         """Returns the last user turn, with a marker for the words that the user types."""

@@ -70,17 +70,23 @@ def longest_sequence_of(slot_mapping: Tensor) -> int:
     return int((slot_mapping[:, 1] + slot_mapping[:, 3]).max()) + 1
 
 
-def split_by_budget(examples: Sequence[Example], budget: int) -> Iterator[slice]:
-    """Runs of examples that pack into at most `budget` rows. One that is longer still runs alone."""
+def split_by_budget(examples: Sequence[Example], budget: int, together: int = 1) -> Iterator[slice]:
+    """Runs of examples that pack into at most `budget` rows, cut only at multiples of `together`.
+
+    A run that cannot be cut and is longer still runs alone.
+    """
+
+    def rows_of(index: int, first: int) -> int:
+        example = examples[index]
+        shares_prompt = index > first and example.prompt_ids == examples[index - 1].prompt_ids
+        return len(example.token_ids[:-1]) + (0 if shares_prompt else len(example.prompt_ids))
+
     start = rows = 0
-    for index, example in enumerate(examples):
-        own, prompt = len(example.token_ids[:-1]), len(example.prompt_ids)
-        needed = (
-            own if index > start and example.prompt_ids == examples[index - 1].prompt_ids else own + prompt
-        )
-        if index > start and rows + needed > budget:
+    for index in range(0, len(examples), together):
+        run = range(index, index + together)
+        if index > start and rows + sum(rows_of(each, start) for each in run) > budget:
             yield slice(start, index)
-            start, rows, needed = index, 0, own + prompt
-        rows += needed
+            start, rows = index, 0
+        rows += sum(rows_of(each, start) for each in run)
     if examples:
         yield slice(start, len(examples))

@@ -52,7 +52,7 @@ def of_network(location: str) -> dict[str, str]:
     elif index := _fetch(location, name.removesuffix(".index.json") + ".index.json"):
         files = get_checkpoint_shard_files(location, index)[0]
     # With no such files, only its name tells one model from another.
-    return {"weights": _of_files(map(Path, files)) if files else location, "config": _digest(config)}
+    return {"weights": of_files(map(Path, files)) if files else location, "config": _digest(config)}
 
 
 def of_code(location: str, classes: Iterable[str]) -> str:
@@ -67,7 +67,7 @@ def of_adapter(folder: Path) -> str:
     config = {
         name: sorted(map(str, each)) if isinstance(each, list) else each for name, each in config.items()
     }
-    return _digest([config, _of_files(folder.glob(ADAPTER_WEIGHTS))])
+    return _digest([config, of_files(folder.glob(ADAPTER_WEIGHTS))])
 
 
 def of_tokens(location: str, stop_ids: Iterable[int]) -> dict[str, str]:
@@ -189,7 +189,7 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _of_files(paths: Iterable[Path]) -> str:
+def of_files(paths: Iterable[Path]) -> str:
     stats = {path.absolute(): path.stat() for path in paths}
     return _of_contents(
         tuple((path, each.st_size, each.st_ino, each.st_ctime_ns) for path, each in stats.items())

@@ -17,12 +17,13 @@ import torch
 from posttrain import kernels
 from posttrain.core import objects, progress
 from posttrain.core.errors import UserError, explaining_storage_errors
+from posttrain.model.calibration import Calibration
 from posttrain.model.lora import Lora
 from posttrain.model.saving import adopt_sampling, save_folder
 from posttrain.model.snapshot import Snapshot
 from posttrain.model.source import ModelSource
 from posttrain.model.verify import load_network
-from posttrain.quant import UNPACKED
+from posttrain.quant import SCHEMES, UNPACKED
 from posttrain.runs import Checkpoint, run_of
 from posttrain.runs.folder import saved_model
 from posttrain.runs.output import Manifest
@@ -39,7 +40,7 @@ class CheckpointSnapshot(Snapshot):
         folder, manifest = run
         settings, scratch = manifest.settings, Path(tempfile.mkdtemp(prefix="posttrain-"))
         weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
-        lora = Lora(settings["lora_rank"], settings["lora_alpha"]) if settings.get("lora_rank") else None
+        lora = Lora.of(settings)
         self.base = self.location = str(scratch)
         self.has_weights = lora is None
         began_with = {
@@ -63,8 +64,12 @@ class CheckpointSnapshot(Snapshot):
                 tokenizer.hf.chat_template = checkpoint.state["chat_template"]
                 tokenizer = replace(tokenizer, stop_ids=frozenset(checkpoint.state["stop_ids"]))
             adopt_sampling(network.model, settings)
+            is_four_bit = SCHEMES[settings["quant"]].weight_bits == 4
             with explaining_storage_errors(f"write {path} to a temporary folder, which TMPDIR sets"):
-                save_folder(network.model, tokenizer, scratch, network.adapters)
+                calibration = Calibration.read(folder) or source.calibration
+                save_folder(
+                    network.model, tokenizer, scratch, network.adapters, calibration if is_four_bit else None
+                )
 
 
 def _source_of_the_rest(run: Path, manifest: Manifest, checkpoint: Checkpoint, trusted: bool) -> ModelSource:

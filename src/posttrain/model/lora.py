@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -22,6 +22,16 @@ class Lora:
     rank: int
     alpha: float
     seed: int = 0
+    base: str = "merged"
+    """`merged` quantizes each matrix with its adapter added. `packed` adds the adapter to its output."""
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Self | None:
+        """From a trainer's settings, or from those that a run stored."""
+        if not settings.get("lora_rank"):
+            return None
+        base = settings.get("lora_base") or "merged"
+        return cls(settings["lora_rank"], settings["lora_alpha"], settings["seed"], base)
 
 
 class Adapters:
@@ -46,7 +56,9 @@ class Adapters:
             a = torch.empty(experts, lora.rank, inputs).uniform_(-bound, bound, generator=generator)
             a = a.to(model.get_input_embeddings().weight.device)  # the matrix may not be in place yet
             b = a.new_zeros(experts, outputs, lora.rank)
-            weight.adapter = LowRank(a.requires_grad_(), b.requires_grad_(), lora.alpha / lora.rank)
+            weight.adapter = LowRank(
+                a.requires_grad_(), b.requires_grad_(), lora.alpha / lora.rank, lora.base == "merged"
+            )
             self.parameters |= {f"{name}.lora_A": a, f"{name}.lora_B": b}
 
     def keep_base_in(self, folder: Path) -> None:
@@ -71,7 +83,8 @@ class Adapters:
             fan_in_fan_out=any(weight.transposed for weight in self._weights.values()),
         ).save_pretrained(str(folder))
         tensors = {name: _flat(name, view).contiguous() for name, view in self._stored_views().items()}
-        save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+        # One entry only: safetensors writes several in a random order, and equal runs would differ.
+        save_file(tensors, folder / ADAPTER_WEIGHTS, {"lora_base": self.lora.base})
         base.record_in(folder)
 
     def load(self, folder: Path, config: Mapping[str, Any]) -> None:

@@ -1,7 +1,8 @@
 """The one model that both samples and learns."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from posttrain import kernels
 from posttrain.data import Example
+from posttrain.kernels import memory
 from posttrain.model import ops, patch, support
 from posttrain.model.activation_cache import ActivationCache, ColumnLayout, LayoutProbe, Recording, Replaying
 from posttrain.model.batch import PackedBatch, longest_sequence_of, split_by_budget
@@ -19,7 +21,7 @@ from posttrain.model.ops import Pass
 from posttrain.model.patch import swap_ops
 from posttrain.model.size import logit_rows
 from posttrain.model.vision import ImageStore, Vision
-from posttrain.quant import Matrix, Scheme, gradient_of
+from posttrain.quant import UNPACKED, Matrix, Scheme, gradient_of
 
 _LEAST_GRAPH_LENGTH = 2048  # a graph serves the positions that the rotary table held when it was captured
 
@@ -79,6 +81,39 @@ class Network:
         covered |= {id(each.weight) for each in self.model.modules() if isinstance(each, torch.nn.Embedding)}
         named = self._decoder.named_parameters(patch.name_of(self.model, self._decoder))
         return [name for name, each in named if each.dim() > 1 and id(each) not in covered]
+
+    def keep_only_packed(self, scheme: Scheme) -> None:
+        """Packs a frozen model's matrices one at a time, and frees each as it goes. The head is largest."""
+        for matrix in reversed(self.matrices):
+            matrix.keep_only_packed(scheme, spared=self.model.get_input_embeddings().weight)
+
+    @torch.no_grad()
+    def layer_by_layer(self, batches: Sequence[PackedBatch]) -> Iterator[None]:
+        """Runs every batch through a layer, on the masters, and yields before it goes on to the next."""
+        layers = patch.layers_of(self._decoder)
+        forwards, runs = [layer.forward for layer in layers], []
+
+        def note(calls: list[Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            calls.append((None if calls else hidden, args, kwargs))
+            return hidden
+
+        for batch in (each.to(self.backend.device) for each in batches):
+            now = Pass(self.backend, UNPACKED, None, None, batch.slot_mapping, None, batch.longest_sequence)
+            runs.append((now, calls := list[Any]()))
+            for layer in layers:
+                layer.forward = partial(note, calls)
+            self._hidden(batch.tokens, now)
+        for layer, forward in zip(layers, forwards, strict=True):
+            layer.forward = forward
+        states, cache = (
+            [calls[0][0] for _, calls in runs],
+            KVCache(max(b.slots for b in batches), lasting=False),
+        )
+        for number, forward in enumerate(forwards):
+            for at, (now, calls) in enumerate(runs):
+                with replace(now, cache=cache).running():
+                    states[at] = forward(states[at], *calls[number][1], **calls[number][2])
+            yield
 
     def probe_layout(self, scheme: Scheme) -> LayoutProbe:
         """Run one token, and note each costly operation. Activation caches need this."""
@@ -165,18 +200,48 @@ class Network:
 
         The `weights`, one for all or [trained tokens], are known in advance, so logits are computed once.
         """
-        batch = batch.to(self.backend.device)
-        weights = (
+        batch, chunks = batch.to(self.backend.device), []
+        each = (
             torch.as_tensor(weights, dtype=torch.float32).to(batch.targets.device).expand(len(batch.targets))
         )
-        hidden, chunks, gradients = self._states(batch, scheme, activation_cache), [], list[Tensor]()
+
+        def gradient_of_logits(span: slice, logits: Tensor) -> Tensor:
+            values = self._score_logits(batch, span, logits.requires_grad_())
+            chunks.append(values.detach())
+            return torch.autograd.grad(values, logits, each[span].contiguous())[0]
+
+        self.backward_from_logits(batch, scheme, gradient_of_logits, activation_cache)
+        return torch.cat(chunks).cpu()
+
+    @torch.enable_grad()
+    def backward_from_logits(
+        self,
+        batch: PackedBatch,
+        scheme: Scheme,
+        gradient_of_logits: Callable[[slice, Tensor], Tensor],
+        activation_cache: ActivationCache | None,
+    ) -> None:
+        """The function is given each span of the trained tokens, with their logits [tokens, vocabulary]."""
+        hidden, gradients = (
+            self._states(batch.to(self.backend.device), scheme, activation_cache),
+            list[Tensor](),
+        )
         with Pass(self.backend, scheme).running():
             for span, states in self._chunks(hidden.detach()):
-                values = self._score(batch, span, states.requires_grad_())
-                gradients += torch.autograd.grad(values, states, weights[span].contiguous())
-                chunks.append(values.detach())
+                logits = self._logits(states.requires_grad_())
+                gradients += torch.autograd.grad(logits, states, gradient_of_logits(span, logits.detach()))
         hidden.backward(torch.cat(gradients))
-        return torch.cat(chunks).cpu()
+
+    def logits_of(self, batch: PackedBatch, scheme: Scheme) -> Callable[[slice], Tensor]:
+        """Runs the batch, and returns a function from a span of its trained tokens to their logits."""
+        with torch.no_grad():
+            hidden = self._states(batch.to(self.backend.device), scheme, None)
+
+        def logits(span: slice) -> Tensor:
+            with torch.no_grad(), Pass(self.backend, scheme).running():
+                return self._logits(hidden[span])
+
+        return logits
 
     def score(self, examples: Sequence[Example], scheme: Scheme, budget: int) -> list[Tensor]:
         """Returns the log-probabilities of each example, computed at most `budget` tokens at a time."""
@@ -259,7 +324,10 @@ class Network:
         return logits
 
     def _score(self, batch: PackedBatch, span: slice, hidden: Tensor) -> Tensor:
-        logits = support.restrict(self._logits(hidden), batch.supports[span])
+        return self._score_logits(batch, span, self._logits(hidden))
+
+    def _score_logits(self, batch: PackedBatch, span: slice, logits: Tensor) -> Tensor:
+        logits = support.restrict(logits, batch.supports[span])
         return ops.score(logits, batch.temperatures[span], batch.targets[span])
 
     def _place(self, as_saved: bool, frozen: bool) -> None:
@@ -271,4 +339,6 @@ class Network:
             if not (is_matrix and as_saved):
                 upcast = tensor.is_floating_point() and not (is_matrix and frozen)
                 moved = tensor.data.to(self.backend.device, torch.float32 if upcast else None)
+                if moved.data_ptr() != tensor.data_ptr():
+                    memory.page_out(tensor)
                 tensor.data = moved.contiguous() if upcast else moved

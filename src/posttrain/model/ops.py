@@ -183,6 +183,25 @@ def score(logits: Tensor, temperatures: Tensor, tokens: Tensor) -> Tensor:
     )
 
 
+@torch.no_grad()
+def divergence(student: Tensor, teacher: Tensor, reverse: bool) -> tuple[float, Tensor]:
+    """Returns the summed KL between two sets of logits, and its gradient at the student's.
+
+    Models of one tokenizer may pad their vocabularies differently, so only the shared ids are compared.
+    """
+    width, shared = student.shape[1], min(student.shape[1], teacher.shape[1])
+    ours, theirs = student[:, :shared].log_softmax(1), teacher[:, :shared].log_softmax(1)
+    if reverse:
+        terms = theirs.neg_().add_(ours).mul_(chances := ours.exp_())
+        values = terms.sum(1, keepdim=True)
+        gradient = terms.sub_(chances.mul_(values))
+    else:
+        values = (theirs - ours).mul_(theirs.exp_()).sum(1)
+        gradient = ours.exp_().sub_(theirs)
+    padded = gradient if shared == width else torch.nn.functional.pad(gradient, (0, width - shared))
+    return float(values.double().sum()), padded
+
+
 @dataclass(frozen=True)
 class Routing:
     """Each token's choices of expert, sorted by expert."""

@@ -91,16 +91,24 @@ def decoder_of(model: Any) -> Any:
     return model.get_decoder() if hasattr(model.config, "vision_config") else model.base_model
 
 
+def layers_of(decoder: Any) -> list[Any]:
+    return [each for each in decoder.modules() if isinstance(each, GradientCheckpointingLayer)]
+
+
 def name_of(model: Any, part: Any) -> str:
     return next(name for name, module in model.named_modules() if module is part)
 
 
 def weights_of(module: Any) -> dict[str, Weight]:
     """The matrices that a module multiplies by, by parameter name."""
+    rounding, is_conv = getattr(module, "roundings", {}).get, isinstance(module, Conv1D)
     if type(module) in (nn.Linear, Conv1D):
-        return {"weight": Weight(module.weight, module.bias, transposed=isinstance(module, Conv1D))}
+        return {"weight": Weight(module.weight, module.bias, transposed=is_conv, rounding=rounding("weight"))}
     if is_experts(module):
-        return {"gate_up_proj": Weight(module.gate_up_proj), "down_proj": Weight(module.down_proj)}
+        return {
+            name: Weight(getattr(module, name), rounding=rounding(name))
+            for name in ("gate_up_proj", "down_proj")
+        }
     return {"weight": Weight(module.weight)} if is_router(module) else {}
 
 
@@ -207,7 +215,8 @@ class FusedDecoderLayer:
         now, (cos, sin) = current(), position_embeddings
         inputs = states.squeeze(0), cos[0], sin[0]
         only_computes = not (torch.is_grad_enabled() or isinstance(now.activations, Replaying))
-        fused = self._fuse(now) if only_computes and not now.scheme.on_masters else None
+        is_plain = not (now.scheme.on_masters or self._products[0].side_branch)
+        fused = self._fuse(now) if only_computes and is_plain else None
         return (self._in_one_call(fused, now, *inputs) if fused else self._op_by_op(*inputs)).unsqueeze(0)
 
     def _op_by_op(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -15,10 +15,11 @@ from posttrain.data import Conversation, UnusableRow
 from posttrain.data.messages import Message, text_of
 from posttrain.model import fingerprints
 from posttrain.model.source import explaining_load, quiet_transformers, require_model_folder
+from posttrain.model.verify import in_fp32_by_turns
 
 
 class RewardModel:
-    """It takes one text at a time, so that padding cannot change a score."""
+    """It takes one text at a time, so that padding cannot change a score. It holds no fp32 copy."""
 
     def __init__(self, flag: str, name: str, trusted: bool, max_tokens: float = math.inf) -> None:
         self._location = str(expanded(name)) if expanded(name).is_dir() else name
@@ -26,7 +27,7 @@ class RewardModel:
             require_model_folder(self._location)
             loaded: Any = AutoModelForSequenceClassification.from_pretrained(
                 self._location,
-                dtype=torch.float32,
+                dtype="auto",
                 use_safetensors=True,
                 trust_remote_code=trusted,
                 output_loading_info=True,
@@ -73,5 +74,6 @@ class RewardModel:
         tokenizer, options = self._tokenizer, {"add_special_tokens": add_special_tokens, "verbose": False}
         whole, tokenizer.truncation_side = len(tokenizer(*texts, **options)["input_ids"]), cut_side
         inputs = tokenizer(*texts, **options, truncation=True, max_length=self.limit, return_tensors="pt")
-        logits = self._model(**inputs.to(self._model.device)).logits[0]
+        with in_fp32_by_turns(self._model):
+            logits = self._model(**inputs.to(self._model.device)).logits[0]
         return float(logits[0] if len(logits) == 1 else logits[1] - logits[0]), max(0, whole - self.limit)

@@ -12,6 +12,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
+from posttrain.model.calibration import CALIBRATION, Calibration
 from posttrain.model.lora import Adapters
 from posttrain.model.source import quiet_transformers
 from posttrain.model.tokenizer import Tokenizer
@@ -41,7 +42,13 @@ def adopt_sampling(model: Any, run: Mapping[str, Any]) -> None:
     model.generation_config = own
 
 
-def save_folder(model: Any, tokenizer: Tokenizer, folder: Path, adapters: Adapters | None = None) -> None:
+def save_folder(
+    model: Any,
+    tokenizer: Tokenizer,
+    folder: Path,
+    adapters: Adapters | None = None,
+    calibration: Calibration | None = None,
+) -> None:
     """Saves the model and its tokenizer. With `adapters`, those are written in place of the weights."""
     # Generation settings are written apart, as transformers refuses to save some that it loads.
     generation, model.generation_config = model.generation_config, GenerationConfig()
@@ -58,6 +65,10 @@ def save_folder(model: Any, tokenizer: Tokenizer, folder: Path, adapters: Adapte
     generation.to_json_file(settings := folder / "generation_config.json")
     for weights in folder.glob("*.safetensors"):  # safetensors ignores the umask
         shutil.copymode(settings, weights)
+    if calibration:
+        calibration.write(folder / CALIBRATION)
+    else:  # One that is left from other weights would be taken for theirs.
+        (folder / CALIBRATION).unlink(missing_ok=True)
 
 
 def widen_config(folder: Path, config: Any) -> None:

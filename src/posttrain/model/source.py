@@ -22,7 +22,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     StrictDataclassError,
 )
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -40,7 +40,9 @@ from posttrain.core import objects, progress
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.files import expanded
 from posttrain.model import fingerprints
+from posttrain.model.calibration import CALIBRATION, Calibration
 from posttrain.model.fingerprints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_base
+from posttrain.model.lora import Lora
 from posttrain.model.snapshot import Snapshot
 from posttrain.model.tokenizer import Tokenizer
 from posttrain.model.vision import ImageStore
@@ -86,6 +88,10 @@ class ModelSource:
             if self.adapter:
                 self.base = find_base(self.adapter, self.adapter_config["base_model_name_or_path"])
             require_model_folder(self.base)
+            self.calibration = Calibration.read(folder)
+            """How its matrices are rounded at 4 bits. A trainer may replace it before the model loads."""
+            self.own_lora = _own_lora(folder, self.adapter_config) if self.adapter else None
+            """The shape of its adapters, if we trained them."""
             self.config: Any = AutoConfig.from_pretrained(self.base, trust_remote_code=self.trusted)
         self.is_multimodal = hasattr(self.config, "vision_config")
         self._class: Any = AutoModelForCausalLM
@@ -155,6 +161,8 @@ class ModelSource:
             parts |= fingerprints.of_tokens(self._tokenizer_location, stop_ids)
             if self.adapter:
                 parts["adapters"] = fingerprints.of_adapter(self.adapter)
+            if (Path(self.location) / CALIBRATION).is_file():
+                parts["calibration"] = fingerprints.of_files([Path(self.location) / CALIBRATION])
             if self.has_own_code:
                 classes = [each for each in self.config.auto_map.values() if isinstance(each, str)]
                 parts["code"] = fingerprints.of_code(self.base, sorted(classes))
@@ -212,6 +220,8 @@ class ModelSource:
                     raise ValueError(f"it has no {ADAPTER_WEIGHTS}")
                 adapted = PeftModel.from_pretrained(model, self.location, torch_device="cpu")
                 model = adapted.merge_and_unload().requires_grad_()
+            if self.calibration:
+                self.calibration.attach_to(model)
         if self.location != self.base and (generation := self._generation()):
             model.generation_config = generation
         return model
@@ -237,6 +247,14 @@ class ModelSource:
 
     def _explaining(self) -> AbstractContextManager[None]:
         return explaining_load(self._flag, self.name, self.location)
+
+
+def _own_lora(folder: Path, config: dict[str, Any]) -> Lora | None:
+    if not (folder / ADAPTER_WEIGHTS).is_file():
+        return None
+    with safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
+        base = (file.metadata() or {}).get("lora_base")
+    return Lora(config["r"], config["lora_alpha"], base=base) if base else None
 
 
 def _named(flag: str, parts: dict[str, str]) -> dict[str, str]:
@@ -311,7 +329,10 @@ def _lack_of_access(error: BaseException, location: str) -> str | None:
                 "private.\nIf the name is right, run `hf auth login` or set HF_TOKEN."
             )
         if isinstance(each, HfHubHTTPError) and each.response.status_code in (401, 403):
-            return "the Hub refused access.\nRun `hf auth login` with a token that may read this model."
+            return (
+                f"there is no such folder{_nearest_folder(location)}, and the Hub refused access.\n"
+                "If it is a Hub id, run `hf auth login` with a token that may read it."
+            )
     return None
 
 

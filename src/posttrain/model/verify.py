@@ -53,7 +53,11 @@ def load_network(
     frozen: bool = False,
     divide: Divide | None = None,
 ) -> Network:
-    load = partial(source.load, as_saved=bool(lora or divide), merge_adapter=lora is None)
+    """A model that is `frozen`, or is the packed base of its adapters, keeps no masters once it is packed."""
+    if frozen and not scheme.on_masters:
+        lora = source.own_lora
+    packed_only = not scheme.on_masters and (frozen or (lora is not None and lora.base == "packed"))
+    load = partial(source.load, as_saved=bool(lora or divide or packed_only), merge_adapter=lora is None)
     text_is_tested = source.config.get_text_config().model_type in TESTED_FAMILIES and not source.has_own_code
     if not text_is_tested or (
         source.is_multimodal and source.config.model_type not in TESTED_VISION_FAMILIES
@@ -61,12 +65,18 @@ def load_network(
         _compare_with_transformers(source, load())
         gc.collect()  # a network refers to itself, so nothing else would free that copy before the next loads
     network = Network(
-        load(), lora, frozen=frozen, image_store=source.tokenizer.image_store, as_saved=bool(divide)
+        load(),
+        lora,
+        frozen=frozen,
+        image_store=source.tokenizer.image_store,
+        as_saved=bool(divide or packed_only),
     )
     if network.adapters and source.adapter:
         network.adapters.load(source.adapter, source.adapter_config)
     if network.adapters and source.snapshot and source.snapshot.has_weights:
         network.adapters.temporary_base = source.snapshot
+    if packed_only:
+        network.keep_only_packed(scheme)
     if divide:
         divide(network, scheme)
     network.probe_layout(scheme)
@@ -81,9 +91,11 @@ def _compare_with_transformers(source: ModelSource, model: Any) -> None:
         prompt, inputs = (
             image_store.dummy_input() if image_store else (ids[:4], {"input_ids": torch.tensor([ids[:4]])})
         )
+        for layer in patch.layers_of(patch.decoder_of(model)):  # A large model need not fit in memory whole.
+            layer.register_forward_hook(_page_out)
         # Two responses to one prompt: a layer that mixes tokens outside attention would leak between them.
         examples = [Example(prompt, part) for part in (ids[4:8], ids[8:])]
-        with _in_fp32_by_turns(model):
+        with in_fp32_by_turns(model):
             expected = torch.cat([_plain_logprobs(model, inputs, each.token_ids) for each in examples])
         network = Network(model, frozen=True, image_store=image_store)
         if network.probe_layout(UNPACKED).repeated:
@@ -101,8 +113,13 @@ def _compare_with_transformers(source: ModelSource, model: Any) -> None:
         ) from error
 
 
+def _page_out(layer: Any, *_: object) -> None:
+    for parameter in layer.parameters():
+        memory.page_out(parameter)
+
+
 @contextmanager
-def _in_fp32_by_turns(model: Any) -> Iterator[None]:
+def in_fp32_by_turns(model: Any) -> Iterator[None]:
     """Each matrix is in fp32 only while its module runs. The other weights stay in fp32 from here on."""
     saved = {
         module: [(each.parameter, each.parameter.data) for each in patch.weights_of(module).values()]

@@ -138,7 +138,7 @@ def conclude(arms: Mapping[str, Sequence[Run]], outcomes: Mapping[str, Outcome])
     runs = [run for members in arms.values() for run in members]
     started = [run for run in runs if run.name in outcomes]
     if not started:
-        return Finding("No training step has been recorded yet.")
+        return Finding("No training step has been recorded.")
     if len(started) == 1:
         return _of_one(started[0], outcomes[started[0].name], named=len(runs) > 1)
     tests = {(outcomes[run.name].measure, _held_out_data(run)) for run in started}

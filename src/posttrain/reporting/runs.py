@@ -54,6 +54,10 @@ class MetricsLine(LogLine):
     seconds: Number = None
     rollout_seconds: Number = None
     update_seconds: Number = None
+    preferred: Number = None
+    margin: Number = None
+    teacher_kl: Number = None
+    eval_preferred: Number = None
     eval_loss: Number = None
     eval_accuracy: Number = None
     eval_interval: Interval | None = None

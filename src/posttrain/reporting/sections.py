@@ -54,6 +54,11 @@ from posttrain.train import rl_metrics
 from posttrain.train.rl_metrics import WINDOW
 
 _MOST_POINTS = 150
+_LOSSES = {
+    "dpo": "Mean over pairs",
+    "distill": "KL to the teacher, in nats a token",
+    "quantize": "KL to the original, in nats a token",
+}
 _MOST_DOTS = 400
 _MOST_BANDS = 6
 _READ_BY_HEALTH = {"equal_groups", "cut_off", "error_token_rate", "entropy"}
@@ -81,7 +86,8 @@ class Overlay:
                         axes.plot([step, step], each.interval, "_-", color=pen.colour, linewidth=1, alpha=0.7)
 
         intervals = f"With {CONFIDENCE:.0%} intervals over the problems"
-        caption = caption or ("Mean over tokens" if measure is HELD_OUT_LOSS else intervals)
+        losses = dict.fromkeys(_LOSSES.get(run.manifest.command, "Mean over tokens") for run in self.runs)
+        caption = caption or ("; ".join(losses) if measure is HELD_OUT_LOSS else intervals)
         if measure is ACCURACY:
             graders = {line.eval_grader for run in self.runs for line in run.lines if line.eval_grader}
             caption += f", graded by --match {', '.join(sorted(graders))}" if graders else ""
@@ -183,6 +189,10 @@ def learning(overlay: Overlay, outcomes: Mapping[str, Outcome]) -> Section:
             overlay.trend("Training reward" if has_own_reward else "Training reward (accuracy)", "reward"),
             overlay.trend("Training accuracy", "accuracy", share=True) if has_own_reward else None,
             overlay.trend("Training loss", "imitation_loss"),
+            overlay.trend("Held-out pairs where the chosen reply gained more", "eval_preferred", share=True),
+            overlay.trend("Training pairs where the chosen reply gained more", "preferred", share=True),
+            overlay.trend("Margin between the implicit rewards", "margin"),
+            overlay.trend("KL to the teacher", "teacher_kl"),
             *_by_function(overlay),
         )
     ]

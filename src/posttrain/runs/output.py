@@ -81,7 +81,7 @@ class Manifest:
         """Whether a run whose logs end here has gone as far as it was asked to."""
         if step == self.out_of_patience_at:
             return True
-        if steps := self.settings.get("steps"):
+        if (steps := self.settings.get("steps")) is not None:
             return bool(step >= steps)
         # Epochs are rounded to whole steps.
         return step > 0 and epoch * (1 + 0.51 / step) >= (self.settings.get("epochs") or 1)

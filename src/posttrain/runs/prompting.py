@@ -31,7 +31,8 @@ def prompting_of(model: str) -> dict[str, Any]:
     """How the run in the folder `model` was prompted. It is empty for any other model."""
     trained = trained_settings(model)
     remembered = {name: trained[name] for name in _REMEMBERED if trained.get(name) not in (None, "auto")}
-    if "batch_size" in trained:  # `sft` saves the template that it used as the model's chat template.
+    if "batch_size" in trained and trained.get("text", "given") == "given":
+        # `sft` saves the template that it used as the model's chat template.
         remembered.pop("template", None)
     return remembered
 

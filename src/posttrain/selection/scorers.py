@@ -153,7 +153,7 @@ class LocalJudge:
                 f"A judge must be a chat model, and {source.name} has no chat template. Name one with "
                 "--judge."
             )
-        self._policy = Policy(source, exact=False)
+        self._policy = Policy(source, exact=False, frozen=True)
         context = source.tokenizer.context or max_tokens + _WORDING_TOKENS
         self._limit = min(max_tokens, max(context - _WORDING_TOKENS, context // 8))
         if self._policy.network.size < _SMALL_JUDGE:

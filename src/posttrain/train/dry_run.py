@@ -88,7 +88,7 @@ def try_rl(trainer: "RLTrainer") -> DryRunResult:
         pass_rate=fmean(rates) if rates else math.nan,
         interval=mean_interval(rates) if rates else (math.nan, math.nan),
         reward=metrics["reward"],
-        groups_with_signal=1 - metrics["equal_groups"],
+        groups_with_signal=1 if settings.teacher else 1 - metrics["equal_groups"],
         cut_off=metrics["cut_off"],
         no_answer=metrics["no_answer"],
         mismatch_max=metrics["mismatch_max"],
@@ -169,6 +169,8 @@ def try_offline(trainer: "OfflineTrainer[Any]") -> SFTDryRunResult:
     trainer.settings = trainer.settings.model_copy(update={"batch_size": tried})
     with progress.task("Trying one step"):
         trainer.load()
+        trainer.steps = 1
+        trainer.before_training({}, 0)
         metrics, _ = trainer.step()
     seconds = metrics["seconds"] * batch / tried
     return SFTDryRunResult(

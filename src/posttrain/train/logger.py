@@ -3,11 +3,13 @@
 Every process makes every call, but only rank 0 touches the folder, so no file system need be shared.
 """
 
+import gc
 import secrets
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from os import environ
 from pathlib import Path
@@ -19,7 +21,9 @@ from posttrain.config.base import defaults_of, flag
 from posttrain.core import durable
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.distributed import RankZeroResource, current_group
+from posttrain.model.calibration import CALIBRATION, Calibration
 from posttrain.model.saving import adopt_sampling
+from posttrain.model.source import explaining_load
 from posttrain.runs import Checkpoint, Released, RunFolder
 from posttrain.train.settings import TrainerSettings
 from posttrain.train.trainer import Metrics, Trainer
@@ -75,6 +79,31 @@ class RunLogger:
 
     def metrics(self) -> list[Metrics]:
         return self.folder.do(RunFolder.metrics)
+
+    def settle_calibration(self, trainer: Trainer[Any], is_resuming: bool) -> None:
+        """A run is calibrated once. Another machine or thread count could choose other levels."""
+        path, is_wanted = self.path / CALIBRATION, bool(self.settings.calibration_tokens)
+
+        def write(made: Calibration | None) -> None:
+            with explaining_storage_errors(f"write {path}"):
+                path.unlink(missing_ok=True)
+                if made:
+                    with durable.replacing_file(path) as unfinished:
+                        made.write(unfinished)
+
+        def read() -> Calibration:
+            with explaining_load("--out", str(self.path)):
+                if stored := Calibration.read(self.path):
+                    return stored
+            raise UserError(
+                f"{path} is missing, so the run cannot go on. model/ has a copy, if it was saved."
+            )
+
+        if not is_resuming:
+            self.folder.group.on_rank_zero(partial(write, trainer.calibrate() if is_wanted else None))
+            gc.collect()  # This frees the model that was calibrated.
+        if is_wanted:
+            trainer.source.calibration = self.folder.group.on_rank_zero(read)
 
     def keep_base(self, trainer: Trainer[Any]) -> None:
         """LoRA adapters are of no use without their base, so one that is only in memory is saved too."""

@@ -30,12 +30,14 @@ def train(trainer: Trainer[Any], run: RunLogger) -> Ending:
     latest = run.resume()
     if latest and latest.step > trainer.steps:
         raise UserError(f"{run.path} is already at step {latest.step}. Raise --steps, or use another --out.")
+    run.settle_calibration(trainer, is_resuming=latest is not None)
     with progress.task(f"Loading {trainer.settings.model}"):
         trainer.load()
     run.keep_base(trainer)
     run.note_rejected([each for rows in trainer.rows.values() for each in rows.rejected])
     run.note_held_out(trainer.held_out_rows)
     trainer.announce()
+    trainer.before_training(latest.state if latest else {}, latest.step if latest else 0)
     if latest:
         run.load_checkpoint(latest, trainer)
         logger.info("Resuming after step %d.", latest.step)

@@ -11,7 +11,7 @@ from posttrain.config import TaskSettings
 from posttrain.core import progress
 from posttrain.core.errors import UserError
 from posttrain.distributed import current_group
-from posttrain.kernels import backend, memory, round_up
+from posttrain.kernels import GROUP, backend, memory, round_up
 from posttrain.model import ModelSize, ModelSource
 from posttrain.model.size import logit_rows
 from posttrain.policy import Policy
@@ -24,6 +24,7 @@ GB = 1e9
 PROGRAM = 0.7 * GB  # Python, torch, transformers and a little data
 _IMPORTED_LATER = 0.1 * GB
 _HEAP = 0.3 * GB  # freed activations, which the C allocator keeps for the next pass
+_UNPAGED = 1.0 * GB  # the small matrices of a mapped file, which are not paged out
 _RESPONSE_TOKEN = 200  # its id, log-probability and text, as Python objects
 
 
@@ -52,8 +53,13 @@ class MemoryPlan:
         )
 
 
-def plan_offline(size: ModelSize, settings: OfflineSettings, longest: int) -> MemoryPlan:
-    """Fits a run first by smaller micro-batches, then by gradient checkpointing. `longest` is in tokens."""
+def plan_offline(
+    size: ModelSize, settings: OfflineSettings, longest: int, samples: bool = False, others: float = 0
+) -> MemoryPlan:
+    """Fits a run first by smaller micro-batches, then by gradient checkpointing.
+
+    `longest` is in tokens, and is a prompt if the trainer `samples`. `others` is the bytes of any teacher.
+    """
     scheme, sizes = fastest_scheme(settings.quant), backend().sizes
     fixed = (
         program(size)
@@ -61,11 +67,13 @@ def plan_offline(size: ModelSize, settings: OfflineSettings, longest: int) -> Me
         + packed(size, scheme)
         + updating(size, settings)
         + (widened_head(size) if settings.lora_rank and scheme.on_masters else 0)
+        + others
     )
     slot = size.cached_per_token * scheme.cache_dtype.itemsize
-    sequence = round_up(longest) + round_up(settings.max_new_tokens) if settings.benchmark else 0
-    if settings.benchmark:
+    sequence = round_up(longest) + round_up(settings.max_new_tokens) if settings.benchmark or samples else 0
+    if sequence:
         fixed += sequence * slot + sampling_pass(size, sizes.prefill_tokens + longest, sizes.sequences)
+    longest += settings.max_new_tokens if samples else 0
 
     def with_choices(micro_batch: int, checkpointing: bool) -> MemoryPlan:
         rows = max(min(micro_batch, settings.batch_size * longest), longest)
@@ -86,7 +94,7 @@ def plan_offline(size: ModelSize, settings: OfflineSettings, longest: int) -> Me
         for checkpointing in ((False, True) if chosen is None else (chosen,))
         for micro_batch in micro_batches(settings.micro_batch_tokens)
     ]
-    lora = "" if settings.lora_rank else "--lora-rank 16, "
+    lora = "".join(f"{change}, " for change, helps in _lora_advice(settings).items() if helps)
     shard = "--shard, " if would_gain_by_sharding(settings) else ""
     budget = require(
         plans[-1].peak_bytes,
@@ -107,11 +115,10 @@ def plan_sampling(size: ModelSize, settings: TaskSettings, longest_prompt: int) 
     scheme = SCHEMES[settings.quant]
     sequence = round_up(longest_prompt) + round_up(settings.max_new_tokens)
     slot = size.cached_per_token * scheme.cache_dtype.itemsize
-    sizes, loaded = backend().sizes, loaded_in_fp32(size)
+    sizes, loaded = backend().sizes, program(size) + loading_packed(size, scheme)
     least = (
         program(size)
-        + 4 * size.parameters
-        + packed(size, scheme)
+        + packed_only(size, scheme)
         + sampling_pass(size, sizes.prefill_tokens + longest_prompt + sizes.sequences, sizes.sequences)
         + sequence * slot
     )
@@ -128,12 +135,12 @@ def load_for_sampling(source: ModelSource, settings: TaskSettings, longest_promp
     """Loads a policy that will only sample, once it is known to fit."""
     plan = plan_sampling(ModelSize.of(source.skeleton()), settings, longest_prompt)
     with progress.task(f"Loading {source.name}"):
-        policy = Policy(source, settings.quant)
+        policy = Policy(source, settings.quant, frozen=True)
     plan.apply_to(policy)
     return policy
 
 
-def plan_rl(size: ModelSize, settings: RLSettings, longest_prompt: int) -> MemoryPlan:
+def plan_rl(size: ModelSize, settings: RLSettings, longest_prompt: int, others: float = 0) -> MemoryPlan:
     """Gives the budget first to the micro-batch, then to the KV cache, and last to kept activations."""
     sampler, learner = SCHEMES[settings.quant], _learner_scheme(settings)
     slot = size.cached_per_token * sampler.cache_dtype.itemsize
@@ -151,6 +158,7 @@ def plan_rl(size: ModelSize, settings: RLSettings, longest_prompt: int) -> Memor
         + updating(size, settings)
         + responses(samples, longest_prompt, settings.max_new_tokens)
         + (prompt + response) * slot
+        + others
     )
 
     def rows_at_once(micro_batch: int) -> int:
@@ -205,15 +213,15 @@ def _weights(size: ModelSize, settings: RLSettings) -> float:
     total += packed(size, sampler)
     if learner.weight_bits != sampler.weight_bits:
         total += packed(size, learner)
-    if settings.kl:  # The reference model is packed in the first update, when all the rest is there.
-        total += frozen_weights(size) + packed(size, learner) + widened_head(size)
+    if settings.kl:
+        total += loading_packed(size, learner)
     return total
 
 
 def _advice(settings: RLSettings) -> str:
     changes = {
         "--shard": would_gain_by_sharding(settings),
-        "--lora-rank 16": not settings.lora_rank,
+        **_lora_advice(settings),
         "--optimizer-state bf16": settings.optimizer_state != "bf16",
         "--kl 0": settings.kl,
         "--align exact": settings.align != "exact",
@@ -222,6 +230,13 @@ def _advice(settings: RLSettings) -> str:
         "a lower --max-new-tokens": True,
     }
     return f"Try {', '.join(change for change, helps in changes.items() if helps)}, or a smaller model."
+
+
+def _lora_advice(settings: TrainerSettings) -> dict[str, bool]:
+    return {
+        "--lora-rank 16": not settings.lora_rank,
+        "--lora-base packed with LoRA at --quant w4a8": settings.lora_base != "packed",
+    }
 
 
 def free_bytes() -> int:
@@ -260,6 +275,40 @@ def frozen_weights(size: ModelSize) -> float:
     return size.saved_bytes * matrices + 4 * (size.parameters - matrices) + _copied_from(size, matrices)
 
 
+def packed_only(size: ModelSize, scheme: Scheme) -> float:
+    """A frozen model's packed matrices, and the rest of it in fp32."""
+    return packed(size, scheme) + 4 * (size.parameters - size.body - (0 if size.head_is_tied else size.head))
+
+
+def loading_packed(size: ModelSize, scheme: Scheme) -> float:
+    """While such a model is packed, a part of its file is in memory too, and one matrix in fp32."""
+    mapped = min(size.saved_bytes * size.parameters, size.saved_bytes * size.head + _UNPAGED)
+    widened = max(widened_head(size), _merging(size))
+    return packed_only(size, scheme) + mapped + widened + 2 * size.saved_bytes * size.rearranged
+
+
+def teacher(size: ModelSize, scheme: Scheme, tokens: int) -> float:
+    """Its weights, a pass of its own, and its logits beside the student's."""
+    logits = 12 * logit_rows(size.vocabulary, backend()) * size.vocabulary
+    rows = max(tokens, backend().sizes.micro_batch_tokens)
+    return packed_only(size, scheme) + sampling_pass(size, rows, 0) + logits
+
+
+def calibrating(size: ModelSize, settings: TrainerSettings) -> float:
+    """The offsets, every token's hidden state, and one layer's sums with their factors."""
+    if not settings.calibration_tokens:
+        return 0
+    mapped = min(size.saved_bytes * size.parameters, size.saved_bytes * size.head + _UNPAGED)
+    sums = 20 * (size.largest_matrix / size.width) ** 2 + 40 * size.largest_matrix
+    solving = _offsets(size) + 8 * settings.calibration_tokens * size.width + sums + 4 * size.head + mapped
+    writer = SCHEMES[settings.quant if settings.lora_base == "packed" else "w8a16"]
+    return program(size) + max(solving, loading_packed(size, writer))
+
+
+def _offsets(size: ModelSize) -> float:
+    return size.body * (1 + 2 / GROUP)
+
+
 def _copied_from(size: ModelSize, unconverted: int) -> float:
     """The mapped file's pages behind weights that were copied. They stay for as long as the file is open."""
     copied = size.rearranged + (0 if size.saved_bytes == 4 else size.parameters - unconverted)
@@ -278,10 +327,18 @@ def widened_head(size: ModelSize) -> float:
 
 def loading(size: ModelSize, settings: TrainerSettings, scheme: Scheme) -> float:
     """The peak of loading a model to train, and of comparing it with `transformers`."""
-    if not (settings.lora_rank or settings.shard):
-        return loaded_in_fp32(size)
-    copies = packed(size, scheme) + max(widened_head(size), _merging(size))
-    return program(size) + frozen_weights(size) + copies
+    if settings.lora_base == "packed":
+        peak = program(size) + loading_packed(size, scheme)
+    elif settings.lora_rank or settings.shard:
+        peak = (
+            program(size)
+            + frozen_weights(size)
+            + packed(size, scheme)
+            + max(widened_head(size), _merging(size))
+        )
+    else:
+        peak = loaded_in_fp32(size)
+    return max(peak, calibrating(size, settings))
 
 
 def _merging(size: ModelSize) -> float:
@@ -292,7 +349,7 @@ def _merging(size: ModelSize) -> float:
 def updating(size: ModelSize, settings: TrainerSettings) -> float:
     """What an optimiser step, the packing that follows it, or saving takes for a moment."""
     if settings.lora_rank:
-        return _merging(size)
+        return _merging(size) if settings.lora_base == "merged" else 0
     return max(24 * size.largest_matrix if settings.optimizer == "muon" else 0, 4 * size.rearranged)
 
 
@@ -302,10 +359,18 @@ def trained_weights(size: ModelSize, settings: TrainerSettings, scheme: Scheme, 
     elsewhere = max(0, size.body * (1 - 1 / processes - 1 / size.layers)) if settings.shard else 0
     moments = (4 if settings.optimizer_state == "bf16" else 8) / processes
     masters_elsewhere = 0 if scheme.on_masters else elsewhere
+    # A model may bring a calibration, so every 4-bit run allows for one.
+    offsets = _offsets(size) if settings.quant.startswith("w4") else 0
     if settings.lora_rank:
-        base = frozen_weights(size) - size.saved_bytes * masters_elsewhere
+        base = frozen_weights(size) - size.saved_bytes * masters_elsewhere + offsets
+        if settings.lora_base == "packed":
+            base = (
+                packed_only(size, scheme)
+                - packed(size, scheme)
+                + 12 * size.adapters_per_rank * settings.lora_rank
+            )
         return base + size.adapters_per_rank * settings.lora_rank * (4 + 4 + moments)
-    return size.parameters * (4 + 4 + moments) - 4 * (elsewhere + masters_elsewhere)
+    return size.parameters * (4 + 4 + moments) - 4 * (elsewhere + masters_elsewhere) + offsets
 
 
 def would_gain_by_sharding(settings: TrainerSettings) -> bool:

@@ -10,7 +10,7 @@ import itertools
 import logging
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from time import perf_counter
@@ -66,6 +66,10 @@ class OfflineTrainer(Trainer[S]):
     default_lora_lr: ClassVar[float] = 5e-4
     reads_columns: ClassVar[bool] = False
     """Whether `encode` reads `row.source.values` itself. Every column then counts as used, and as data."""
+    together: ClassVar[int] = 1
+    """Each run of this many examples goes to one process, and is planned for as one pass."""
+    samples = False
+    """Whether the rows are prompts, to which `responses` samples up to --max-new-tokens."""
     may_change = (*Trainer.may_change, "epochs", "benchmark", "eval_points", "gradient_checkpointing")
     _before_training: Evaluation | None = None
     """Each benchmark problem's reward at step 0, with which later ones are paired."""
@@ -87,11 +91,27 @@ class OfflineTrainer(Trainer[S]):
             notes.append("the text is over --max-tokens or the model's context, and loses its end")
         return examples, notes
 
+    def responses(self, batch: list[Example], step: int) -> list[Example]:
+        """Returns the examples to train on, for a batch of encoded rows."""
+        return batch
+
+    def held_out_metrics(self, examples: Sequence[Example]) -> Metrics:
+        """Returns `eval_loss`, which by default is the cross-entropy, and any other figures."""
+        total = sum(current_group().gather(self.policy.total_logprob(self.own_share(examples))))
+        return {"eval_loss": -total / sum(each.trained_tokens for each in examples)}
+
+    def default_learning_rate(self) -> float:
+        return self.default_lora_lr if self.settings.lora_rank else self.default_lr
+
+    def other_bytes(self, longest: int) -> float:
+        """Returns the memory that the trainer takes beside the policy, for examples of `longest` tokens."""
+        return 0
+
     def step(self) -> tuple[Metrics, tuple[()]]:
         step, start = self.steps_done + 1, perf_counter()
-        batch, lr = self.batch(step), self.settings.learning_rate(step, self.steps)
+        batch, lr = self.responses(self.batch(step), step), self.settings.learning_rate(step, self.steps)
         trained = sum(each.trained_tokens for each in batch)
-        loss = self.backward(_own_share(batch), trained)
+        loss = self.backward(self.own_share(batch), trained)
         norm = self.optimizer.step(lr)
         self.policy.requantize()
 
@@ -114,10 +134,27 @@ class OfflineTrainer(Trainer[S]):
             "seconds": perf_counter() - start,
         } | self.totals(), ()
 
+    def own_share(self, examples: Sequence[Example]) -> list[Example]:
+        group = current_group()
+        ranks = group.partition(self._lengths(examples))
+        return group.share(examples, [rank for rank in ranks for _ in range(self.together)])
+
+    def _lengths(self, examples: Sequence[Example]) -> list[int]:
+        return [
+            sum(map(len, examples[at : at + self.together])) for at in range(0, len(examples), self.together)
+        ]
+
+    def calibration_text(self) -> Iterator[Example]:
+        return (each for step in range(self.steps_per_epoch) for each in self.batch(step + 1))
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.train) / self.settings.batch_size)
+
     def row_numbers(self, step: int) -> Sequence[int]:
         """Steps count from 1. An epoch's last batch may be short."""
         settings, size = self.settings, self.settings.batch_size
-        epoch, number = divmod(step - 1, math.ceil(len(self.train) / size))
+        epoch, number = divmod(step - 1, self.steps_per_epoch)
         order = epoch_order(len(self.train), settings.seed, epoch, settings.shuffle)
         return order[number * size : (number + 1) * size]
 
@@ -141,12 +178,8 @@ class OfflineTrainer(Trainer[S]):
     # Evaluating.
 
     def evaluate(self) -> Metrics:
-        """Returns the cross-entropy of the held-out rows, and greedy scores on the benchmarks."""
-        metrics: Metrics = {}
-        if self.held_out:
-            examples = _checked(self.held_out)
-            total = sum(current_group().gather(self.policy.total_logprob(_own_share(examples))))
-            metrics["eval_loss"] = -total / sum(each.trained_tokens for each in examples)
+        """Returns the loss on the held-out rows, and greedy scores on the benchmarks."""
+        metrics = self.held_out_metrics(checked_examples(self.held_out)) if self.held_out else {}
         if not self.benchmarks:
             return metrics
         results, scores = zip(*map(self._answer, self.benchmarks), strict=True)
@@ -221,16 +254,17 @@ class OfflineTrainer(Trainer[S]):
 
         self.use_defaults(
             {
-                "lr": self.default_lora_lr if self.settings.lora_rank else self.default_lr,
-                "epochs": None if self.settings.steps else 1.0,
+                "epochs": 1.0 if self.settings.steps is None else None,
                 "warmup_steps": self.stored.get("warmup_steps"),
             }
         )
         self.use_shared_defaults()
-        self.source, settings = self.open_model(), self.settings
-        tokenizer = self.source.tokenizer
+        self.source = self.open_model()
+        self.use_default_calibration()
+        self.use_defaults({"lr": self.settings.lr or self.default_learning_rate()})
+        settings, tokenizer = self.settings, self.source.tokenizer
         self.template = Template.of(tokenizer, vars(settings), spaced=self._data.reader.layout.formatted)
-        if self.template.jinja:  # It is saved with the model, which is then prompted as it was trained.
+        if self.template.jinja and not self.samples:  # The saved model is then prompted as it was trained.
             tokenizer.hf.chat_template = self.template.jinja
 
         tokenized = partial(Tokenized, encode=self.encode, columns_are_used=self.reads_columns)
@@ -246,10 +280,12 @@ class OfflineTrainer(Trainer[S]):
             )
             self.rows[f"--benchmark {number}"] = self.benchmarks[name].rows
 
-        steps_per_epoch = math.ceil(len(self.train) / settings.batch_size)
-        self.steps = settings.steps or max(1, round((settings.epochs or 1) * steps_per_epoch))
+        by_epochs = max(1, round((settings.epochs or 1) * self.steps_per_epoch))
+        self.steps = by_epochs if settings.steps is None else settings.steps
         self.size = ModelSize.of(self.source.skeleton())
-        self.plan = memory.plan_offline(self.size, settings, max(map(len, _checked(self.train))))
+        longest = max(self._lengths(checked_examples(self.train)))
+        others = self.other_bytes(longest + (settings.max_new_tokens if self.samples else 0))
+        self.plan = memory.plan_offline(self.size, settings, longest, self.samples, others)
         self._require_within_limits()
         self.record_choices()
         warmup, checkpointing = round(_WARMUP_SHARE * self.steps), self.plan.gradient_checkpointing
@@ -318,15 +354,10 @@ class OfflineTrainer(Trainer[S]):
         return try_offline(self)
 
 
-def _own_share(examples: Sequence[Example]) -> list[Example]:
-    group = current_group()
-    return group.share(examples, group.partition([len(each) for each in examples]))
-
-
-def _checked(rows: Tokenized[list[Example]]) -> list[Example]:
+def checked_examples(rows: Tokenized[list[Example]]) -> list[Example]:
     """Returns the examples of the rows that were checked at the start, which in held-out data is all."""
     return [each for row in rows.checked for each in row]
 
 
 def _token_ids(rows: Tokenized[list[Example]]) -> list[list[int]]:
-    return [[*each.prompt_ids, *each.token_ids] for each in _checked(rows)]
+    return [[*each.prompt_ids, *each.token_ids] for each in checked_examples(rows)]

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from posttrain.config.base import command
 from posttrain.core.files import expanded
 from posttrain.core.text import counted
-from posttrain.data import Tokenized
+from posttrain.data import Example, Tokenized
 from posttrain.data.dataset import epoch_order
 from posttrain.distributed import current_group, in_process_group
 from posttrain.evaluation.problems import PosedProblem, Task, open_user_code, read_problems
@@ -51,7 +51,7 @@ def rl(settings: RLSettings) -> RLResult | DryRunResult:
 class RLTrainer(Trainer[RLSettings]):
     command = "rl"
     needs_exact_policy = True
-    may_change = (*Trainer.may_change, "tools", "environment", "tool_timeout")
+    may_change = (*Trainer.may_change, "tools", "environment", "tool_timeout", "teacher")
 
     def step(self) -> tuple[Metrics, list[Sample]]:
         policy, settings, step, start = self.policy, self.settings, self.steps_done + 1, perf_counter()
@@ -147,6 +147,7 @@ class RLTrainer(Trainer[RLSettings]):
     def prepare(self) -> None:
         from posttrain.model import ModelSize, ModelSource
         from posttrain.train import memory
+        from posttrain.train.teacher import Teacher
 
         for_data: Mapping[str, Any] = self._data.reader.layout.defaults
         uses_lora = bool(self.settings.lora_rank)
@@ -157,7 +158,9 @@ class RLTrainer(Trainer[RLSettings]):
         self.use_shared_defaults()
 
         settings, self.steps = self.settings, self.settings.steps
-        self.source = ModelSource.of(settings)
+        self.source, self._teacher = ModelSource.of(settings), None
+        if settings.teacher:
+            self._teacher = Teacher(settings.teacher, settings.teacher_quant, self.source, settings)
         self.task, self.held_out = Task.of(self._data, self.source.tokenizer, settings, self.toolbox), None
         self.template, self.rows = self.task.template, {"--data": self.task.rows}
         longest = self.task.longest_prompt
@@ -168,15 +171,22 @@ class RLTrainer(Trainer[RLSettings]):
             if not settings.environment:  # An environment may make different tasks of one prompt.
                 warn_of_overlap(self.task.prompt_ids, self.held_out.prompt_ids, "problems")
         self.size = ModelSize.of(self.source.skeleton())
-        self.plan = memory.plan_rl(self.size, settings, longest)
+        self.use_default_calibration()
+        others = self._teacher.bytes_for(longest + settings.max_new_tokens) if self._teacher else 0
+        self.plan = memory.plan_rl(self.size, self.settings, longest, others)
         self.record_choices()
+
+    def calibration_text(self) -> Iterator[Example]:
+        return self.own_replies(self.task.problems, self.task.sampling(1), self.task.agent)
 
     def load(self) -> None:
         from posttrain.train.rl_loss import RLLoss
 
         super().load()
         settings = self.settings
-        self.loss = RLLoss(self.policy, self.source, settings)
+        self.loss = RLLoss(
+            self.policy, self.source, settings, self._teacher.load() if self._teacher else None
+        )
         self.order = ProblemOrder(self.task.rows, settings.seed, settings.shuffle)
         self.rewarder = Rewarder(self.reward, settings.group_size, self.task.problems)
         if self.held_out:
@@ -205,7 +215,7 @@ class RLTrainer(Trainer[RLSettings]):
 
     def fingerprints(self) -> dict[str, str]:
         tools = {"--tools and --environment": self.toolbox.digest} if self.toolbox else {}
-        return super().fingerprints() | tools
+        return super().fingerprints() | tools | (self._teacher.source.fingerprints() if self._teacher else {})
 
     def open_run(self, fingerprints: Mapping[str, str]) -> AbstractContextManager[RunLogger]:
         """A run that stopped because its reward failed may go on with a mended one."""

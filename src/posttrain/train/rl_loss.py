@@ -20,7 +20,8 @@ from torch import Tensor
 from posttrain.data import Example, Rollout
 from posttrain.distributed import current_group
 from posttrain.evaluation.samples import Sample
-from posttrain.model import ModelSource, Network
+from posttrain.model import ModelSource
+from posttrain.model.verify import load_network
 from posttrain.policy import Loss, Policy, per_token
 from posttrain.train.objectives import OBJECTIVES, Band, ClippedLoss, Responses, Totals, divergence
 from posttrain.train.settings import RLSettings
@@ -32,18 +33,17 @@ _NOISE_SAMPLES = 16
 
 
 class RLLoss:
-    def __init__(self, policy: Policy, source: ModelSource, settings: RLSettings) -> None:
-        self._policy, self._settings = policy, settings
+    def __init__(
+        self, policy: Policy, source: ModelSource, settings: RLSettings, teacher: Policy | None = None
+    ) -> None:
+        self._policy, self._settings, self._teacher = policy, settings, teacher
         self.objective = OBJECTIVES[settings.objective].configured(settings)
         same_weights = policy.learner_scheme.weight_bits == policy.scheme.weight_bits
         self.aligned = all(current_group().gather(policy.exact)) and same_weights
         """Whether the learner's log-probabilities are the sampler's, bit for bit."""
         self.noise: float | None = None
         """The rounding noise that TBPO's band allows for, once it has been measured."""
-        self._reference = None
-        if settings.kl:
-            images = policy.tokenizer.image_store
-            self._reference = Network(source.load(as_saved=True), frozen=True, image_store=images)
+        self._reference = load_network(source, policy.learner_scheme, frozen=True) if settings.kl else None
 
     def minibatches(
         self, samples: Sequence[Sample], step: int, lr: float
@@ -65,7 +65,7 @@ class RLLoss:
         for indices in np.array_split(range(len(samples)), settings.updates_per_rollout):
             part = [samples[index] for index in indices]
             unmasked = [s for s in part if s.reward is not None and not (settings.mask_cut_off and s.cut_off)]
-            if useful := [sample for sample in unmasked if sample.advantage or settings.kl]:
+            if useful := [sample for sample in unmasked if sample.advantage or settings.kl or self._teacher]:
                 tokens = sum(sample.rollout.trained_tokens for sample in unmasked)
                 minibatches.append((useful, Totals(len(part), tokens, settings.max_new_tokens)))
         return minibatches
@@ -77,6 +77,10 @@ class RLLoss:
             self._old.update(zip(samples, logprobs.detach().split(lengths), strict=True))
         old = sampled if self.aligned else torch.cat([self._old[sample] for sample in samples])
         advantages = per_token(rollouts, "advantages").float()
+        if self._teacher:  # This is on-policy distillation's estimate of the reverse KL's gradient.
+            gaps = torch.cat(self._teacher.score(rollouts)) - sampled
+            advantages += self._settings.teacher_weight * gaps
+            self._figures["teacher_kl"] += (-gaps).tolist()
         reference = self._reference_logprobs(rollouts)
         responses = Responses(logprobs, old, sampled, torch.tensor(lengths), advantages, reference)
         loss = self.objective.loss(responses, totals)
@@ -165,20 +169,25 @@ class RLLoss:
             logger.warning(
                 "A gradient was not finite, so its update was skipped. If this recurs, lower --lr."
             )
-        return alignment | {
-            "updates": updates,
-            "skipped_updates": len(norms) - updates,
-            "trained_tokens": sum(sample.rollout.trained_tokens for sample in self._trained),
-            "loss": sum(figures["loss"]) / updates if updates else None,
-            "grad_norm": mean("grad_norm"),
-            "kl": mean("kl"),
-            "masked_low": mean("low"),
-            "masked_high": mean("high"),
-            "band_noise": self.noise,
-            "correction_min": min(figures["correction"], default=None),
-            "correction_max": max(figures["correction"], default=None),
-            "error_gradient_share": sum(figures["error_gradient"]) / gradient if gradient else None,
-        }
+        taught = {"teacher_kl": mean("teacher_kl")} if self._teacher else {}
+        return (
+            alignment
+            | taught
+            | {
+                "updates": updates,
+                "skipped_updates": len(norms) - updates,
+                "trained_tokens": sum(sample.rollout.trained_tokens for sample in self._trained),
+                "loss": sum(figures["loss"]) / updates if updates else None,
+                "grad_norm": mean("grad_norm"),
+                "kl": mean("kl"),
+                "masked_low": mean("low"),
+                "masked_high": mean("high"),
+                "band_noise": self.noise,
+                "correction_min": min(figures["correction"], default=None),
+                "correction_max": max(figures["correction"], default=None),
+                "error_gradient_share": sum(figures["error_gradient"]) / gradient if gradient else None,
+            }
+        )
 
 
 def mismatch(learner: Tensor, sampler: Tensor) -> dict[str, float]:

@@ -54,7 +54,8 @@ def status(metrics: Mapping[str, Any]) -> str:
     accuracy = "" if metrics["accuracy"] is None else f"accuracy {metrics['accuracy']:.0%}  "
     speed = metrics["completion_tokens"] / metrics["rollout_seconds"]
     reward = shown_reward(metrics["reward"])
-    return f"reward {reward}  {accuracy}{speed:,.0f} tokens/s  mismatch {metrics['mismatch_max']:.2g}"
+    taught = "" if metrics.get("teacher_kl") is None else f"teacher KL {metrics['teacher_kl']:.3f}  "
+    return f"reward {reward}  {taught}{accuracy}{speed:,.0f} tokens/s  mismatch {metrics['mismatch_max']:.2g}"
 
 
 def warnings(history: Sequence[Mapping[str, Any]], window: int = WINDOW) -> dict[str, str]:
@@ -64,7 +65,7 @@ def warnings(history: Sequence[Mapping[str, Any]], window: int = WINDOW) -> dict
         return [line[name] for line in history if line.get(name) is not None]
 
     found = {}
-    if len(history) >= min(3, window) and min(series("equal_groups")) == 1:
+    if len(history) >= min(3, window) and min(series("equal_groups")) == 1 and not series("teacher_kl"):
         rewards = set(series("reward"))
         always = f" (always {rewards.pop():g})" if len(rewards) == 1 else ""
         found["equal"] = (

@@ -104,6 +104,9 @@ class OptimiserSettings(Settings):
     """Train adapters of this rank instead of every weight. 0 is off."""
     lora_alpha: float | None = Field(default=None, gt=0, le=1e6)
     """Adapters are scaled by this over their rank. Default: twice the rank."""
+    lora_base: Literal["merged", "packed"] = "merged"
+    """`merged` quantizes each matrix with its adapter added. `packed` holds only the low-bit base, in far
+    less memory, and adds the adapter to its output."""
 
     @field_validator("lora_rank")
     @classmethod
@@ -128,13 +131,34 @@ class MemorySettings(Settings):
     """With several processes, each holds only its share of the master weights and gradients."""
 
 
+class CalibrationSettings(Settings):
+    help_group = "The model"
+
+    calibration_tokens: int | None = Field(default=None, ge=0, le=10**7)
+    """At 4 bits, the tokens of text on which the rounding is calibrated. 0 keeps plain rounding, or the
+    model's own calibration. Default: 16,384, or 0 for a model that has one."""
+
+
 class TrainerSettings(
-    MemorySettings, OptimiserSettings, HeldOutSettings, RowSettings, RunSettings, DataSettings, ModelSettings
+    CalibrationSettings,
+    MemorySettings,
+    OptimiserSettings,
+    HeldOutSettings,
+    RowSettings,
+    RunSettings,
+    DataSettings,
+    ModelSettings,
 ):
     help_group = "How long to train"
 
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Fixes the order of the data, every sample, and any new weights."""
+
+    @property
+    def may_pack_its_base(self) -> bool:
+        wants_masters = self.shard or getattr(self, "align", "exact") != "exact"
+        is_unquantized = self.quant == "none" and "quant" in self.model_fields_set
+        return bool(self.lora_rank) and not (wants_masters or is_unquantized)
 
     @model_validator(mode="after")
     def _shared_rules(self) -> Self:
@@ -142,6 +166,16 @@ class TrainerSettings(
             {
                 "--out is required. It names the run folder.": self.out or self.dry_run,
                 "--lora-alpha needs --lora-rank.": self.lora_rank or not self.lora_alpha,
+                "--lora-base packed needs --lora-rank.": self.lora_base == "merged" or self.lora_rank,
+                "--lora-base packed has no masters for --shard to divide.": (
+                    self.lora_base == "merged" or not self.shard
+                ),
+                "--lora-base packed saves memory only at a low-bit --quant, such as w4a8.": (
+                    self.lora_base == "merged" or self.quant != "none"
+                ),
+                "--calibration-tokens is for --quant w4a8 or w4a16.": (
+                    self.quant.startswith("w4") or not self.calibration_tokens
+                ),
                 "Give --eval-data or --eval-split, not both.": not (self.eval_data and self.eval_split),
                 "--patience counts evaluations, so it needs --eval-every.": (
                     self.eval_every or not self.patience
@@ -183,6 +217,12 @@ class ObjectiveSettings(Settings):
     """Also caps their ratio where the advantage is negative; 3 is usual."""
     kl: float = Field(default=0.0, ge=0, le=limits.MAX_KL_WEIGHT)
     """The weight of a KL penalty to the starting model."""
+    teacher: str | None = Field(default=None, min_length=1)
+    """A model with the same tokenizer. A token's advantage gains its log-probability less the policy's."""
+    teacher_weight: float = Field(default=0.1, gt=0, le=limits.MAX_KL_WEIGHT)
+    """Multiplies the teacher's part of the advantage."""
+    teacher_quant: Quant = "w8a16"
+    """The scheme at which the teacher is held."""
     mask_cut_off: bool = False
     """Do not train on responses that reached --max-new-tokens."""
     redraws: int | None = Field(default=None, ge=0, le=limits.MAX_REDRAWS)
@@ -215,6 +255,12 @@ class RLSettings(RLSpeedSettings, ObjectiveSettings, RLSizeSettings, TrainerSett
         samples, most = self.prompts_per_step * self.group_size, limits.MAX_EVALUATIONS
         require(
             {
+                "--align off needs the fp32 masters, which --lora-base packed does not hold.": (
+                    self.align == "exact" or self.lora_base == "merged"
+                ),
+                "--teacher-weight and --teacher-quant need --teacher.": (
+                    self.teacher or (self.teacher_weight, self.teacher_quant) == (0.1, "w8a16")
+                ),
                 "--group-size must be 2 or more: a response is judged against the rest of its group.": (
                     self.group_size >= 2
                 ),

@@ -14,7 +14,7 @@ from torch import Tensor
 from posttrain.distributed import ProcessGroup, current_group
 from posttrain.kernels import Packed
 from posttrain.model import Network
-from posttrain.quant import Matrix, Scheme, gradient_of
+from posttrain.quant import Matrix, Scheme, gradient_of, placeholder_for
 
 
 @dataclass(eq=False)
@@ -64,7 +64,7 @@ class Shards:
         device = network.backend.device
         for parameter in (weight.parameter for weight in network.weights.values()):
             if parameter in self.packed_only and self.owners[parameter] != self.group.rank:
-                parameter.data = torch.tensor(torch.nan, device=device).expand(parameter.shape)
+                parameter.data = placeholder_for(parameter, network.backend)
             else:
                 dtype = torch.float32 if parameter.requires_grad else parameter.dtype
                 parameter.data = parameter.data.to(device, dtype).contiguous()

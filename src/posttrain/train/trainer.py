@@ -9,32 +9,43 @@ To write a trainer that learns from given rows, subclass `OfflineTrainer`, as `s
 
 from __future__ import annotations
 
+import gc
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from posttrain.config.base import with_defaults
+from posttrain.config.base import flag, with_defaults
+from posttrain.core import progress
 from posttrain.core.text import counted
-from posttrain.data import Dataset, Tokenized
-from posttrain.data.dataset import HeldOutRow
+from posttrain.data import Dataset, Example, Tokenized
+from posttrain.data.dataset import HeldOutRow, epoch_order
 from posttrain.distributed import current_group
+from posttrain.evaluation.samples import draw_samples
 from posttrain.runs import Checkpoint, trained_settings
 from posttrain.runs.prompting import as_trained, stored_settings
 from posttrain.train.settings import TrainerSettings
 
 if TYPE_CHECKING:
+    from posttrain.evaluation.agent import Agent
+    from posttrain.evaluation.problems import PosedProblem
     from posttrain.model import ModelSize, ModelSource, Template
+    from posttrain.model.calibration import Calibration
     from posttrain.policy import Policy
     from posttrain.rewards import Reward
+    from posttrain.sampler import SamplingParams
     from posttrain.train.logger import Logged, RunLogger
     from posttrain.train.memory import MemoryPlan
     from posttrain.train.optimizer import DistributedOptimizer
     from posttrain.train.summary import Ending
 
 logger = logging.getLogger(__name__)
+
+CALIBRATION_TOKENS = 16_384
+_CALIBRATION_BATCH = 32
+_MOST_CALIBRATION_REPLIES = 8  # More replies to one prompt would add little.
 
 Metrics = dict[str, Any]
 S = TypeVar("S", bound=TrainerSettings)
@@ -47,19 +58,11 @@ class Trainer(ABC, Generic[S]):
     may_change: ClassVar[tuple[str, ...]] = (
         *("steps", "eval_every", "keep_best", "patience", "checkpoint_every", "check_rows", "log_to"),
         *("template_date", "device", "trust_remote_code", "memory_gb", "micro_batch_tokens", "shard"),
-        *(
-            "model",
-            "vision_tower",
-            "data",
-            "eval_data",
-            "image_folder",
-            "encoding",
-            "reward",
-            "reward_timeout",
-        ),
+        *("model", "vision_tower", "data", "eval_data", "image_folder", "encoding"),
+        *("reward", "reward_timeout"),
     )
     """The settings that a resumed run may change. Those in the second row change at most the order of
-    sums. Those in the third say where something is or how to get at it, and what they lead to is
+    sums. Those after it say where something is or how to get at it, and what they lead to is
     fingerprinted."""
 
     # `read` may set these.
@@ -83,6 +86,7 @@ class Trainer(ABC, Generic[S]):
         self.stored = stored_settings(None if settings.dry_run else settings.out)
         """The settings of the run that is being resumed, if there is one."""
         self.settings = as_trained(settings, settings.model, settings.data, "train", self.stored)
+        self._keep_the_models_scheme()
         self.steps_done = 0
         self.cleanup = ExitStack()
         """Whatever is put here is closed when the run ends."""
@@ -97,12 +101,28 @@ class Trainer(ABC, Generic[S]):
         with self.cleanup, kernels.on(self.settings.device), explaining_shortage():
             self.prepare()
             if self.settings.dry_run:
+                if self.settings.calibration_tokens:
+                    self.source.calibration = self.calibrate()
                 return self.dry_run()
             with self.open_run(self.fingerprints()) as run:
                 ending = train(self, run)
                 return replace(self.summary(run), **vars(ending))
 
     # Setting up.
+
+    def _keep_the_models_scheme(self) -> None:
+        """A calibrated model, or adapters beside a packed base, would be another policy at any other."""
+        settings, trained = self.settings, trained_settings(self.settings.model)
+        is_packed = trained.get("lora_base") == "packed"
+        if not (
+            is_packed or (trained.get("calibration_tokens") is not None and trained["quant"][:2] == "w4")
+        ):
+            return
+        names = ("quant", "lora_base") if is_packed and settings.may_pack_its_base else ("quant",)
+        if kept := {name: trained[name] for name in names if name not in settings.model_fields_set}:
+            flags = " ".join(f"{flag(name)} {value}" for name, value in kept.items())
+            logger.info("Keeping %s, as %s was trained.", flags, settings.model)
+            self.use_defaults(kept)
 
     @abstractmethod
     def read(self) -> None:
@@ -123,6 +143,46 @@ class Trainer(ABC, Generic[S]):
     def prepare(self) -> None:
         """Settles all that needs no weights: every default, the tokenized rows and the memory plan."""
 
+    def calibrate(self) -> Calibration:
+        """Chooses the 4-bit rounding, on the run's own text. Every process calls it."""
+        from posttrain.model.error_feedback import calibrate
+
+        examples, tokens, wanted = [], 0, self.settings.calibration_tokens or 0
+        with progress.task("Gathering text to calibrate on", total=wanted) as task:
+            for example in self.calibration_text():
+                examples.append(example)
+                task.advance(min(len(example), wanted - tokens))
+                if (tokens := tokens + len(example)) >= wanted:
+                    break
+        gc.collect()  # This frees the policy that wrote the text.
+        merges = self.settings.lora_base == "merged"
+        return current_group().on_rank_zero(lambda: calibrate(self.source, examples, merge_adapter=merges))
+
+    @abstractmethod
+    def calibration_text(self) -> Iterator[Example]:
+        """Yields text like that which will be trained on. Only as much is taken as is needed."""
+
+    def own_replies(
+        self, problems: Sequence[PosedProblem], sampling: SamplingParams, agent: Agent | None = None
+    ) -> Iterator[Example]:
+        """Yields the model's replies to the problems, in a random order, at 8 bits if those can be held."""
+        from posttrain.policy import Policy
+
+        settings = self.settings
+        quant = settings.quant if settings.lora_base == "packed" else "w8a16"
+        policy = Policy(self.source, quant, exact=False, frozen=True)
+        policy.sampler.cache_slots = self.plan.cache_slots
+        passes = (
+            epoch_order(len(problems), settings.seed, each, True) for each in range(_MOST_CALIBRATION_REPLIES)
+        )
+        order = [problems[at] for each in passes for at in each]
+        for start in range(0, len(order), _CALIBRATION_BATCH):
+            once = replace(sampling, n=1, seed=(settings.seed, 0, start))
+            yield from (
+                each.rollout
+                for each in draw_samples(policy, order[start : start + _CALIBRATION_BATCH], once, agent)
+            )
+
     def load(self) -> None:
         """Loads the policy, and builds its optimiser."""
         from posttrain.model import Lora
@@ -130,14 +190,18 @@ class Trainer(ABC, Generic[S]):
         from posttrain.train.optimizer import DistributedOptimizer
         from posttrain.train.sharding import Shards
 
-        settings, shards, lora = self.settings, Shards(), None
-        if settings.lora_rank and settings.lora_alpha:
-            lora = Lora(settings.lora_rank, settings.lora_alpha, settings.seed)
+        settings, shards, lora = self.settings, Shards(), Lora.of(vars(self.settings))
         divide = shards.divide if settings.shard else None
         self.policy = Policy(self.source, settings.quant, lora, exact=self.needs_exact_policy, divide=divide)
         self.plan.apply_to(self.policy)
         self.policy.after_backward = shards.end_pass
         self.optimizer = DistributedOptimizer(self.policy, shards, settings, self.learning_rate_factors())
+
+    def before_training(self, state: Mapping[str, Any], steps_done: int) -> None:
+        """Is called while the policy is still the one that the run began with, even if the run is resuming.
+
+        The arguments are those of the checkpoint that is about to be restored, if there is one.
+        """
 
     def learning_rate_factors(self) -> Mapping[str, float]:
         """Returns a multiple of --lr for each parameter that has a learning rate of its own."""
@@ -166,6 +230,14 @@ class Trainer(ABC, Generic[S]):
         day = self.template.today.isoformat() if self.template.shows_date else None
         self.use_defaults({"micro_batch_tokens": self.plan.micro_batch_tokens, "template_date": day})
 
+    def use_default_calibration(self) -> None:
+        """A run that began before there was any calibration goes on without it."""
+        if self.settings.quant.startswith("w4"):
+            fresh = 0 if self.source.calibration else CALIBRATION_TOKENS
+            self.use_defaults(
+                {"calibration_tokens": self.stored.get("calibration_tokens") if self.stored else fresh}
+            )
+
     # What the loop calls.
 
     @abstractmethod
@@ -187,7 +259,7 @@ class Trainer(ABC, Generic[S]):
         """Returns the steps after which to evaluate. Step 0 is the start."""
         if len(self.rows) == 1:
             return set()
-        return {*range(0, self.steps, self.settings.eval_every or self.steps), self.steps}
+        return {*range(0, self.steps, self.settings.eval_every or self.steps or 1), self.steps}
 
     @abstractmethod
     def state(self) -> dict[str, Any]:

@@ -1,0 +1,107 @@
+import shutil
+
+import pytest
+import torch
+from torch.nn.functional import kl_div
+from transformers import AutoTokenizer
+
+import posttrain
+from posttrain import Policy, UserError
+from tests import tiny
+from tests.exporting.models import WHOLE_GROUPS
+from tests.jobs import metrics, outcome
+
+
+@pytest.fixture
+def job(jobs, tiny_model):
+    sizes = {"steps": 4, "batch_size": 5, "max_new_tokens": 8, "lr": 3e-3, "schedule": "constant"}
+    return jobs.sft("run", teacher=tiny_model("qwen3", vocab_size=300), eval_data=jobs.pairs, **sizes)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("padding", [0, 30])
+def test_the_divergence_and_its_gradient_are_torchs(tiny_model, reverse, padding):
+    names = tiny_model(), tiny_model("qwen3", vocab_size=tiny.TURN + 1 + padding)
+    student, teacher = (Policy.load(each, "none") for each in names)
+    student.micro_batch_tokens = 20
+    rollouts = student.sample(["One", "Another"], n=2, max_new_tokens=7)
+    models = [tiny.plain(each) for each in names]
+    ours, theirs = (
+        torch.cat([tiny.plain_logits(model, each) for each in rollouts])[:, : tiny.TURN + 1].log_softmax(1)
+        for model in models
+    )
+    expected = kl_div(*((theirs, ours) if reverse else (ours, theirs)), log_target=True, reduction="sum") / 3
+    expected.backward()
+    for grad in (False, True):
+        value = student.divergence(teacher, rollouts, reverse=reverse, divisor=3, grad=grad)
+        assert value == pytest.approx(expected.item(), rel=1e-4)
+    gradients = (tiny.flat_gradient(each.parameters()) for each in (student, models[0]))
+    assert tiny.relative_error(*gradients) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"text": "teacher", "quant": "w4a8", "calibration_tokens": 200},
+        {"text": "given", "quant": "w8a16", "lora_rank": 8, "lora_base": "packed", "lr": 0.01},
+    ],
+)
+def test_the_student_nears_the_teacher_and_resumes_to_the_same_bits(job, jobs, changes):
+    job |= changes | {"eval_every": 2}
+    result = posttrain.distill(**job)
+    assert result.eval_loss < 0.95 * result.eval_loss_before
+    assert {"step", "loss", "seconds"} <= tiny.lines_of(job["out"] / "metrics.jsonl")[-1].keys()
+    for steps in (2, 4):
+        posttrain.distill(**job | {"out": jobs.folder / "resumed", "steps": steps})
+    assert outcome(jobs.folder / "resumed") == outcome(job["out"])
+
+
+def test_another_tokenizer_is_refused_with_the_route_that_works(job, jobs):
+    student = shutil.copytree(jobs.model, jobs.folder / "student")
+    tokenizer = AutoTokenizer.from_pretrained(student)
+    tokenizer.add_tokens(["more"])
+    tokenizer.save_pretrained(student)
+    with pytest.raises(UserError, match=r"another tokenizer.*posttrain generate.*posttrain sft"):
+        posttrain.distill(**job | {"model": student})
+
+
+def test_a_teacher_gives_rl_a_signal_where_every_reward_is_equal(jobs, tiny_model, caplog):
+    job = jobs.rl("run", teacher=tiny_model("qwen3"), teacher_weight=1.0, steps=20, lr=3e-3) | {
+        "reward": None
+    }
+    assert posttrain.rl(**job).mismatch_max == 0
+    assert "nothing to learn" not in caplog.text
+    gaps = [line["teacher_kl"] for line in metrics(job["out"])]
+    assert sum(gaps[-3:]) < 0.9 * sum(gaps[:3])
+
+
+def test_a_model_has_no_gap_to_itself_at_any_temperature_or_top_k(jobs):
+    job = jobs.rl(
+        "run", teacher=jobs.model, teacher_quant="none", quant="none", steps=1, top_k=5, temperature=0.7
+    )
+    posttrain.rl(**job)
+    assert metrics(job["out"])[0]["teacher_kl"] == pytest.approx(0, abs=1e-5)
+
+
+def test_quantize_improves_at_each_stage_and_needs_no_data(tiny_model, tmp_path):
+    model = tiny_model(**WHOLE_GROUPS, dtype=torch.bfloat16)
+    result = posttrain.quantize(
+        model=model, out=tmp_path / "run", max_new_tokens=24, calibration_tokens=3000, steps=12
+    )
+    eight, plain, calibrated, distilled = result.stages
+    assert eight.kl < distilled.kl < calibrated.kl < plain.kl
+    assert "4 bits, distilled" in str(result)
+
+
+def test_no_steps_only_calibrates(jobs, tiny_model):
+    job = {"model": jobs.model, "data": jobs.problems, "out": jobs.folder / "run", "max_new_tokens": 4}
+    result = posttrain.quantize(**job, steps=0)
+    assert [each.name for each in result.stages] == ["8 bits", "4 bits, plain rounding", "4 bits, calibrated"]
+    assert all(each.accuracy is not None for each in result.stages)
+    assert posttrain.quantize(**job, steps=0).stages == result.stages
+    for ours, original in zip(
+        *(tiny.plain(each).parameters() for each in (result.model, jobs.model)), strict=True
+    ):
+        assert torch.equal(ours, original)
+    assert posttrain.quantize(**job, steps=2).stages[:3] == result.stages
