@@ -20,6 +20,7 @@ from statistics import fmean
 from time import perf_counter
 
 from benchmarks.markdown import table
+from benchmarks.speed.machine import this_machine
 
 EXAMPLE = Path(__file__).parents[1] / "examples/agent"
 LEARNING_RATE = 1e-9  # Both sides then sample from the same model at every step.
@@ -42,7 +43,7 @@ def ours(recipe, every_group=False):
     return [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
 
 
-def trl(recipe):
+def trl(recipe, dtype="float32"):
     from datasets import Dataset
     from transformers import AutoTokenizer, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -72,9 +73,9 @@ def trl(recipe):
     data = [{"prompt": [{"role": "user", "content": r["question"]}], "answer": r["answer"]} for r in rows]
     config = GRPOConfig(
         output_dir="trl",
-        model_init_kwargs={"dtype": "float32", "device_map": None},
+        model_init_kwargs={"dtype": dtype, "device_map": None},
         use_cpu=True,
-        bf16=False,
+        bf16=dtype == "bfloat16",
         gradient_checkpointing=False,
         pad_to_multiple_of=None,
         optim="adamw_torch_fused",
@@ -119,6 +120,7 @@ def main():
     recipe |= vars(parser.parse_args()) | {"lr": LEARNING_RATE}
     contenders = {
         "TRL, fp32": (trl, recipe),
+        **({"TRL, bf16": (trl, recipe, "bfloat16")} if this_machine().has_bf16 else {}),
         "`w8a16`, every group trained": (ours, recipe, True),
         "`w8a16`, the default": (ours, recipe),
     }
@@ -128,13 +130,15 @@ def main():
         for name, work in contenders.items():
             with ProcessPoolExecutor(1, get_context("spawn")) as process:
                 results[name] = process.submit(_measured, *work).result()
+            print(name, results[name], file=sys.stderr, flush=True)
+    fastest = min(each["seconds"] for name, each in results.items() if name.startswith("TRL"))
     rows = [
         {
             "": name,
             "Seconds": f"{each['seconds']:.0f}",
             "Sampling": f"{each['rollout_seconds']:.0f}",
             "Tool calls": f"{each['tool_calls']:.0f}",
-            "Against TRL": f"{results['TRL, fp32']['seconds'] / each['seconds']:.1f}×",
+            "Against TRL's fastest": f"{fastest / each['seconds']:.1f}×",
             "Peak GB": f"{each['peak']:.1f}",
         }
         for name, each in results.items()

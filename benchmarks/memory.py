@@ -70,9 +70,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", default="", help="only runs whose 'command model' holds this text")
     parser.add_argument("--flags", default="", help="more flags for each launch, as in --flags='--kl 0.01'")
+    parser.add_argument("--model", help="measure this model instead, with --flags")
     options, rows = parser.parse_args(), []
     for command in WORKLOADS:
-        for model, flags in MODELS.items():
+        for model, flags in ({options.model: ""} if options.model else MODELS).items():
             if options.only in f"{command} {model}":
                 rows.append(measure(command, model, f"{flags} {options.flags}".strip()))
                 print(*rows[-1].values(), file=sys.stderr, flush=True)

@@ -49,7 +49,7 @@ def _in_llama_cpp(options: argparse.Namespace, quant: str, folder: Path) -> dict
     with closing(Checker(options.run, options.data, options.limit, program=None)) as checker:
         checker.pose(ModelSource(options.run), quant)
         file = posttrain.export(options.run, format="gguf", quant=quant, out=folder / "model.gguf")
-        check = checker.compare(file.out)
+        check = checker.compare(file.out, file.adapter)
     return {
         "Scheme": quant,
         "File": f"{file.weights}, {file.bytes / 1e6:.0f} MB",

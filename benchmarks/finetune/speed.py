@@ -1,10 +1,12 @@
 """One epoch of `posttrain sft` beside TRL's SFTTrainer, on the same rows, each in a process of its own.
 
-Loading and saving are not timed. Reading images and running the vision tower are.
+With --dpo it is `posttrain dpo` beside DPOTrainer, and a row's rejected reply is the next row's response.
+Loading and saving are not timed. Reading images, the vision tower and the reference log-probabilities are.
 """
 
 import argparse
 import itertools
+import json
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -24,6 +26,24 @@ TRL = {
     "TRL, one row a pass": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH},
     "TRL, padding-free": {"per_device_train_batch_size": BATCH, "padding_free": True, "max_length": None},
 }
+TRL_DPO = {
+    "TRL, padded": {"per_device_train_batch_size": BATCH},
+    "TRL, one pair a pass": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH},
+}
+_TRL_CONFIG = {
+    "num_train_epochs": 1,
+    "learning_rate": LR,
+    "max_length": MAX_TOKENS,
+    "use_cpu": True,
+    "bf16": False,
+    "gradient_checkpointing": False,
+    "optim": "adamw_torch_fused",
+    "train_sampling_strategy": "sequential",
+    "save_strategy": "no",
+    "logging_steps": 1,
+    "report_to": "none",
+    "disable_tqdm": True,
+}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -36,14 +56,16 @@ def main(argv: list[str] | None = None) -> int:
     add("--rows", type=int, default=32, help="from the top of the data")
     add("--quant", nargs="+", default=["none", "w8a16"], help="our schemes")
     add("--peers", nargs="+", default=list(TRL), choices=list(TRL), help="TRL's settings")
+    add("--dpo", action="store_true", help="train on preference pairs")
     args = parser.parse_args(argv)
 
     has_images = images_in(_rows(args)[0].messages)
     peers = {name: TRL[name] for name in args.peers if not (has_images and "padding_free" in TRL[name])}
+    peers = dict(TRL_DPO) if args.dpo else peers
     if this_machine().has_bf16:
         peers |= {f"{name}, bf16": options | {"bf16": True} for name, options in peers.items()}
-    jobs = {name: (_trl, options) for name, options in peers.items()}
-    jobs |= {f"posttrain, `{quant}`": (_ours, quant) for quant in args.quant}
+    jobs = {name: (_trl_dpo if args.dpo else _trl, options) for name, options in peers.items()}
+    jobs |= {f"posttrain, `{quant}`": (_our_dpo if args.dpo else _ours, quant) for quant in args.quant}
     results = {}
     for name, (function, choice) in jobs.items():
         with ProcessPoolExecutor(1, get_context("spawn")) as process, tempfile.TemporaryDirectory() as out:
@@ -79,6 +101,49 @@ def _ours(args: argparse.Namespace, quant: str, out: str) -> tuple[float, int, f
     return result.seconds, peak_memory_bytes(), next(read_rows(Path(out, "metrics.jsonl"))).values["loss"]
 
 
+def _pairs(args: argparse.Namespace) -> list[dict[str, Any]]:
+    rows = _rows(args)
+    return [
+        {
+            "prompt": [{"role": "user", "content": row.instruction}],
+            "chosen": [{"role": "assistant", "content": row.response}],
+            "rejected": [{"role": "assistant", "content": other.response}],
+        }
+        for row, other in zip(rows, [*rows[1:], rows[0]], strict=True)
+    ]
+
+
+def _our_dpo(args: argparse.Namespace, quant: str, out: str) -> tuple[float, int, float]:
+    from posttrain.train.dpo import DPOSettings, DPOTrainer
+
+    (data := Path(out, "pairs.jsonl")).write_text("".join(json.dumps(each) + "\n" for each in _pairs(args)))
+    settings = {"batch_size": BATCH, "lr": LR, "max_tokens": MAX_TOKENS, "shuffle": False, "dry_run": True}
+    trainer = DPOTrainer(DPOSettings(model=args.model, data=data, quant=quant, **settings))
+    trainer.prepare()
+    trainer.load()
+    start = perf_counter()
+    trainer.before_training({}, 0)
+    losses = [trainer.step()[0]["loss"] for _ in range(trainer.steps)]
+    return perf_counter() - start, peak_memory_bytes(), losses[0]
+
+
+def _trl_dpo(args: argparse.Namespace, options: dict[str, Any], out: str) -> tuple[float, int, float]:
+    import torch
+    from datasets import Dataset
+    from transformers import AutoModelForCausalLM
+    from trl import DPOConfig, DPOTrainer
+
+    models = [AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32) for _ in range(2)]
+    config = DPOConfig(out, **_TRL_CONFIG | options)
+    return _timed(DPOTrainer(*models, args=config, train_dataset=Dataset.from_list(_pairs(args))))
+
+
+def _timed(trainer: Any) -> tuple[float, int, float]:
+    start = perf_counter()
+    trainer.train()
+    return perf_counter() - start, peak_memory_bytes(), trainer.state.log_history[0]["loss"]
+
+
 def _trl(args: argparse.Namespace, options: dict[str, Any], out: str) -> tuple[float, int, float]:
     import torch
     from datasets import Dataset
@@ -100,29 +165,13 @@ def _trl(args: argparse.Namespace, options: dict[str, Any], out: str) -> tuple[f
     if images:
         model.get_encoder(modality="image").requires_grad_(False)
         processor.image_processor.do_image_splitting = False
-    config = {
-        "num_train_epochs": 1,
-        "learning_rate": LR,
-        "max_length": MAX_TOKENS,
-        "use_cpu": True,
-        "bf16": False,
-        "gradient_checkpointing": False,
-        "optim": "adamw_torch_fused",
-        "train_sampling_strategy": "sequential",
-        "save_strategy": "no",
-        "logging_steps": 1,
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
     trainer = SFTTrainer(
         model,
-        SFTConfig(out, **config | options),
+        SFTConfig(out, **_TRL_CONFIG | options),
         train_dataset=Dataset.from_list(rows),
         processing_class=processor,
     )
-    start = perf_counter()
-    trainer.train()
-    return perf_counter() - start, peak_memory_bytes(), trainer.state.log_history[0]["loss"]
+    return _timed(trainer)
 
 
 if __name__ == "__main__":
