@@ -152,6 +152,9 @@ def plan_rl(size: ModelSize, settings: RLSettings, longest_prompt: int, others: 
     sequences = min(backend().sizes.sequences, prompts * settings.group_size)
     samples = settings.prompts_per_step * settings.group_size * (1 + (settings.redraws or 0))
     loaded = loading(size, settings, sampler)
+    if settings.kl:  # The reference model is packed while the policy is already in memory.
+        passing = loading_packed(size, learner) - packed_only(size, learner)
+        loaded = max(loaded, program(size) + _weights(size, settings) + others + passing)
     fixed = (
         program(size)
         + _weights(size, settings)
@@ -214,7 +217,7 @@ def _weights(size: ModelSize, settings: RLSettings) -> float:
     if learner.weight_bits != sampler.weight_bits:
         total += packed(size, learner)
     if settings.kl:
-        total += loading_packed(size, learner)
+        total += packed_only(size, learner)
     return total
 
 
