@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -22,11 +23,18 @@ from posttrain.train.summary import Ending
 from posttrain.train.trainer import Metrics
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from posttrain.train.logger import RunLogger
 
-STEPS, HELD_OUT_ROWS = 16, 48
-RELATIVE_LR = 5e-4
-"""The default learning rate over the weights' size, which differs tenfold from model to model."""
+STEPS, HELD_OUT_ROWS = 12, 48
+RELATIVE_LR = 1e-4
+"""The default learning rate over the weights' size, which differs tenfold from model to model.
+
+It is low as each level that changes upsets calibration's error feedback. At five times this, KL rose.
+"""
+VECTOR_LR_FACTOR = 20
+"""Norms and biases are never rounded, so they can move further for their size."""
 
 
 class QuantizeSettings(TeachingSettings):
@@ -35,9 +43,9 @@ class QuantizeSettings(TeachingSettings):
     quant: Literal["w4a8", "w4a16"] = "w4a8"
     """Bits of the weights and of the activations. llama.cpp runs Q4_0 as `w4a8`."""
     steps: int | None = Field(default=None, ge=0, le=limits.MAX_STEPS)
-    """Steps of distillation. 0 only calibrates. Default: 16."""
+    """Steps of distillation. 0 only calibrates. Default: 12."""
     lr: float | None = Field(default=None, gt=0, le=1)
-    """The peak learning rate. Default: 0.0005 times the size of a typical weight."""
+    """The matrices' peak learning rate. Default: 0.0001 times the size of a typical weight."""
     text: Literal["student", "teacher", "given"] = "teacher"
     """Whose responses are trained on: the 4-bit model's samples, the original's, or those in --data."""
     teacher_quant: Quant = "none"
@@ -110,16 +118,22 @@ class QuantizeTrainer(DistillTrainer):
     def default_learning_rate(self) -> float:
         if self.settings.lora_rank:
             return super().default_learning_rate()
-        matrices = [each.detach() for each in self.source.load(as_saved=True).parameters() if each.dim() > 1]
-        typical = median(float(each.flatten()[:65536].float().square().mean().sqrt()) for each in matrices)
-        return float(f"{RELATIVE_LR * typical:.1e}")
+        return float(f"{RELATIVE_LR * self._typical_weight:.1e}")
+
+    @cached_property
+    def _typical_weight(self) -> float:
+        return median(_size(each) for each in self.source.load(as_saved=True).parameters() if each.dim() > 1)
 
     def learning_rate_factors(self) -> dict[str, float]:
         """The embedding and the head are not 4-bit. Left alone, the embedding stays 16-bit in the file."""
         model = self.policy.network.model
         for module in (model.get_input_embeddings(), model.get_output_embeddings()):
             module.requires_grad_(False)
-        return {}
+        return {
+            name: VECTOR_LR_FACTOR * _size(each) / self._typical_weight
+            for name, each in self.policy.network.parameters().items()
+            if each.dim() == 1
+        }
 
     def held_out_metrics(self, examples: Sequence[Example]) -> Metrics:
         """The evaluation at step 0 also measures what the user would have had without this command."""
@@ -160,3 +174,8 @@ class QuantizeTrainer(DistillTrainer):
             if line
         ]
         return QuantizeResult(str(run.path), str(run.model_path), last["step"], len(self.held_out), stages)
+
+
+def _size(weights: Tensor) -> float:
+    """Returns the root mean square of a tensor's first values."""
+    return float(weights.detach().flatten()[:65536].float().square().mean().sqrt())
