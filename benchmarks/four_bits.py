@@ -1,6 +1,6 @@
 """Sets the GGUF file of a `posttrain quantize` run beside other Q4_0 files of its model, in llama.cpp.
 
-The peers calibrate on as many tokens as the run did, of the same kind. llama.cpp's programs must be on the
+The peers calibrate on the same kind of text as the run, and on no less. llama.cpp's programs must be on the
 PATH, and AutoRound is compared if `auto-round` is too.
 """
 
