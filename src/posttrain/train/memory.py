@@ -151,13 +151,13 @@ def plan_rl(size: ModelSize, settings: RLSettings, longest_prompt: int, others: 
     step_rows = prompts * group_rows * (1 + (settings.redraws or 0))
     sequences = min(backend().sizes.sequences, prompts * settings.group_size)
     samples = settings.prompts_per_step * settings.group_size * (1 + (settings.redraws or 0))
+    resident = program(size) + _weights(size, settings)
     loaded = loading(size, settings, sampler)
     if settings.kl:  # The reference model is packed while the policy is already in memory.
         passing = loading_packed(size, learner) - packed_only(size, learner)
-        loaded = max(loaded, program(size) + _weights(size, settings) + others + passing)
+        loaded = max(loaded, resident + others + passing)
     fixed = (
-        program(size)
-        + _weights(size, settings)
+        resident
         + updating(size, settings)
         + responses(samples, longest_prompt, settings.max_new_tokens)
         + (prompt + response) * slot
@@ -285,9 +285,8 @@ def packed_only(size: ModelSize, scheme: Scheme) -> float:
 
 def loading_packed(size: ModelSize, scheme: Scheme) -> float:
     """While such a model is packed, a part of its file is in memory too, and one matrix in fp32."""
-    mapped = min(size.saved_bytes * size.parameters, size.saved_bytes * size.head + _UNPAGED)
     widened = max(widened_head(size), _merging(size))
-    return packed_only(size, scheme) + mapped + widened + 2 * size.saved_bytes * size.rearranged
+    return packed_only(size, scheme) + _mapped(size) + widened + 2 * size.saved_bytes * size.rearranged
 
 
 def teacher(size: ModelSize, scheme: Scheme, tokens: int) -> float:
@@ -301,11 +300,16 @@ def calibrating(size: ModelSize, settings: TrainerSettings) -> float:
     """The offsets, every token's hidden state, and one layer's sums with their factors."""
     if not settings.calibration_tokens:
         return 0
-    mapped = min(size.saved_bytes * size.parameters, size.saved_bytes * size.head + _UNPAGED)
     sums = 20 * (size.largest_matrix / size.width) ** 2 + 40 * size.largest_matrix
-    solving = _offsets(size) + 8 * settings.calibration_tokens * size.width + sums + 4 * size.head + mapped
+    hidden_states = 8 * settings.calibration_tokens * size.width
+    solving = _offsets(size) + hidden_states + sums + 4 * size.head + _mapped(size)
     writer = SCHEMES[settings.quant if settings.lora_base == "packed" else "w8a16"]
     return program(size) + max(solving, loading_packed(size, writer))
+
+
+def _mapped(size: ModelSize) -> float:
+    """The part of a model's file that is in memory while its matrices are read one by one."""
+    return min(size.saved_bytes * size.parameters, size.saved_bytes * size.head + _UNPAGED)
 
 
 def _offsets(size: ModelSize) -> float:
