@@ -39,6 +39,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512vnni
       -Wno-uninitialized -Wno-maybe-uninitialized)  # GCC 12 raises these in its own header
   endif()
+  target_compile_definitions(avx512 PRIVATE POSTTRAIN_AMX)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon -march=armv8.2-a+dotprod)
 endif()

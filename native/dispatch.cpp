@@ -5,13 +5,31 @@
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace posttrain {
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, amx_kernels, neon_kernels;
 
 namespace {
+
+// Linux lends AMX's registers only to a process that asks for them.
+[[maybe_unused]] bool has_amx() {
+#if defined(POSTTRAIN_EMULATE_AVX512)
+    return true;
+#elif defined(__x86_64__) && defined(__linux__)
+    constexpr unsigned kTilesAndBytes = 3u << 24, kRequestPermission = 0x1023, kTileData = 18;
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kTilesAndBytes) == kTilesAndBytes &&
+           syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+    return false;
+#endif
+}
 
 std::vector<const Kernels*> detect() {
     std::vector<const Kernels*> found;
@@ -22,6 +40,7 @@ std::vector<const Kernels*> detect() {
 #else
     const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni");
 #endif
+    if (avx512 && has_amx()) found.push_back(&amx_kernels);
     if (avx512) found.push_back(&avx512_kernels);
     if (avx2) found.push_back(&avx2_kernels);
 #elif defined(__aarch64__) && defined(__linux__)

@@ -9,19 +9,22 @@
 #include "kernels/pack.h"
 #include "kernels/rowwise.h"
 #include "kernels/softmax.h"
+#ifdef POSTTRAIN_AMX
+#include "kernels/linear_amx.h"
+#endif
 
 #define POSTTRAIN_JOIN(isa) isa##_kernels
 #define POSTTRAIN_TABLE(isa) POSTTRAIN_JOIN(isa)
 
 namespace posttrain {
 
-extern const Kernels POSTTRAIN_TABLE(POSTTRAIN_ISA) = {
+constexpr Kernels kKernels = {
     .name = POSTTRAIN_STRING(POSTTRAIN_ISA),
     .pack = pack,
     .unpack = unpack,
-    .linear = linear,
-    .input_gradient = input_gradient,
-    .add_weight_gradient = add_weight_gradient,
+    .linear = linear<>,
+    .input_gradient = input_gradient<>,
+    .add_weight_gradient = add_weight_gradient<>,
     .attend = attend,
     .attend_backward = attend_backward,
     .rotate = rotate,
@@ -37,5 +40,18 @@ extern const Kernels POSTTRAIN_TABLE(POSTTRAIN_ISA) = {
     .sum_of_squares = sum_of_squares,
     .adamw = adamw,
 };
+extern const Kernels POSTTRAIN_TABLE(POSTTRAIN_ISA) = kKernels;
+
+#ifdef POSTTRAIN_AMX
+// AMX replaces only the products. This is constinit, as no code of this file may run before dispatch.cpp allows it.
+extern constinit const Kernels amx_kernels = [] {
+    Kernels kernels = kKernels;
+    kernels.name = "amx";
+    kernels.linear = linear<tile_product<8>, tile_product<4>>;
+    kernels.input_gradient = input_gradient<TileSpans>;
+    kernels.add_weight_gradient = add_weight_gradient<TileSpans>;
+    return kernels;
+}();
+#endif
 
 }  // namespace posttrain

@@ -33,7 +33,7 @@ struct Product {
     void run(const Multiply& multiply) const {
         const Index panels = blocks_of(kLanes, packed.outputs);
         in_parallel(block_count * panels, [&](Index task) {
-            const RowBlock block = blocks[task / panels];
+            const RowBlock& block = blocks[task / panels];
             const Index at = task % panels * kLanes;
             alignas(64) float sums[kBlockRows * kLanes];
             for (Index row = 0; row < block.count; ++row) store(sums + row * kLanes, Floats(0.0f));
@@ -160,6 +160,9 @@ void integer_product(Input input, int activation_bits, const Product& product) {
     IntegerProduct<WeightBits, false>::run(input, activation_bits, product);
 }
 
+using IntegerRun = void (*)(Input, int activation_bits, const Product&);
+
+template <IntegerRun EightBits = integer_product<8>, IntegerRun FourBits = integer_product<4>>
 void linear(Input input, Packed packed, int activation_bits, const std::int64_t* expert_ends, const float* bias,
             Input residual, Output output) {
     const Scratch<RowBlock> blocks(input.count / kBlockRows + packed.experts);
@@ -172,8 +175,8 @@ void linear(Input input, Packed packed, int activation_bits, const std::int64_t*
         }
     const Product product{packed, blocks, block_count, bias, residual, output};
     if (packed.bits == 32) float_product(input, product);
-    if (packed.bits == 8) integer_product<8>(input, activation_bits, product);
-    if (packed.bits == 4) integer_product<4>(input, activation_bits, product);
+    if (packed.bits == 8) EightBits(input, activation_bits, product);
+    if (packed.bits == 4) FourBits(input, activation_bits, product);
 }
 
 }  // namespace

@@ -14,7 +14,7 @@ constexpr Index kSpan = 128, kSpanPairs = kSpan / 2;
 constexpr float kGradientLimit = 4095;
 
 // One span of 16 rows of the left side, or of 16 columns of the right.
-struct Span {
+struct alignas(64) Span {
     Word pairs[kSpanPairs * kLanes];  // [pair][lane]
     float scales[kLanes];
 };
@@ -45,24 +45,29 @@ inline void quantize_columns(Input rows, Index at, Span& span) {
                   to_pairs(nearest(values[row] * factors), nearest(values[row + kPairs] * factors)));
 }
 
-void quantize_columns(Input matrix, const Operand& operand) {
+template <class Spans>
+void quantize_columns(Input matrix, const Operand& operand, bool is_left) {
     const Index panels = blocks_of(kLanes, matrix.width);
     in_parallel(operand.spans * panels, [&](Index task) {
         const Index span = task / panels, panel = task % panels, first = span * kSpan;
-        quantize_columns({matrix[first], least(kSpan, matrix.count - first), matrix.width, matrix.stride},
-                         panel * kLanes, operand.at(panel, span));
+        const Index terms = least(kSpan, matrix.count - first);
+        quantize_columns({matrix[first], terms, matrix.width, matrix.stride}, panel * kLanes, operand.at(panel, span));
+        Spans::arrange(operand.at(panel, span), terms, is_left);
     });
 }
 
+template <class Spans>
 void quantize_rows(Input matrix, const Operand& operand) {
     in_parallel(blocks_of(kLanes, matrix.count) * operand.spans, [&](Index task) {
         const Index first = task / operand.spans * kLanes, at = task % operand.spans * kSpan;
         Span& span = operand.data[task];
+        if (matrix.count - first < kLanes) span = {};
         for (Index lane = 0; lane < least(kLanes, matrix.count - first); ++lane) {
             Word pairs[kSpanPairs];
             span.scales[lane] = quantize_pairs<kSpan>(matrix[first + lane], at, matrix.width, kGradientLimit, pairs);
             for (Index pair = 0; pair < kSpanPairs; ++pair) span.pairs[pair * kLanes + lane] = pairs[pair];
         }
+        Spans::arrange(span, least(kSpan, matrix.width - at), true);
     });
 }
 
@@ -78,6 +83,18 @@ template <int Rows>
         add_scaled(sums + (first + row) * kLanes, dot[row], left.scales[first + row], load(right.scales));
 }
 
+// Multiplies spans in vector registers. `add` may leave its last product for `finish`, as AMX's does.
+struct VectorSpans {
+    static void arrange(Span&, Index, bool) {}
+    POSTTRAIN_INLINE void add(const Span& left, Index rows, const Span& right, Index terms, float* sums) {
+        for_each_tile<kTileRows>(rows, [&](auto count, Index first) {
+            span_tile<count.value>(left, first, right, blocks_of(kGroup, terms), sums);
+        });
+    }
+    void finish() {}
+};
+
+template <class Spans>
 void multiply_spans(const Operand& left, const Operand& right, Index depth, Output output, bool accumulate) {
     // A task's four left spans stay in the first-level cache while its right spans pass by.
     constexpr Index kRows = 4 * kLanes, kColumns = 6 * kLanes;
@@ -87,20 +104,18 @@ void multiply_spans(const Operand& left, const Operand& right, Index depth, Outp
         const Index rows = least(kRows, output.count - top);
         const Index panels = blocks_of(kLanes, least(kColumns, output.width - start));
         alignas(64) float sums[kColumns / kLanes][kRows * kLanes];
-        for (Index row = 0; row < rows; ++row)
+        for (Index row = 0; row < round_up(kLanes, rows); ++row)
             for (Index panel = 0; panel < panels; ++panel)
                 store(sums[panel] + row * kLanes,
-                      accumulate ? load(output[top + row], start + panel * kLanes, output.width) : 0.0f);
-        for (Index span = 0; span < left.spans; ++span) {
-            const Index groups = blocks_of(kGroup, least(kSpan, depth - span * kSpan));
+                      accumulate && row < rows ? load(output[top + row], start + panel * kLanes, output.width) : 0.0f);
+        Spans spans;
+        for (Index span = 0; span < left.spans; ++span)
             for (Index panel = 0; panel < panels; ++panel)
                 for (Index row = 0; row < rows; row += kLanes)
-                    for_each_tile<kTileRows>(least(kLanes, rows - row), [&](auto count, Index first) {
-                        span_tile<count.value>(left.at((top + row) / kLanes, span), first,
-                                               right.at(start / kLanes + panel, span), groups,
-                                               sums[panel] + row * kLanes);
-                    });
-        }
+                    spans.add(left.at((top + row) / kLanes, span), least(kLanes, rows - row),
+                              right.at(start / kLanes + panel, span), least(kSpan, depth - span * kSpan),
+                              sums[panel] + row * kLanes);
+        spans.finish();
         for (Index row = 0; row < rows; ++row)
             for (Index panel = 0; panel < panels; ++panel)
                 store(output[top + row], start + panel * kLanes, output.width, load(sums[panel] + row * kLanes));
@@ -108,27 +123,32 @@ void multiply_spans(const Operand& left, const Operand& right, Index depth, Outp
 }
 
 // result = output_gradient x weights, through the quantized weights that the forward product used.
+template <class Spans = VectorSpans>
 void input_gradient(Input output_gradient, Packed packed, Output result) {
     const Operand left(output_gradient.count, packed.outputs), right(packed.inputs, packed.outputs);
-    quantize_rows(output_gradient, left);
+    quantize_rows<Spans>(output_gradient, left);
     const Index groups = blocks_of(kGroup, packed.inputs);
     in_parallel(right.spans * groups, [&](Index task) {
         const Index span = task / groups, group = task % groups, rows = least(kSpan, packed.outputs - span * kSpan);
         float weights[kSpan][kGroup];
         for (Index row = 0; row < rows; row += kLanes)
             unpack_group(group_at(packed, (span * kSpan + row) / kLanes, group), packed.bits, weights[row], kGroup);
-        for (Index at = 0; at < least(kGroup, packed.inputs - group * kGroup); at += kLanes)
-            quantize_columns({weights[0], rows, kGroup, kGroup}, at, right.at((group * kGroup + at) / kLanes, span));
+        for (Index at = 0; at < least(kGroup, packed.inputs - group * kGroup); at += kLanes) {
+            Span& target = right.at((group * kGroup + at) / kLanes, span);
+            quantize_columns({weights[0], rows, kGroup, kGroup}, at, target);
+            Spans::arrange(target, rows, false);
+        }
     });
-    multiply_spans(left, right, packed.outputs, result, false);
+    multiply_spans<Spans>(left, right, packed.outputs, result, false);
 }
 
 // result += transposed output_gradient x input.
+template <class Spans = VectorSpans>
 void add_weight_gradient(Input output_gradient, Input input, Output result) {
     const Operand left(output_gradient.width, input.count), right(input.width, input.count);
-    quantize_columns(output_gradient, left);
-    quantize_columns(input, right);
-    multiply_spans(left, right, input.count, result, true);
+    quantize_columns<Spans>(output_gradient, left, true);
+    quantize_columns<Spans>(input, right, false);
+    multiply_spans<Spans>(left, right, input.count, result, true);
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ import importlib.util, sys, pytest
 spec = importlib.util.spec_from_file_location("posttrain.kernels._native", sys.argv[1])
 sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(module)
-assert [each.name for each in module.available()] == ["avx512", "avx2", "portable"]
+assert [each.name for each in module.available()] == ["amx", "avx512", "avx2", "portable"]
 sys.exit(pytest.main(["-q", "-s", "-p", "no:cacheprovider", "tests/kernels/test_kernels.py"]))
 """
 

@@ -33,7 +33,7 @@ def check(run, tolerance=1e-5):
 def test_the_native_kernels_are_in_use():
     assert kernels.backend().name.startswith("cpu-")
     if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
-        assert kernels.backend().name in ("cpu-avx2", "cpu-avx512")
+        assert kernels.backend().name in ("cpu-avx2", "cpu-avx512", "cpu-amx")
 
 
 def test_an_unknown_back_end_is_refused(monkeypatch):
@@ -67,7 +67,7 @@ def test_linear(rows, outputs, inputs, bits, extras):
 
 @pytest.mark.parametrize("bits", BITS)
 def test_linear_never_saturates(bits):
-    weights, x = torch.ones(1, 16, 64), torch.tensor([[1.0], [-1.0]]).expand(2, 64)
+    weights, x = torch.ones(1, 16, 64), torch.tensor([[1.0], [-1.0]]).repeat(8, 64)
     weights[0, 8:] = -1
     result = check(lambda backend: backend.linear(x, packed(backend, weights, bits[0]), bits[1]))
     assert_close(result, x @ weights[0].T, rtol=1e-3, atol=0)
@@ -75,10 +75,18 @@ def test_linear_never_saturates(bits):
 
 @pytest.mark.parametrize("bits", BITS)
 def test_a_nan_reaches_its_own_row_only(bits):
-    x = random(3, 40)
+    x = random(20, 40)
     x[1, 37] = torch.nan
-    result = NATIVE[0].linear(x, packed(NATIVE[0], random(1, 5, 40), bits[0]), bits[1])
-    assert result.isnan().tolist() == [[False] * 5, [True] * 5, [False] * 5]
+    for backend in NATIVE:
+        result = backend.linear(x, packed(backend, random(1, 5, 40), bits[0]), bits[1])
+        assert result.isnan().tolist() == [[row == 1] * 5 for row in range(20)]
+
+
+@pytest.mark.parametrize("bits", BITS)
+@pytest.mark.parametrize("inputs", [1024, 1025, 2100])
+def test_linear_with_more_inputs_than_amx_takes_in_one_run(bits, inputs):
+    weights, x = random(1, 18, inputs), random(17, inputs)
+    check(lambda backend: backend.linear(x, packed(backend, weights, bits[0]), bits[1]))
 
 
 @given(st.lists(st.integers(0, 70), min_size=1, max_size=4).filter(sum), st.sampled_from(BITS))
