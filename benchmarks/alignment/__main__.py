@@ -4,29 +4,25 @@ Finished runs are saved, so the same command resumes, and a larger --seeds adds 
 """
 
 import argparse
-import logging
 import sys
 from pathlib import Path
 from statistics import fmean
 
 from benchmarks.alignment import report
-from benchmarks.alignment.trials import ARMS, Ledger, Trial, log
-from posttrain import UserError
+from benchmarks.trials import Ledger, Trial, conduct
 
 PILOT_SEED = 1000
+# Each is a set of flags for `posttrain rl`.
+ARMS: dict[str, dict[str, str]] = {
+    "Full precision": {"quant": "none"},
+    "Unaligned": {"align": "off", "correction": "none"},
+    "Unaligned, truncated IS": {"align": "off", "correction": "truncated"},
+    "Aligned": {},
+}
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
-    log.setLevel(logging.INFO)
-    args.out.mkdir(parents=True, exist_ok=True)
-    try:
-        print(_study(args), end="")
-    except UserError as error:
-        print(error, file=sys.stderr)
-        return 2
-    return 0
+    return conduct(_study, _parser().parse_args(argv))
 
 
 def _study(args: argparse.Namespace) -> str:
@@ -41,13 +37,14 @@ def _study(args: argparse.Namespace) -> str:
 
     def pilot(arm: str, lr: float) -> Trial:
         flags = shared | ARMS[arm] | {"lr": lr, "seed": PILOT_SEED}
-        return Trial(flags, args.pilot_steps, args.pilot_rows, pilot=True)
+        return Trial(flags, args.steps, args.rows, pilot=True)
 
     def full(arm: str, seed: int) -> Trial:
-        return Trial(shared | ARMS[arm] | {"lr": lrs[arm], "seed": seed}, args.steps, args.rows)
+        return Trial(shared | ARMS[arm] | {"lr": lrs[arm], "seed": seed}, args.steps, args.rows, masters=True)
 
-    start, seeds = Trial(shared, steps=0, rows=args.rows), range(args.seeds)
-    ledger.complete([*(pilot(arm, lr) for arm in ARMS for lr in args.lrs), start])
+    start, seeds = Trial(shared, steps=0, rows=args.rows, masters=True), range(args.seeds)
+    ledger.complete([start])
+    ledger.complete([pilot(arm, lr) for arm in ARMS for lr in args.lrs])
     pilots = {
         arm: {lr: fmean(ledger.outcome(pilot(arm, lr))["policy"]) for lr in sorted(args.lrs)} for arm in ARMS
     }
@@ -74,12 +71,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--eval-data", default="builtin:arithmetic:test", help="held-out problems")
     add("--quant", default="w4a16", help="of every arm but full precision")
     add("--updates", type=int, default=4, help="optimiser steps for each rollout")
-    add("--seeds", type=int, default=3, choices=range(2, 100), metavar="N", help="for each arm; 2 or more")
+    add("--seeds", type=int, default=5, choices=range(2, 100), metavar="N", help="for each arm; 2 or more")
     add("--steps", type=int, default=24, help="of each run")
-    add("--rows", type=int, default=200, help="held-out problems to evaluate on")
-    add("--lrs", type=float, nargs="+", default=[3e-6, 1e-5, 3e-5], help="to pilot")
-    add("--pilot-steps", type=int, default=10, help="of each pilot")
-    add("--pilot-rows", type=int, default=100, help="unseen training problems that judge a pilot")
+    add("--rows", type=int, default=300, help="held-out problems to evaluate on")
+    add("--lrs", type=float, nargs="+", default=[5e-6, 1e-5, 2e-5], help="to pilot")
     add("--workers", type=int, default=2, help="runs at once, each on one thread and about 4 GB")
     return parser
 

@@ -1,4 +1,4 @@
-"""The study's tables and plot. The seed is the independent unit, so intervals are Student's over seeds."""
+"""The study's tables and plot."""
 
 from pathlib import Path
 from statistics import fmean, median
@@ -8,17 +8,15 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks import markdown
-from posttrain.core.statistics import mean_estimate
+from benchmarks.trials import accuracies, pooled, with_interval
 
 Outcome = dict[str, Any]
 Runs = dict[str, list[Outcome]]
 
 CONTRASTS = (
-    ("Aligned, GRPO", "Unaligned, GRPO"),
-    ("Aligned, GRPO", "Unaligned, truncated IS"),
-    ("Aligned, GRPO", "Full precision, GRPO"),
-    ("Aligned, TBPO", "Aligned, GRPO"),
-    ("Aligned, TBPO", "Full precision, GRPO"),
+    ("Aligned", "Full precision"),
+    ("Aligned", "Unaligned"),
+    ("Aligned", "Unaligned, truncated IS"),
 )
 
 
@@ -33,14 +31,11 @@ def tables(
         {
             "Arm": arm,
             "lr": f"{lrs[arm]:g}",
-            "Policy": _with_interval(_accuracies(each, "policy")),
-            "Master weights": _with_interval(_accuracies(each, "master")),
-            "`mismatch_max`": f"{max(_pooled(each, 'mismatch_max')):.2g}",
-            "`mismatch_kl`": f"{fmean(_pooled(each, 'mismatch_kl')):.2g}",
-            "Masked low, high": ", ".join(
-                f"{fmean(_pooled(each, f'masked_{side}') or [0]):.0%}" for side in ("low", "high")
-            ),
-            "Seconds a step": f"{median(_pooled(each, 'seconds')):.1f}",
+            "Policy": with_interval(accuracies(each, "policy")),
+            "Master weights": with_interval(accuracies(each, "master")),
+            "`mismatch_max`": f"{max(pooled(each, 'mismatch_max')):.2g}",
+            "`mismatch_kl`": f"{fmean(pooled(each, 'mismatch_kl')):.2g}",
+            "Seconds a step": f"{median(pooled(each, 'seconds')):.1f}",
         }
         for arm, each in runs.items()
     ]
@@ -48,7 +43,7 @@ def tables(
     contrasts = [
         {"Difference, paired by seed": f"{one} − {other}"}
         | {
-            label: _with_interval(_accuracies(runs[one], key) - _accuracies(runs[other], key), "+")
+            label: with_interval(accuracies(runs[one], key) - accuracies(runs[other], key), "+")
             for label, key in (("Policy", "policy"), ("Master weights", "master"))
         }
         for one, other in CONTRASTS
@@ -67,9 +62,9 @@ def plot(untrained: Outcome, runs: Runs, path: Path) -> None:
         rewards = np.mean([run["reward"] for run in each], axis=0)
         curves.plot(range(1, len(rewards) + 1), rewards, label=arm, color=f"C{place}")
         for axes, key in ((policy, "policy"), (master, "master")):
-            accuracies = _accuracies(each, key)
-            axes.barh(place, accuracies.mean(), color=f"C{place}", alpha=0.45)
-            axes.plot(accuracies, [place] * len(each), "o", color=f"C{place}", markersize=4)
+            scores = accuracies(each, key)
+            axes.barh(place, scores.mean(), color=f"C{place}", alpha=0.45)
+            axes.plot(scores, [place] * len(each), "o", color=f"C{place}", markersize=4)
     curves.set(xlabel="Step", ylabel="Training reward, mean of seeds")
     curves.locator_params(axis="x", integer=True)
     curves.legend(frameon=False, fontsize=8)
@@ -87,16 +82,3 @@ def plot(untrained: Outcome, runs: Runs, path: Path) -> None:
     policy.set_yticks(range(len(runs)), list(runs), fontsize=8)
     master.sharex(policy)
     figure.savefig(path, dpi=110)
-
-
-def _accuracies(runs: list[Outcome], key: str) -> np.ndarray:
-    return 100 * np.mean([run[key] for run in runs], axis=1)
-
-
-def _pooled(runs: list[Outcome], name: str) -> list[float]:
-    return [value for run in runs for value in run[name] if value is not None]
-
-
-def _with_interval(values: np.ndarray, sign: str = "") -> str:
-    mean = mean_estimate(values)
-    return f"{mean.value:{sign}.1f} ± {mean.interval[1] - mean.value:.1f}"

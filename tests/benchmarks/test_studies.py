@@ -1,37 +1,24 @@
 import numpy as np
 import pytest
 
-from benchmarks import error_tokens
-from benchmarks.alignment import report, trials
+from benchmarks import error_tokens, tbpo, trials
 from benchmarks.alignment.__main__ import main
 
 
 @pytest.mark.slow
 def test_the_alignment_study_reports_every_arm_and_resumes(tiny_model, tmp_path, capsys, monkeypatch):
-    sizes = [
-        "--seeds",
-        "2",
-        "--steps",
-        "1",
-        "--rows",
-        "2",
-        "--lrs",
-        "1e-3",
-        "--pilot-steps",
-        "1",
-        "--pilot-rows",
-        "2",
-    ]
+    sizes = ["--seeds", "2", "--steps", "1", "--rows", "2", "--lrs", "1e-3"]
     command = ["--model", tiny_model(), "--out", str(tmp_path), *sizes]
     assert main(command) == 0
     table = capsys.readouterr().out
     mismatch = {
-        cells[1].strip(): cells[5].strip() for line in table.splitlines()[3:8] for cells in [line.split("|")]
+        cells[1].strip(): cells[5].strip() for line in table.splitlines()[3:7] for cells in [line.split("|")]
     }
     assert {arm for arm, largest in mismatch.items() if largest != "0"} == {
-        "Unaligned, GRPO",
+        "Unaligned",
         "Unaligned, truncated IS",
     }
+    assert (tmp_path / "calibration.posttrain").exists()
     assert (tmp_path / "alignment.png").stat().st_size > 0
 
     monkeypatch.setattr(trials, "_run", None)
@@ -39,8 +26,18 @@ def test_the_alignment_study_reports_every_arm_and_resumes(tiny_model, tmp_path,
     assert capsys.readouterr().out == table
 
 
+@pytest.mark.slow
+def test_the_tbpo_study_compares_each_objective(tiny_model, tmp_path, capsys):
+    data = ["--data", "builtin:arithmetic", "--eval-data", "builtin:arithmetic:test"]
+    sizes = ["--seeds", "2", "--steps", "1", "--rows", "2", "--max-new-tokens", "4", "--workers", "1"]
+    assert tbpo.main(["--model", tiny_model(), "--out", str(tmp_path), *data, *sizes]) == 0
+    labels = [line.split("|")[1].strip() for line in capsys.readouterr().out.splitlines() if line]
+    assert labels[2:6] == ["Before training", "TBPO", "GRPO", "GSPO"]
+    assert labels[-2:] == ["TBPO − GRPO", "TBPO − GSPO"]
+
+
 def test_intervals_are_students():
-    assert report._with_interval(np.array([1.0, 2.0, 3.0])) == f"2.0 ± {2.920 / 3**0.5:.1f}"
+    assert trials.with_interval(np.array([1.0, 2.0, 3.0])) == f"2.0 ± {2.920 / 3**0.5:.1f}"
 
 
 def test_the_error_token_study_finds_noise(tiny_model, tmp_path, capsys):

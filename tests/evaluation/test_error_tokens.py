@@ -22,6 +22,16 @@ def test_loops(tokens, spans):
     assert find(tokens, [-0.5] * len(tokens)) == [ErrorSpan("repeated", *span) for span in spans]
 
 
+def test_a_loop_whose_numbers_vary_counts_only_if_it_never_ended():
+    lines = [token for number in range(200, 212) for token in (*range(15), number)]
+    tokens, logprobs = FLUENT + lines, [-0.5] * 222
+    (span,) = find(tokens, logprobs, cut_off=True)
+    assert (span.kind, span.end) == ("repeated", 222)
+    assert 30 + 16 <= span.start <= 30 + 2 * 16
+    assert find(tokens, logprobs) == []
+    assert find(list(range(111)) * 2, logprobs, cut_off=True) == []
+
+
 def test_one_surprise_is_not_garbled_but_a_run_of_them_is():
     assert find(FLUENT, [-0.5] * 10 + [-20] + [-0.5] * 19) == []
     assert find(FLUENT, [0] * 20 + [-5.5] * 10) == [ErrorSpan("garbled", 20, 30)]

@@ -1,14 +1,17 @@
 """Finds the spans where a response has fallen into a loop or into noise."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from itertools import pairwise
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 LONGEST_PERIOD = 64
 FEWEST_REPEATED = 16  # so that "1,000,000,000" and a table's rule are no loop
+CIRCLING_WINDOW, CIRCLING_SHARE, CIRCLING_MEMORY = 64, 0.7, 256
 GARBLED_WINDOW = 8
 GARBLED_LOGPROB = -5.0  # fluent text averages about -1 a token, even at temperature 1
 
@@ -23,8 +26,10 @@ class ErrorSpan:
     """In tokens of the response, exclusive."""
 
 
-def find(token_ids: Sequence[int], logprobs: Sequence[float]) -> list[ErrorSpan]:
+def find(token_ids: Sequence[int], logprobs: Sequence[float], cut_off: bool = False) -> list[ErrorSpan]:
     repeated = _repeated(np.asarray(token_ids))
+    if cut_off:  # Tables and code reuse their words as much as a loose loop does, but they come to an end.
+        repeated |= _circling(token_ids)
     garbled = _garbled(np.asarray(logprobs)) & ~repeated
     spans = [ErrorSpan("repeated", *run) for run in _runs(repeated)]
     return sorted(spans + [ErrorSpan("garbled", *run) for run in _runs(garbled)], key=lambda span: span.start)
@@ -57,13 +62,25 @@ def _repeated(tokens: NDArray[np.int64]) -> Flags:
     return flagged
 
 
+def _circling(tokens: Sequence[int]) -> Flags:
+    """Loops whose numbers or words vary: windows where most pairs of tokens were lately used twice before."""
+    places, worn = defaultdict[tuple[int, int], list[int]](list), np.zeros(len(tokens), dtype=bool)
+    for at, pair in enumerate(pairwise(tokens), 1):
+        worn[at] = len(places[pair]) > 1 and at - places[pair][-2] <= CIRCLING_MEMORY
+        places[pair].append(at)
+    return _in_windows_over(worn, CIRCLING_WINDOW, CIRCLING_SHARE)
+
+
 def _garbled(logprobs: NDArray[np.float64]) -> Flags:
     """Windows that the model itself finds far less likely than language."""
-    if len(logprobs) < GARBLED_WINDOW:
-        return np.zeros(len(logprobs), dtype=bool)
-    window = np.ones(GARBLED_WINDOW)
-    unlikely = np.convolve(logprobs, window, mode="valid") < GARBLED_LOGPROB * GARBLED_WINDOW
-    return np.convolve(unlikely, window) > 0
+    return _in_windows_over(-logprobs, GARBLED_WINDOW, -GARBLED_LOGPROB)
+
+
+def _in_windows_over(values: NDArray[Any], width: int, mean: float) -> Flags:
+    if len(values) < width:
+        return np.zeros(len(values), dtype=bool)
+    window = np.ones(width)
+    return np.convolve(np.convolve(values, window, mode="valid") > mean * width, window) > 0
 
 
 def _runs(flagged: Flags) -> list[tuple[int, int]]:

@@ -83,7 +83,8 @@ class Sample:
     def error_spans(self) -> list[error_tokens.ErrorSpan]:
         """Positions count the tokens that the model drew, as a tool's result is not its error."""
         rollout = self.rollout
-        return error_tokens.find(rollout.trained(rollout.token_ids), rollout.trained(rollout.logprobs))
+        ids, logprobs = rollout.trained(rollout.token_ids), rollout.trained(rollout.logprobs)
+        return error_tokens.find(ids, logprobs, self.cut_off)
 
     @cached_property
     def error_flags(self) -> error_tokens.Flags:
