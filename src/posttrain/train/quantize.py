@@ -35,6 +35,7 @@ It is low as each level that changes upsets calibration's error feedback. At fiv
 """
 VECTOR_LR_FACTOR = 20
 """Norms and biases are never rounded, so they can move further for their size."""
+_HARMED = "Distillation raised the KL. Try again in another --out, with a lower --lr or with --steps 0."
 
 
 class QuantizeSettings(TeachingSettings):
@@ -95,11 +96,14 @@ class QuantizeResult(Ending):
                 else ""
             )
             rows.append([each.name, f"{each.kl:.4f}", accuracy, f"{each.bytes / 1e6:,.0f}"])
+        *_, before, last = self.stages
+        was_harmed = self.steps and last.kl > before.kl
         return "\n".join(
             [
                 f"On {self.rows:,} held-out prompts:",
                 text_table(rows),
                 *self._ending_lines(self.steps),
+                *([_HARMED] if was_harmed else []),
                 f"To write the file: posttrain export {self.out} --format gguf --out model.gguf",
             ]
         )
@@ -130,7 +134,7 @@ class QuantizeTrainer(DistillTrainer):
         for module in (model.get_input_embeddings(), model.get_output_embeddings()):
             module.requires_grad_(False)
         return {
-            name: VECTOR_LR_FACTOR * _size(each) / self._typical_weight
+            name: VECTOR_LR_FACTOR * (_size(each) / self._typical_weight or 1)  # A bias may start at zero.
             for name, each in self.policy.network.parameters().items()
             if each.dim() == 1
         }

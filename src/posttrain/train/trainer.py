@@ -204,7 +204,7 @@ class Trainer(ABC, Generic[S]):
         """
 
     def learning_rate_factors(self) -> Mapping[str, float]:
-        """Returns a multiple of --lr for each parameter that has a learning rate of its own."""
+        """Freezes what is not to be trained, and returns a multiple of --lr for parameters with their own."""
         return {}
 
     def use_defaults(self, defaults: Mapping[str, object]) -> None:
