@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.nn.functional import kl_div
 from transformers import AutoTokenizer
 
@@ -95,17 +96,22 @@ def test_quantize_improves_at_each_stage_and_needs_no_data(tiny_model, tmp_path)
     assert "raised the KL" not in str(result)
 
 
-def test_quantize_moves_each_vector_by_its_size_and_says_if_that_did_harm(jobs, tiny_model):
+def test_quantize_moves_each_vector_by_its_size_and_undoes_any_harm(jobs, tiny_model):
     before = tiny.plain(tiny_model("qwen2"))
     torch.nn.init.zeros_(before.model.layers[0].self_attn.v_proj.bias)
     job = {"data": jobs.problems, "out": jobs.folder / "run", "max_new_tokens": 4, "steps": 1, "lr": 0.01}
     result = posttrain.quantize(model=before, tokenizer=AutoTokenizer.from_pretrained(jobs.model), **job)
+    assert result.undone
     assert "Distillation raised the KL" in str(result)
-    after = tiny.plain(result.model).state_dict()
-    moved = {name: float((after[name] - each).abs().max()) for name, each in before.state_dict().items()}
+    torch.testing.assert_close(tiny.plain(result.model).state_dict(), before.state_dict(), rtol=0, atol=0)
+    after = load_file(next((job["out"] / "checkpoints").rglob("*.safetensors")))
+    assert "weights/model.embed_tokens.weight" not in after
+    moved = {
+        name: float((after.get(f"weights/{name}", each) - each).abs().max())
+        for name, each in before.state_dict().items()
+    }
     sizes = {name: float(each.square().mean().sqrt()) for name, each in before.state_dict().items()}
     # AdamW's first step moves a weight by exactly its rate.
-    assert moved["model.embed_tokens.weight"] == moved["lm_head.weight"] == 0
     assert moved["model.layers.0.mlp.up_proj.weight"] == pytest.approx(0.01, rel=0.01)
     assert moved["model.layers.0.self_attn.v_proj.bias"] == pytest.approx(0.2, rel=0.01)
     relative = sizes["model.norm.weight"] / sizes["model.layers.0.mlp.up_proj.weight"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
     from posttrain.train.logger import RunLogger
 
+logger = logging.getLogger(__name__)
+
 STEPS, HELD_OUT_ROWS = 12, 48
 RELATIVE_LR = 1e-4
 """The default learning rate over the weights' size, which differs tenfold from model to model.
@@ -35,7 +38,6 @@ It is low as each level that changes upsets calibration's error feedback. At fiv
 """
 VECTOR_LR_FACTOR = 20
 """Norms and biases are never rounded, so they can move further for their size."""
-_HARMED = "Distillation raised the KL. Try again in another --out, with a lower --lr or with --steps 0."
 
 
 class QuantizeSettings(TeachingSettings):
@@ -86,6 +88,8 @@ class QuantizeResult(Ending):
     rows: int
     """The held-out rows that the stages are measured on."""
     stages: list[Stage]
+    undone: bool = False
+    """Whether distillation did harm, and was left out of the saved model."""
 
     def __str__(self) -> str:
         rows = [["", "KL to the original", "Accuracy", "GGUF, MB"]]
@@ -96,14 +100,12 @@ class QuantizeResult(Ending):
                 else ""
             )
             rows.append([each.name, f"{each.kl:.4f}", accuracy, f"{each.bytes / 1e6:,.0f}"])
-        *_, before, last = self.stages
-        was_harmed = self.steps and last.kl > before.kl
         return "\n".join(
             [
                 f"On {self.rows:,} held-out prompts:",
                 text_table(rows),
                 *self._ending_lines(self.steps),
-                *([_HARMED] if was_harmed else []),
+                *([f"Distillation raised the KL, so {self.model} is only calibrated."] * self.undone),
                 f"To write the file: posttrain export {self.out} --format gguf --out model.gguf",
             ]
         )
@@ -118,6 +120,7 @@ def quantize(settings: QuantizeSettings) -> QuantizeResult | SFTDryRunResult:
 
 class QuantizeTrainer(DistillTrainer):
     command = "quantize"
+    _undone = False
 
     def default_learning_rate(self) -> float:
         if self.settings.lora_rank:
@@ -151,6 +154,18 @@ class QuantizeTrainer(DistillTrainer):
                 metrics[f"eval_{name}"] = self.measure(Policy(original, quant, exact=False, frozen=True))
         return metrics
 
+    def after_training(self, logged: Sequence[Metrics]) -> None:
+        """Goes back to the original weights if they were better. The checkpoint keeps the distilled ones."""
+        first, last, settings = logged[0], logged[-1], self.settings
+        if first["step"] or last.get("eval_loss", 0) <= first["eval_loss"]:
+            return
+        if settings.lora_rank or settings.shard:
+            logger.warning("Distillation raised the KL. Use --steps 0 or a lower --lr, in another --out.")
+            return
+        original, self._undone = dict(self.source.load(as_saved=True).named_parameters()), True
+        for name, parameter in self.policy.network.parameters().items():
+            parameter.detach().copy_(original[name].detach())
+
     def summary(self, run: RunLogger) -> Any:
         assert self.held_out
         first, last = run.metrics()[0], run.metrics()[-1]
@@ -177,7 +192,8 @@ class QuantizeTrainer(DistillTrainer):
             for name, (line, bits) in measured.items()
             if line
         ]
-        return QuantizeResult(str(run.path), str(run.model_path), last["step"], len(self.held_out), stages)
+        paths = str(run.path), str(run.model_path)
+        return QuantizeResult(*paths, last["step"], len(self.held_out), stages, self._undone)
 
 
 def _size(weights: Tensor) -> float:
