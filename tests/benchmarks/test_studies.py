@@ -1,13 +1,15 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
-from benchmarks import error_tokens, tbpo, trials
+from benchmarks import distillation, error_tokens, tbpo, trials
 from benchmarks.alignment.__main__ import main
 
 
 @pytest.mark.slow
 def test_the_alignment_study_reports_every_arm_and_resumes(tiny_model, tmp_path, capsys, monkeypatch):
-    sizes = ["--seeds", "2", "--steps", "1", "--rows", "2", "--lrs", "1e-3"]
+    sizes = ["--seeds", "2", "--steps", "1", "--rows", "2", "--lrs", "1e-3", "--workers", "1"]
     command = ["--model", tiny_model(), "--out", str(tmp_path), *sizes]
     assert main(command) == 0
     table = capsys.readouterr().out
@@ -26,10 +28,28 @@ def test_the_alignment_study_reports_every_arm_and_resumes(tiny_model, tmp_path,
     assert capsys.readouterr().out == table
 
 
+@pytest.fixture
+def data(jsonl, sums, monkeypatch):
+    """The alignment study's test starts real processes. The others are spared their imports."""
+    for study in (trials, distillation):
+        monkeypatch.setattr(study, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    problems = str(jsonl([{"question": question, "answer": answer} for question, answer in sums]))
+    return ["--data", problems, "--eval-data", problems]
+
+
 @pytest.mark.slow
-def test_the_tbpo_study_compares_each_objective(tiny_model, tmp_path, capsys):
-    data = ["--data", "builtin:arithmetic", "--eval-data", "builtin:arithmetic:test"]
-    sizes = ["--seeds", "2", "--steps", "1", "--rows", "2", "--max-new-tokens", "4", "--workers", "1"]
+def test_the_distillation_study_stops_each_arm_when_its_time_is_up(tiny_model, data, tmp_path, capsys):
+    models = ["--model", tiny_model(), "--teacher", tiny_model("qwen3")]
+    command = [*models, *data, "--out", str(tmp_path / "study"), "--minutes", "1e-6", "--max-new-tokens", "4"]
+    for _ in range(2):
+        assert distillation.main(command) == 0
+        rows = [line.split(" | ")[:2] for line in capsys.readouterr().out.splitlines()[2:5]]
+        assert rows == [["| Before training", "0"], ["| `rl`", "1"], ["| `distill`", "1"]]
+
+
+@pytest.mark.slow
+def test_the_tbpo_study_compares_each_objective(tiny_model, data, tmp_path, capsys):
+    sizes = ["--seeds", "2", "--steps", "1", "--rows", "2", "--max-new-tokens", "4"]
     assert tbpo.main(["--model", tiny_model(), "--out", str(tmp_path), *data, *sizes]) == 0
     labels = [line.split("|")[1].strip() for line in capsys.readouterr().out.splitlines() if line]
     assert labels[2:6] == ["Before training", "TBPO", "GRPO", "GSPO"]
