@@ -6,9 +6,12 @@ import torch
 import posttrain
 from posttrain import Policy, UserError
 from posttrain.data import Example
+from posttrain.kernels import Rounding
 from posttrain.kernels.reference import quantize_weights
+from posttrain.model import ModelSource
 from posttrain.model.calibration import CALIBRATION
-from posttrain.model.error_feedback import rounding_for
+from posttrain.model.error_feedback import calibrate, rounding_for
+from posttrain.quant import Matrix
 from tests import tiny
 from tests.exporting.models import WHOLE_GROUPS, assert_holds, packed_values
 from tests.jobs import metrics, outcome
@@ -41,6 +44,28 @@ def test_levels_change_in_proportion_to_an_update():
     for share in (0.01, 0.05, 0.2):
         moved = quantize_weights(weights + share * step * tiny.random(200, 128, seed=1).sign(), 4, rounding)
         assert share / 4 < (moved != start).float().mean() < 1.1 * share
+
+
+def test_a_huge_first_token_does_not_spoil_the_others(tiny_model, monkeypatch):
+    source, texts = ModelSource(tiny_model()), [Example([1], list(range(n, n + 60))) for n in range(2, 20)]
+    forward, seen = Matrix.forward, {}
+
+    def with_a_sink(matrix, input, *others):
+        seen[matrix.weights[0].parameter.detach().numpy().tobytes()] = input[1:]
+        if matrix.observer:
+            matrix.observer(0, torch.cat([1e4 * tiny.random(1, matrix.inputs), input]))
+        return forward(matrix, input, *others)
+
+    monkeypatch.setattr(Matrix, "forward", with_a_sink)
+    name = "model.layers.0.mlp.down_proj.weight"
+    rounding = Rounding(*(part[0] for part in calibrate(source, texts).roundings[name]))
+    weights = source.load().get_parameter(name).detach()
+    inputs = seen[weights.numpy().tobytes()]
+    plain, calibrated = (
+        tiny.relative_error(inputs @ quantize_weights(weights, 4, each).T, inputs @ weights.T)
+        for each in (None, rounding)
+    )
+    assert calibrated < plain
 
 
 def divergence(policy, original, rollouts):

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 import posttrain
 from posttrain import Policy, UserError
+from posttrain.train.quantize import QuantizeSettings, QuantizeTrainer
 from tests import tiny
 from tests.exporting.models import WHOLE_GROUPS
 from tests.jobs import metrics, outcome
@@ -116,6 +117,17 @@ def test_quantize_moves_each_vector_by_its_size_and_undoes_any_harm(jobs, tiny_m
     assert moved["model.layers.0.self_attn.v_proj.bias"] == pytest.approx(0.2, rel=0.01)
     relative = sizes["model.norm.weight"] / sizes["model.layers.0.mlp.up_proj.weight"]
     assert moved["model.norm.weight"] == pytest.approx(0.2 * relative, rel=0.1)
+
+
+def test_quantize_calibrates_on_general_prompts_too(jobs):
+    trainer = QuantizeTrainer(
+        QuantizeSettings(model=jobs.model, data=jobs.problems, max_new_tokens=4, dry_run=True)
+    )
+    trainer.prepare()
+    prompts = [each.prompt_ids for each in trainer.calibration_prompts()]
+    own = [each.prompt_ids for (each,) in trainer.train.checked]
+    assert prompts[: len(own)] == own
+    assert len([each for each in prompts if each not in own]) == len(own) // 2 > 0
 
 
 def test_no_steps_only_calibrates(jobs, tiny_model):

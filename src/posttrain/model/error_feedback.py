@@ -29,6 +29,12 @@ None is a round number, as 16-bit weights would then lie exactly on the boundari
 """
 SHRINKAGE = 0.3
 """H's diagonal is raised by this times its inputs over its tokens, or feedback would fit the text's noise."""
+LARGEST_INPUT = 5
+"""A token's input is scaled down to at most this times the median length.
+
+In a few matrices, a text's first token has inputs thousands of times the others'. Left alone it would be all
+of H, and feedback would spoil every other token to suit it.
+"""
 _STRIP = 512
 
 
@@ -44,6 +50,8 @@ def calibrate(source: ModelSource, examples: Sequence[Example], merge_adapter: b
         if (matrix, expert) not in sums:
             sums[matrix, expert], tokens[matrix, expert] = input.new_zeros(matrix.inputs, matrix.inputs), 0
         tokens[matrix, expert] += len(input)
+        lengths = input.norm(dim=1, keepdim=True)
+        input = input * (LARGEST_INPUT * lengths.median() / lengths).nan_to_num_(1).clamp_(max=1)
         for at in range(0, matrix.inputs, _STRIP):  # H is symmetric, so only its upper half is summed.
             sums[matrix, expert][at : at + _STRIP, at:].addmm_(input[:, at : at + _STRIP].T, input[:, at:])
 

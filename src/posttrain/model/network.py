@@ -273,6 +273,9 @@ class Network:
             for module in self._decoder.modules():
                 if isinstance(module, torch.nn.Embedding) and module.weight.requires_grad:
                     gradient_of(module.weight)  # or it would start out sparse
+            # Made amid the backward pass, these would pin its freed activations in the heap.
+            for parameter in self.adapters.parameters.values() if self.adapters else ():
+                gradient_of(parameter)
         rows = batch.activation_rows
         if rows is None:
             rows = torch.arange(len(batch.tokens), device=self.backend.device)

@@ -197,10 +197,11 @@ class DistillTrainer(OfflineTrainer[Any]):
     def calibration_text(self) -> Iterator[Example]:
         if self.settings.text == "given":
             return super().calibration_text()
-        return self.own_replies(
-            [each.posed for each in checked_examples(self.train) if isinstance(each, Unanswered)],
-            sampling_of(self._asking, self.source.tokenizer, 1),
-        )
+        posed = [each.posed for each in self.calibration_prompts() if isinstance(each, Unanswered)]
+        return self.own_replies(posed, sampling_of(self._asking, self.source.tokenizer, 1))
+
+    def calibration_prompts(self) -> list[Example]:
+        return checked_examples(self.train)
 
     def model_fingerprints(self) -> dict[str, str]:
         return super().model_fingerprints() | self._teacher.source.fingerprints()

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from statistics import median
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,7 +18,7 @@ from posttrain.config.common import Quant
 from posttrain.core import limits
 from posttrain.core.statistics import Interval, with_interval
 from posttrain.core.text import text_table
-from posttrain.data import Example
+from posttrain.data import Example, Problems, Reading, UnusableRow
 from posttrain.distributed import in_process_group
 from posttrain.train.distill import DistillTrainer, TeachingSettings
 from posttrain.train.dry_run import SFTDryRunResult
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+GENERAL_PROMPTS = "builtin:prompts"
+_MOST_PROMPTS = 1200  # This is about twice as many as are built in.
 STEPS, HELD_OUT_ROWS = 12, 48
 RELATIVE_LR = 1e-4
 """The default learning rate over the weights' size, which differs tenfold from model to model.
@@ -41,7 +45,7 @@ VECTOR_LR_FACTOR = 20
 
 
 class QuantizeSettings(TeachingSettings):
-    data: str = Field(default="builtin:prompts", min_length=1)
+    data: str = Field(default=GENERAL_PROMPTS, min_length=1)
     """Prompts like those that the model will be given. They need no answers."""
     quant: Literal["w4a8", "w4a16"] = "w4a8"
     """Bits of the weights and of the activations. llama.cpp runs Q4_0 as `w4a8`."""
@@ -141,6 +145,17 @@ class QuantizeTrainer(DistillTrainer):
             for name, each in self.policy.network.parameters().items()
             if each.dim() == 1
         }
+
+    def calibration_prompts(self) -> list[Example]:
+        """A third are general, as a model that is calibrated on one kind of text is worse at the rest."""
+        own, general = super().calibration_prompts(), list[Example]()
+        if self.settings.data == GENERAL_PROMPTS:
+            return own
+        reader = Problems(GENERAL_PROMPTS, "train", Reading(), need_answers=False)
+        for number, row in enumerate(islice(reader.layout.table.rows, min(len(own), _MOST_PROMPTS) // 2)):
+            with suppress(UnusableRow):  # It may be too long for the model's context.
+                general += self.encode(reader.read(row, number))[0]
+        return own[:_MOST_PROMPTS] + general
 
     def held_out_metrics(self, examples: Sequence[Example]) -> Metrics:
         """The evaluation at step 0 also measures what the user would have had without this command."""
