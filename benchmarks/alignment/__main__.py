@@ -1,4 +1,4 @@
-"""Pilot each arm's learning rate, train every arm on several seeds, and write a table and a plot.
+"""Train every arm on several seeds, and write a table and a plot.
 
 Finished runs are saved, so the same command resumes, and a larger --seeds adds to the study.
 """
@@ -44,11 +44,12 @@ def _study(args: argparse.Namespace) -> str:
 
     start, seeds = Trial(shared, steps=0, rows=args.rows, masters=True), range(args.seeds)
     ledger.complete([start])
-    ledger.complete([pilot(arm, lr) for arm in ARMS for lr in args.lrs])
-    pilots = {
-        arm: {lr: fmean(ledger.outcome(pilot(arm, lr))["policy"]) for lr in sorted(args.lrs)} for arm in ARMS
-    }
-    lrs = {arm: max(scores, key=scores.get) for arm, scores in pilots.items()}  # a tie goes to the lowest
+    lrs, pilots = dict.fromkeys(ARMS, args.lrs[0]), {}
+    if len(args.lrs) > 1:
+        ledger.complete([pilot(arm, lr) for arm in ARMS for lr in args.lrs])
+        for arm in ARMS:
+            pilots[arm] = {lr: fmean(ledger.outcome(pilot(arm, lr))["policy"]) for lr in sorted(args.lrs)}
+            lrs[arm] = max(pilots[arm], key=pilots[arm].get)  # A tie goes to the lowest.
     ledger.complete([full(arm, seed) for seed in seeds for arm in ARMS])
     untrained = ledger.outcome(start)
     runs = {arm: [ledger.outcome(full(arm, seed)) for seed in seeds] for arm in ARMS}
@@ -74,7 +75,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--seeds", type=int, default=5, choices=range(2, 100), metavar="N", help="for each arm; 2 or more")
     add("--steps", type=int, default=24, help="of each run")
     add("--rows", type=int, default=300, help="held-out problems to evaluate on")
-    add("--lrs", type=float, nargs="+", default=[5e-6, 1e-5, 2e-5], help="to pilot")
+    add(
+        "--lrs",
+        type=float,
+        nargs="+",
+        default=[1e-5],
+        help="with several, a pilot run of each picks an arm's",
+    )
     add("--workers", type=int, default=2, help="runs at once, each on one thread and about 4 GB")
     return parser
 

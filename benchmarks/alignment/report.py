@@ -52,7 +52,7 @@ def tables(
         {"Pilot": arm} | {f"lr {lr:g}": f"{score:.0%}" for lr, score in each.items()}
         for arm, each in pilots.items()
     ]
-    return "\n\n".join(map(markdown.table, (arms, contrasts, tried))) + "\n"
+    return "\n\n".join(markdown.table(rows) for rows in (arms, contrasts, tried) if rows) + "\n"
 
 
 def plot(untrained: Outcome, runs: Runs, path: Path) -> None:
