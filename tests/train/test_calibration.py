@@ -33,17 +33,16 @@ def test_error_feedback_keeps_the_outputs_for_new_inputs():
     assert calibrated < 0.5 * plain
 
 
-def test_levels_change_in_proportion_to_an_update():
-    """A weight that sat at the centre of its cell would not move, and one on a boundary would at once."""
-    weights, inputs = tiny.random(200, 128).bfloat16().float(), tiny.random(500, 128)
+@pytest.mark.parametrize("share", [0.003, 0.02, 0.2])
+def test_the_rounded_weights_follow_their_masters_at_nearly_full_speed(share):
+    """Only the two outermost of the 16 levels cannot follow, and each in one direction."""
+    weights, inputs = tiny.random(2000, 128).bfloat16().float(), tiny.random(500, 128)
     rounding = rounding_for(weights, (inputs.T @ inputs).triu(), len(inputs))
-    start, step = (
-        quantize_weights(weights, 4, rounding),
-        rounding.scales.float().expand(-1, -1, 32).flatten(1),
+    update = (
+        share * rounding.scales.float().expand(-1, -1, 32).flatten(1) * tiny.random(2000, 128, seed=1).sign()
     )
-    for share in (0.01, 0.05, 0.2):
-        moved = quantize_weights(weights + share * step * tiny.random(200, 128, seed=1).sign(), 4, rounding)
-        assert share / 4 < (moved != start).float().mean() < 1.1 * share
+    moved = quantize_weights(weights + update, 4, rounding) - quantize_weights(weights, 4, rounding)
+    assert float((moved / update).mean()) == pytest.approx(15 / 16, abs=0.1)
 
 
 def test_a_huge_first_token_does_not_spoil_the_others(tiny_model, monkeypatch):

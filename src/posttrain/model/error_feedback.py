@@ -140,9 +140,15 @@ def _round_in_order(weights: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
 def _reaching(weights: Tensor, scales: Tensor, places: Tensor) -> Rounding:
     """Returns the offsets that take the weights to their places, and so round them to the chosen levels.
 
-    A weight then changes level after as small an update as its place is near to a boundary.
+    A weight then changes level after as small an update as its place is near to a boundary. An RL run moves a
+    weight by less than one step of an offset, so the rounded model follows its masters at full speed only if
+    the step beside each boundary holds its full share of weights. A row's weights are therefore dealt
+    evenly to the steps of their levels, in the order of their places.
     """
+    levels = places.round()
+    ranks = (places - levels).flatten(1).argsort(dim=1, stable=True).argsort(dim=1).view_as(places)
+    steps = (levels - 0.5) * OFFSET_STEPS + ranks * OFFSET_STEPS // places[0].numel()
     unmoved = weights.view_as(places) * torch.where(scales == 0, 0, 1 / scales.float())
-    offsets = ((places - unmoved) * OFFSET_STEPS).round_().clamp_(-126, 126)
+    offsets = (steps - (unmoved * OFFSET_STEPS).floor()).clamp_(-126, 126)
     reached, _ = weight_levels(weights, 4, Rounding(scales, offsets.to(torch.int8)))
-    return Rounding(scales, (offsets + (places.round() - reached).sign()).to(torch.int8))
+    return Rounding(scales, (offsets + (levels - reached).sign()).to(torch.int8))
