@@ -114,9 +114,9 @@ def test_quantize_moves_each_vector_by_its_size_and_undoes_any_harm(jobs, tiny_m
     sizes = {name: float(each.square().mean().sqrt()) for name, each in before.state_dict().items()}
     # AdamW's first step moves a weight by exactly its rate.
     assert moved["model.layers.0.mlp.up_proj.weight"] == pytest.approx(0.01, rel=0.01)
-    assert moved["model.layers.0.self_attn.v_proj.bias"] == pytest.approx(0.2, rel=0.01)
+    assert moved["model.layers.0.self_attn.v_proj.bias"] == pytest.approx(0.5, rel=0.01)
     relative = sizes["model.norm.weight"] / sizes["model.layers.0.mlp.up_proj.weight"]
-    assert moved["model.norm.weight"] == pytest.approx(0.2 * relative, rel=0.1)
+    assert moved["model.norm.weight"] == pytest.approx(0.5 * relative, rel=0.1)
 
 
 def test_quantize_calibrates_on_general_prompts_too(jobs):

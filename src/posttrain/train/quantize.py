@@ -35,12 +35,12 @@ logger = logging.getLogger(__name__)
 GENERAL_PROMPTS = "builtin:prompts"
 _MOST_PROMPTS = 1200  # This is about twice as many as are built in.
 STEPS, HELD_OUT_ROWS = 12, 48
-RELATIVE_LR = 1e-4
+RELATIVE_LR = 4e-5
 """The default learning rate over the weights' size, which differs tenfold from model to model.
 
-It is low as each level that changes upsets calibration's error feedback. At five times this, KL rose.
+It is low as each level that changes upsets calibration's error feedback.
 """
-VECTOR_LR_FACTOR = 20
+VECTOR_LR_FACTOR = 50
 """Norms and biases are never rounded, so they can move further for their size."""
 
 
@@ -52,7 +52,7 @@ class QuantizeSettings(TeachingSettings):
     steps: int | None = Field(default=None, ge=0, le=limits.MAX_STEPS)
     """Steps of distillation. 0 only calibrates. Default: 12."""
     lr: float | None = Field(default=None, gt=0, le=1)
-    """The matrices' peak learning rate. Default: 0.0001 times the size of a typical weight."""
+    """The matrices' peak learning rate. Default: 0.00004 times the size of a typical weight."""
     text: Literal["student", "teacher", "given"] = "teacher"
     """Whose responses are trained on: the 4-bit model's samples, the original's, or those in --data."""
     teacher_quant: Quant = "none"
