@@ -15,7 +15,7 @@ import torch
 
 import posttrain
 from benchmarks import markdown
-from benchmarks.trials import conduct
+from benchmarks.trials import conduct, parser_with_data
 from posttrain.core.statistics import paired_interval
 
 START = "Before training"
@@ -82,12 +82,8 @@ def study(args: argparse.Namespace) -> str:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = parser_with_data(__doc__)
     add = parser.add_argument
-    add("--data", required=True, default=argparse.SUPPRESS, help="training problems, such as SVAMP's")
-    add("--eval-data", required=True, default=argparse.SUPPRESS, help="held-out problems")
     add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="the student")
     add("--teacher", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="with the student's tokenizer")
     add("--out", type=Path, default=Path("runs/distillation"), help="holds the runs and the responses")

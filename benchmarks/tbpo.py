@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks import markdown
-from benchmarks.trials import Ledger, Trial, accuracies, conduct, pooled, with_interval
+from benchmarks.trials import Ledger, Trial, accuracies, conduct, parser_with_data, pooled, with_interval
 
 OBJECTIVES = ("tbpo", "grpo", "gspo")
 HELD_OUT = {"Accuracy": "policy", "Cut off": "cut_off", "With an error span": "degenerate"}
@@ -57,12 +57,8 @@ def study(args: argparse.Namespace) -> str:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = parser_with_data(__doc__)
     add = parser.add_argument
-    add("--data", required=True, default=argparse.SUPPRESS, help="training problems, such as SVAMP's")
-    add("--eval-data", required=True, default=argparse.SUPPRESS, help="held-out problems")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")
     add("--out", type=Path, default=Path("runs/tbpo"), help="holds the trials")
     add("--max-new-tokens", type=int, default=320, help="the most in a response")

@@ -3,7 +3,7 @@
 import json
 import logging
 import sys
-from argparse import Namespace
+from argparse import SUPPRESS, ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
@@ -119,6 +119,14 @@ def with_interval(values: np.ndarray, sign: str = "") -> str:
     """The seed is the independent unit, so the interval is Student's over seeds."""
     mean = mean_estimate(values)
     return f"{mean.value:{sign}.1f} ± {mean.interval[1] - mean.value:.1f}"
+
+
+def parser_with_data(description: str) -> ArgumentParser:
+    """Returns the parser of a study that must be given its problems."""
+    parser = ArgumentParser(description=description, formatter_class=ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--data", required=True, default=SUPPRESS, help="training problems, such as SVAMP's")
+    parser.add_argument("--eval-data", required=True, default=SUPPRESS, help="held-out problems")
+    return parser
 
 
 def conduct(study: Callable[[Namespace], str], args: Namespace) -> int:
