@@ -63,9 +63,7 @@ struct IntegerProduct {
 
     static POSTTRAIN_INLINE Scale quantize(const float* row, Index at, Index width, float limit, Word* words) {
         if constexpr (!Bytes) return {quantize_pairs<kGroup>(row, at, width, limit, words), 0};
-        const Floats first = load(row, at, width), second = load(row, at + kLanes, width);
-        const float scale = largest(max(magnitude(first), magnitude(second))) / limit, factor = inverse(scale);
-        const Words low = nearest(first * factor), high = nearest(second * factor);
+        const auto [low, high, scale] = round_group(row, at, width, limit);
         write(words, to_quads(low, high));
         return {scale, start_quads(-kOffset * sum_of(low), -kOffset * sum_of(high))};
     }

@@ -32,10 +32,8 @@ struct TileProduct {
     static void quantize(Input rows, Index at, Inputs& inputs) {
         if (rows.count < kLanes) inputs = {};
         for (Index row = 0; row < rows.count; ++row) {
-            const Floats first = load(rows[row], at, rows.width), second = load(rows[row], at + kLanes, rows.width);
-            inputs.scales[row] = largest(max(magnitude(first), magnitude(second))) / (Bytes ? 127 : 32767);
-            const float factor = inverse(inputs.scales[row]);
-            const Words low = nearest(first * factor), high = nearest(second * factor);
+            const auto [low, high, scale] = round_group(rows[row], at, rows.width, Bytes ? 127 : 32767);
+            inputs.scales[row] = scale;
             for (int plane = 0; plane < kPlanes; ++plane)
                 write(inputs.planes[plane] + row * kQuads, to_quads(low >> 8 * plane, high >> 8 * plane));
         }

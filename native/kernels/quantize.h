@@ -32,6 +32,18 @@ POSTTRAIN_INLINE Register<Word, kQuads> to_quads(Words low, Words high) {
     return read<Register<Word, kQuads>>(spread) | read<Register<Word, kQuads>>(spread + kQuads) << 8;
 }
 
+// A group of values as integers times a scale.
+struct RoundedGroup {
+    Words low, high;  // the first 16 and the last
+    float scale;
+};
+
+POSTTRAIN_INLINE RoundedGroup round_group(const float* row, Index at, Index width, float limit) {
+    const Floats first = load(row, at, width), second = load(row, at + kLanes, width);
+    const float scale = largest(max(magnitude(first), magnitude(second))) / limit, factor = inverse(scale);
+    return {nearest(first * factor), nearest(second * factor), scale};
+}
+
 // Rounds `Size` values of a row, from `at`, to pairs of integers within `limit`. Returns their scale.
 template <Index Size>
 POSTTRAIN_INLINE float quantize_pairs(const float* row, Index at, Index width, float limit, Word* pairs) {
