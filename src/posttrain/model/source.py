@@ -213,6 +213,9 @@ class ModelSource:
             model, report = loaded
             if missing := sorted(report["missing_keys"]):
                 raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}")
+            for module in model.modules():
+                if hasattr(module, "scalar_embed_scale"):  # A 16-bit load would round Gemma's.
+                    module.embed_scale = torch.tensor(module.scalar_embed_scale, dtype=torch.float32)
             if merge:
                 from peft import PeftModel  # slow to import
 
