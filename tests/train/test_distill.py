@@ -45,7 +45,7 @@ def test_the_divergence_and_its_gradient_are_torchs(tiny_model, reverse, padding
     "changes",
     [
         {},
-        {"text": "teacher", "quant": "w4a8", "calibration_tokens": 200},
+        {"text": "teacher", "quant": "w4a8", "calibration_tokens": 200, "batch_size": 20},
         {"text": "given", "quant": "w8a16", "lora_rank": 8, "lora_base": "packed", "lr": 0.01},
     ],
 )

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import takewhile
+from itertools import chain, islice, takewhile
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from posttrain.model import ModelSource
     from posttrain.policy import Policy
     from posttrain.train.logger import RunLogger
+
+_TEACHERS_BATCH = 64
 
 
 class TeachingSettings(OfflineSettings):
@@ -105,8 +107,22 @@ class DistillTrainer(OfflineTrainer[Any]):
     def responses(self, batch: list[Example], step: int) -> list[Example]:
         if self.settings.text == "given":
             return batch
-        author = self.policy if self.settings.text == "student" else self.teacher
-        return self._legible(self.sample(author, batch, 1, step))
+        if self.settings.text == "student":
+            return self._legible(self.sample(self.policy, batch, 1, step))
+        if step not in self._written_ahead:
+            self._written_ahead = self._teachers_text(step)
+        return self._written_ahead[step]
+
+    def _teachers_text(self, step: int) -> dict[int, list[Example]]:
+        """The teacher never changes, so it writes for several steps at once, which is faster.
+
+        The steps are in fixed runs, so that a resumed run is given the same text.
+        """
+        count = max(1, _TEACHERS_BATCH // self.settings.batch_size)
+        first = step - (step - 1) % count
+        batches = {each: self.batch(each) for each in range(first, min(first + count, self.steps + 1))}
+        text = iter(self._legible(self.sample(self.teacher, [*chain(*batches.values())], 1, first)))
+        return {each: [*islice(text, len(batch))] for each, batch in batches.items()}
 
     def backward(self, examples: Sequence[Example], tokens: int) -> float:
         reverse = self.settings.divergence == "reverse"
@@ -192,6 +208,7 @@ class DistillTrainer(OfflineTrainer[Any]):
     def load(self) -> None:
         self.teacher = self._teacher.load()
         self.teacher.sampler.cache_slots = self.plan.cache_slots
+        self._written_ahead: dict[int, list[Example]] = {}
         super().load()
 
     def calibration_text(self) -> Iterator[Example]:

@@ -50,7 +50,7 @@ def train(trainer: Trainer[Any], run: RunLogger) -> Ending:
             loop.take_steps(record, evaluated)
             ending, latest = loop.ending(), loop.checkpoint()
             with progress.task("Saving the model"):
-                trainer.after_training(run.metrics())
+                trainer.after_training(run)
                 run.save_model(trainer, latest, out_of_patience=ending.stopped_by == "patience")
     if loop.error:
         raise loop.error

@@ -169,9 +169,9 @@ class QuantizeTrainer(DistillTrainer):
                 metrics[f"eval_{name}"] = self.measure(Policy(original, quant, exact=False, frozen=True))
         return metrics
 
-    def after_training(self, logged: Sequence[Metrics]) -> None:
+    def after_training(self, run: RunLogger) -> None:
         """Goes back to the original weights if they were better. The checkpoint keeps the distilled ones."""
-        first, last, settings = logged[0], logged[-1], self.settings
+        first, last, settings = run.metrics()[0], run.metrics()[-1], self.settings
         if first["step"] or last.get("eval_loss", 0) <= first["eval_loss"]:
             return
         if settings.lora_rank or settings.shard:

@@ -203,8 +203,8 @@ class Trainer(ABC, Generic[S]):
         The arguments are those of the checkpoint that is about to be restored, if there is one.
         """
 
-    def after_training(self, logged: Sequence[Metrics]) -> None:
-        """Is called between the last checkpoint and the saving of the model, with every line of metrics."""
+    def after_training(self, run: RunLogger) -> None:
+        """Is called between the last checkpoint and the saving of the model."""
 
     def learning_rate_factors(self) -> Mapping[str, float]:
         """Freezes what is not to be trained, and returns a multiple of --lr for parameters with their own."""
