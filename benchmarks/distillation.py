@@ -4,34 +4,27 @@ The time is that of the steps. Each arm's responses are saved, so the same comma
 """
 
 import argparse
-import json
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 
-import torch
-
 import posttrain
 from benchmarks import markdown
-from benchmarks.trials import conduct, parser_with_data
+from benchmarks.trials import conduct, one_thread_each
 from posttrain.core.statistics import paired_interval
+from posttrain.runs.output import StepLog
+from posttrain.tables import read_rows
 
 START = "Before training"
-
-
-def lines_of(path: Path) -> list[dict]:
-    return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
 
 
 def run_arm(arm: str, args: argparse.Namespace) -> tuple[list[dict], list[dict]]:
     """Returns the arm's steps and its held-out responses."""
     out, responses = args.out / arm, args.out / f"{arm}.jsonl"
-    length = {"max_new_tokens": args.max_new_tokens}
+    metrics, length = StepLog(out / "metrics.jsonl"), {"max_new_tokens": args.max_new_tokens}
 
     def out_of_time(_: object = None) -> bool:
-        return sum(line["seconds"] for line in lines_of(out / "metrics.jsonl")) >= 60 * args.minutes
+        return sum(line["seconds"] for line in metrics) >= 60 * args.minutes
 
     if arm != START and not out_of_time():
         own = {
@@ -53,11 +46,11 @@ def run_arm(arm: str, args: argparse.Namespace) -> tuple[list[dict], list[dict]]
         posttrain.eval(
             model=model, data=args.eval_data, quant="w8a16", temperature=0, responses=responses, **length
         )
-    return lines_of(out / "metrics.jsonl"), lines_of(responses)
+    return metrics.read(), [dict(row.values) for row in read_rows(responses)]
 
 
 def study(args: argparse.Namespace) -> str:
-    with ProcessPoolExecutor(2, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+    with one_thread_each(2) as pool:
         running = {arm: pool.submit(run_arm, arm, args) for arm in ("rl", "distill", START)}
         results = {arm: running[arm].result() for arm in (START, "rl", "distill")}
     correct = {arm: [each["correct"] for each in responses] for arm, (_, responses) in results.items()}
@@ -82,8 +75,12 @@ def study(args: argparse.Namespace) -> str:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = parser_with_data(__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     add = parser.add_argument
+    add("--data", required=True, default=argparse.SUPPRESS, help="training problems, such as SVAMP's")
+    add("--eval-data", required=True, default=argparse.SUPPRESS, help="held-out problems")
     add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="the student")
     add("--teacher", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="with the student's tokenizer")
     add("--out", type=Path, default=Path("runs/distillation"), help="holds the runs and the responses")

@@ -1,25 +1,64 @@
 """TBPO beside GRPO and GSPO, where it should matter: long responses, plain 4-bit rounding, several updates.
 
+The task is a long story that uses six given words. Nearly every group then has a signal, and a story that
+falls into a loop stops gaining words, so error tokens get the negative advantages that TBPO is meant to tame.
+
 Finished runs are saved, so the same command resumes, and a larger --seeds adds to the study.
 """
 
 import argparse
+import json
+import random
+import re
 import sys
 from pathlib import Path
 from statistics import fmean
 
 from benchmarks import markdown
-from benchmarks.trials import Ledger, Trial, accuracies, conduct, parser_with_data, pooled, with_interval
+from benchmarks.trials import Ledger, Trial, accuracies, conduct, pooled, with_interval
 
 OBJECTIVES = ("tbpo", "grpo", "gspo")
-HELD_OUT = {"Accuracy": "policy", "Cut off": "cut_off", "With an error span": "degenerate"}
+HELD_OUT = {"Reward": "policy", "Cut off": "cut_off", "With an error span": "degenerate"}
+LONG_ENOUGH = 256
+WORDS = """
+    anchor apple balloon basket bell bicycle blanket bottle bridge candle castle clock coin compass desert
+    eagle engine feather fence flute garden glove hammer harbor honey island jacket kettle ladder lantern
+    letter market mirror monkey needle ocean pencil piano pillow pirate rabbit ribbon rocket saddle shovel
+    spider storm teacher temple ticket tiger tunnel umbrella violin drum lemon wagon whale window wolf
+"""
+
+
+def story_reward(completions, completion_ids, words, **_):
+    """The share of its words that a story uses, less in proportion if it is too short."""
+    return [
+        fmean(bool(re.search(rf"\b{word}", text[0]["content"].lower())) for word in wanted)
+        * min(1, len(ids) / LONG_ENOUGH)
+        for text, ids, wanted in zip(completions, completion_ids, words, strict=True)
+    ]
+
+
+def write_prompts(path: Path, count: int) -> str:
+    generator = random.Random(path.name)
+    rows = [
+        {"prompt": f"Write a long story that uses all of these words: {', '.join(words)}.", "words": words}
+        for words in (generator.sample(WORDS.split(), 6) for _ in range(count))
+    ]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
 
 
 def study(args: argparse.Namespace) -> str:
     ledger = Ledger(args.out / "trials.json", args.workers)
-    shared = {name: getattr(args, name) for name in ("model", "data", "eval_data", "max_new_tokens", "lr")}
-    shared |= {"quant": "w4a8", "calibration_tokens": 0, "prompts_per_step": 4, "updates_per_rollout": 4}
-    shared |= {"temperature": 0.7, "eval_limit": args.rows}
+    shared = {name: getattr(args, name) for name in ("model", "max_new_tokens", "lr")} | {
+        "data": write_prompts(args.out / "train.jsonl", 1000),
+        "eval_data": write_prompts(args.out / "test.jsonl", args.rows),
+        "reward": "benchmarks.tbpo:story_reward",
+        "quant": "w4a8",
+        "calibration_tokens": 0,
+        "prompts_per_step": 2,
+        "updates_per_rollout": 4,
+        "temperature": 0.8,
+    }
     start = Trial(shared, steps=0, rows=args.rows)
     trials = [
         Trial(shared | {"objective": objective, "seed": seed}, args.steps, args.rows)
@@ -36,6 +75,7 @@ def study(args: argparse.Namespace) -> str:
         | {label: with_interval(accuracies(each, key)) for label, key in HELD_OUT.items()}
         | {
             "Mean length": f"{fmean(pooled(each, 'tokens')):.0f}",
+            "Reward in training": with_interval(accuracies(each, "reward")),
             "Error tokens in training": f"{fmean(pooled(each, 'error_token_rate')):.1%}",
             "Their share of the gradient": f"{fmean(pooled(each, 'error_gradient_share') or [0]):.1%}",
             "Masked": f"{sum(fmean(pooled(each, f'masked_{side}') or [0]) for side in ('low', 'high')):.0%}",
@@ -57,7 +97,9 @@ def study(args: argparse.Namespace) -> str:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = parser_with_data(__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")
     add("--out", type=Path, default=Path("runs/tbpo"), help="holds the trials")
@@ -65,7 +107,7 @@ def main(argv: list[str] | None = None) -> int:
     add("--lr", type=float, default=1e-5, help="of every arm")
     add("--seeds", type=int, default=3, choices=range(2, 100), metavar="N", help="for each arm; 2 or more")
     add("--steps", type=int, default=12, help="of each run")
-    add("--rows", type=int, default=128, help="held-out problems to evaluate on")
+    add("--rows", type=int, default=48, help="held-out prompts to evaluate on")
     add("--workers", type=int, default=2, help="runs at once, each on one thread and about 4 GB")
     return conduct(study, parser.parse_args(argv))
 

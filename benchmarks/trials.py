@@ -3,7 +3,7 @@
 import json
 import logging
 import sys
-from argparse import SUPPRESS, ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
@@ -45,6 +45,11 @@ class Trial:
     """Whether the master weights are evaluated too."""
 
 
+def one_thread_each(workers: int) -> ProcessPoolExecutor:
+    """Runs go side by side, as small products do not split well between threads."""
+    return ProcessPoolExecutor(workers, get_context("spawn"), torch.set_num_threads, (1,))
+
+
 class Ledger:
     """Finished trials, saved after each, so that the study resumes."""
 
@@ -59,8 +64,8 @@ class Ledger:
         return next((entry["outcome"] for entry in self._saved if entry["trial"] == vars(trial)), None)
 
     def complete(self, trials: Sequence[Trial]) -> None:
-        """Run those that are not saved yet, each on one thread: small products do not split well."""
-        with ProcessPoolExecutor(self._workers, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        """Runs those that are not saved yet."""
+        with one_thread_each(self._workers) as pool:
             running = {
                 pool.submit(_run, each, self._path.parent): each
                 for each in trials
@@ -93,13 +98,15 @@ def _run(trial: Trial, folder: Path) -> dict[str, Any]:
 
     def answers(scheme: Scheme) -> list[Sample]:
         trainer.policy.sampler.scheme = scheme
-        return draw_samples(trainer.policy, problems, replace(trainer.task.sampling(1), temperature=0))
+        drawn = draw_samples(trainer.policy, problems, replace(trainer.task.sampling(1), temperature=0))
+        trainer.held_out_rewarder.reward_held_out(drawn, 1, trainer.trainer_state())
+        return drawn
 
     policy = answers(trainer.policy.scheme)
     master = answers(FULL_PRECISION) if trial.masters and settings.quant != "none" else policy
     return {
-        "policy": [int(each.correct) for each in policy],
-        "master": [int(each.correct) for each in master] if trial.masters else None,
+        "policy": [each.reward for each in policy],
+        "master": [each.reward for each in master] if trial.masters else None,
         "cut_off": [int(each.cut_off) for each in policy],
         "degenerate": [int(bool(each.error_spans)) for each in policy],
         "tokens": [each.rollout.trained_tokens for each in policy],
@@ -107,7 +114,7 @@ def _run(trial: Trial, folder: Path) -> dict[str, Any]:
 
 
 def accuracies(runs: Sequence[dict[str, Any]], key: str) -> np.ndarray:
-    """Returns each run's share of held-out responses that have `key`, in percent."""
+    """Returns each run's mean of `key`, in percent."""
     return 100 * np.mean([run[key] for run in runs], axis=1)
 
 
@@ -119,14 +126,6 @@ def with_interval(values: np.ndarray, sign: str = "") -> str:
     """The seed is the independent unit, so the interval is Student's over seeds."""
     mean = mean_estimate(values)
     return f"{mean.value:{sign}.1f} ± {mean.interval[1] - mean.value:.1f}"
-
-
-def parser_with_data(description: str) -> ArgumentParser:
-    """Returns the parser of a study that must be given its problems."""
-    parser = ArgumentParser(description=description, formatter_class=ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--data", required=True, default=SUPPRESS, help="training problems, such as SVAMP's")
-    parser.add_argument("--eval-data", required=True, default=SUPPRESS, help="held-out problems")
-    return parser
 
 
 def conduct(study: Callable[[Namespace], str], args: Namespace) -> int:

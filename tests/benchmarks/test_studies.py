@@ -31,8 +31,7 @@ def test_the_alignment_study_reports_every_arm_and_resumes(tiny_model, tmp_path,
 @pytest.fixture
 def data(jsonl, sums, monkeypatch):
     """The alignment study's test starts real processes. The others are spared their imports."""
-    for study in (trials, distillation):
-        monkeypatch.setattr(study, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setattr(trials, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     problems = str(jsonl([{"question": question, "answer": answer} for question, answer in sums]))
     return ["--data", problems, "--eval-data", problems]
 
@@ -50,10 +49,15 @@ def test_the_distillation_study_stops_each_arm_when_its_time_is_up(tiny_model, d
 @pytest.mark.slow
 def test_the_tbpo_study_compares_each_objective(tiny_model, data, tmp_path, capsys):
     sizes = ["--seeds", "2", "--steps", "1", "--rows", "2", "--max-new-tokens", "4"]
-    assert tbpo.main(["--model", tiny_model(), "--out", str(tmp_path), *data, *sizes]) == 0
+    assert tbpo.main(["--model", tiny_model(chat=True), "--out", str(tmp_path), *sizes]) == 0
     labels = [line.split("|")[1].strip() for line in capsys.readouterr().out.splitlines() if line]
     assert labels[2:6] == ["Before training", "TBPO", "GRPO", "GSPO"]
     assert labels[-2:] == ["TBPO − GRPO", "TBPO − GSPO"]
+
+
+def test_a_story_is_rewarded_for_its_words_and_its_length():
+    stories = [[{"role": "assistant", "content": "Whales sang. A swagon passed."}]] * 2
+    assert tbpo.story_reward(stories, [[0] * 300, [0] * 64], [["whale", "wagon"]] * 2) == [0.5, 0.125]
 
 
 def test_intervals_are_students():
