@@ -125,21 +125,27 @@ void multiply_spans(const Operand& left, const Operand& right, Index depth, Outp
 // result = output_gradient x weights, through the quantized weights that the forward product used.
 template <class Spans = VectorSpans>
 void input_gradient(Input output_gradient, Packed packed, Output result) {
-    const Operand left(output_gradient.count, packed.outputs), right(packed.inputs, packed.outputs);
-    quantize_rows<Spans>(output_gradient, left);
-    const Index groups = blocks_of(kGroup, packed.inputs);
-    in_parallel(right.spans * groups, [&](Index task) {
-        const Index span = task / groups, group = task % groups, rows = least(kSpan, packed.outputs - span * kSpan);
-        float weights[kSpan][kGroup];
-        for (Index row = 0; row < rows; row += kLanes)
-            unpack_group(group_at(packed, (span * kSpan + row) / kLanes, group), packed.bits, weights[row], kGroup);
-        for (Index at = 0; at < least(kGroup, packed.inputs - group * kGroup); at += kLanes) {
-            Span& target = right.at((group * kGroup + at) / kLanes, span);
-            quantize_columns({weights[0], rows, kGroup, kGroup}, at, target);
-            Spans::arrange(target, rows, false);
-        }
-    });
-    multiply_spans<Spans>(left, right, packed.outputs, result, false);
+    // The outputs are taken a slab at a time, as a whole head in 16 bits would be larger than its packed copy.
+    constexpr Index kSlab = 32 * kSpan;
+    const Index groups = blocks_of(kGroup, packed.inputs), tokens = output_gradient.count;
+    for (Index first = 0; first < packed.outputs; first += kSlab) {
+        const Index depth = least(kSlab, packed.outputs - first);
+        const Operand left(tokens, depth), right(packed.inputs, depth);
+        quantize_rows<Spans>({output_gradient.data + first, tokens, depth, output_gradient.stride}, left);
+        in_parallel(right.spans * groups, [&](Index task) {
+            const Index span = task / groups, group = task % groups, rows = least(kSpan, depth - span * kSpan);
+            float weights[kSpan][kGroup];
+            for (Index row = 0; row < rows; row += kLanes)
+                unpack_group(group_at(packed, (first + span * kSpan + row) / kLanes, group), packed.bits, weights[row],
+                             kGroup);
+            for (Index at = 0; at < least(kGroup, packed.inputs - group * kGroup); at += kLanes) {
+                Span& target = right.at((group * kGroup + at) / kLanes, span);
+                quantize_columns({weights[0], rows, kGroup, kGroup}, at, target);
+                Spans::arrange(target, rows, false);
+            }
+        });
+        multiply_spans<Spans>(left, right, depth, result, first > 0);
+    }
 }
 
 // result += transposed output_gradient x input.

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -100,6 +100,7 @@ def test_experts(counts, bits):
 
 
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 130), st.sampled_from([4, 8, 32]))
+@example(rows=3, outputs=8300, inputs=20, bits=8)  # A head is taken in several slabs.
 def test_linear_backward(rows, outputs, inputs, bits):
     weights, x, gradient = (
         random(1, outputs, inputs),

@@ -29,6 +29,7 @@ def test_it_is_exact_and_holds_no_base(tiny_model, family, quant):
         weight for matrix in policy.network.matrices if matrix.role == "body" for weight in matrix.weights
     ]
     assert {each.parameter.untyped_storage().nbytes() for each in body} == {4}
+    assert policy.network.model.get_input_embeddings().weight.dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
@@ -62,7 +63,7 @@ def test_a_saved_run_is_the_same_policy_everywhere(jobs, tiny_model):
 
 
 @pytest.mark.parametrize("quant", ["w4a8", "none"])
-@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+@pytest.mark.parametrize("family", ["llama", "granitemoe", "gemma2", "gpt2"])
 def test_a_frozen_policy_gives_the_same_bits(tiny_model, family, quant):
     model = tiny_model(family, dtype=torch.bfloat16)
     frozen = Policy(ModelSource(model), quant, frozen=True)

@@ -1,6 +1,7 @@
 """A model's calibrated 4-bit rounding, and the file beside its weights that holds it."""
 
 import shutil
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, Self
 import torch
 from safetensors.torch import load_file, save_file
 
+from posttrain.core.errors import explaining_storage_errors
 from posttrain.kernels import GROUP, Rounding
 from posttrain.model import patch
 
@@ -39,6 +41,15 @@ class Calibration:
         save_file(parts, path)
         if neighbour := next(path.parent.glob("*.json"), None):  # safetensors ignores the umask.
             shutil.copymode(neighbour, path)
+
+    def on_disk(self) -> Self:
+        """Returns a copy that takes no memory until it is read. Its file has no name, and goes with it."""
+        with (
+            explaining_storage_errors("write the calibration to a temporary folder, which TMPDIR sets"),
+            tempfile.TemporaryDirectory(prefix="posttrain-") as folder,
+        ):
+            self.write(Path(folder, CALIBRATION))
+            return self.read(Path(folder)) or self
 
     def attach_to(self, model: Any) -> None:
         """Has `patch.weights_of` give each of the model's matrices its rounding."""

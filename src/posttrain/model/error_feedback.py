@@ -40,9 +40,9 @@ _STRIP = 512
 
 @torch.no_grad()
 def calibrate(source: ModelSource, examples: Sequence[Example], merge_adapter: bool = True) -> Calibration:
-    """Goes layer by layer, so that only one layer's H and fp32 weights are held at a time."""
+    """Goes layer by layer, so that only one layer's H, fp32 weights and offsets are held at a time."""
     model = source.load(as_saved=True, merge_adapter=merge_adapter)
-    network = Network(model, frozen=True, image_store=source.tokenizer.image_store)
+    network = Network(model, frozen=True, image_store=source.tokenizer.image_store, narrow_embedding=True)
     sums: dict[tuple[Matrix, int], Tensor] = {}
     tokens: dict[tuple[Matrix, int], int] = {}
 
@@ -58,11 +58,12 @@ def calibrate(source: ModelSource, examples: Sequence[Example], merge_adapter: b
     body = [each for each in network.matrices if each.role == "body"]
     for matrix in body:
         matrix.observer = partial(observe, matrix)
-    name_of, roundings = {weight: name for name, weight in network.weights.items()}, {}
+    name_of, roundings = {weight: name for name, weight in network.weights.items()}, dict[str, Rounding]()
     budget = network.backend.sizes.micro_batch_tokens
     batches = [PackedBatch(examples[span]) for span in split_by_budget(examples, budget)]
     with progress.task("Calibrating", total=len(body)) as task:
         for _ in network.layer_by_layer(batches):
+            layer = {}
             for matrix in dict.fromkeys(matrix for matrix, _ in sums):
                 parts = [
                     rounding_for(
@@ -76,46 +77,55 @@ def calibrate(source: ModelSource, examples: Sequence[Example], merge_adapter: b
                     torch.stack(each).split(matrix.widths, 1) for each in zip(*parts, strict=True)
                 )
                 for weight, *own in zip(matrix.weights, scales, offsets, strict=True):
-                    roundings[name_of[weight]] = Rounding(
+                    layer[name_of[weight]] = Rounding(
                         *(each.cpu().clone(memory_format=torch.contiguous_format) for each in own)
                     )
                     memory.page_out(weight.parameter)
                 task.advance()
+            roundings |= Calibration(layer).on_disk().roundings
     return Calibration(roundings)
 
 
-def rounding_for(weights: Tensor, upper_sums: Tensor | None, tokens: int) -> Rounding:
+def rounding_for(weights: Tensor, hessian: Tensor | None, tokens: int) -> Rounding:
     """Takes [outputs, inputs], and the upper half of H, which is None for an expert that no token chose."""
     padding = -weights.shape[1] % GROUP
     weights = pad(weights, (0, padding))
-    hessian = torch.eye(weights.shape[1], device=weights.device)
-    if upper_sums is not None:
-        hessian = pad(upper_sums.triu_().add_(upper_sums.triu(1).T), (0, padding, 0, padding))
+    if hessian is None:
+        hessian = torch.eye(weights.shape[1], device=weights.device)
+    else:
+        hessian = pad(hessian.triu_().add_(hessian.triu(1).T), (0, padding, 0, padding))
         diagonal = hessian.diagonal()
         diagonal.mul_(1.002 + SHRINKAGE * len(hessian) / tokens).add_(0.01 * diagonal.median() + 1e-20)
 
     # The inputs that matter most go first, while most others can make up for them. Groups stay whole.
-    by_group = hessian.diagonal().view(-1, GROUP)
+    by_group = hessian.diagonal().clone().view(-1, GROUP)
     groups = by_group.sum(1).argsort(descending=True, stable=True)
     order = (
         GROUP * groups[:, None] + by_group[groups].argsort(dim=1, descending=True, stable=True)
     ).flatten()
     backwards = order.flip(0)
-    factor = torch.linalg.cholesky(hessian[backwards][:, backwards]).flip(0, 1)
-    scales, places = _round_in_order(weights.T[order], factor)
+    # One name is bound to each in turn, as H can take a gigabyte.
+    hessian = hessian[backwards[:, None], backwards]
+    hessian = torch.linalg.cholesky(hessian)
+    hessian = hessian.flip(0, 1)
+    scales, places = _round_in_order(weights.T[order], hessian)
+    del hessian
 
     scales = scales[groups.argsort()].T[:, :, None].contiguous()
-    return _reaching(weights, scales, places[order.argsort()].T.unflatten(1, (-1, GROUP)))
+    places = places[order.argsort()].T.unflatten(1, (-1, GROUP))
+    strips = zip(weights.split(_STRIP), scales.split(_STRIP), places.split(_STRIP), strict=True)
+    return Rounding(scales, torch.cat([_reaching(*each).offsets for each in strips]))
 
 
 def _round_in_order(weights: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
-    """Takes [inputs, outputs], and the upper triangular R for which R R' is H.
+    """Takes [inputs, outputs], and the upper triangular R for which R R' is H, which it overwrites.
 
     Returns fp16 scales [groups, outputs], and each weight's place among the levels before it was rounded.
     Input j aims at w[j] plus the sum of (w[i] - q[i]) R[i, j] / R[j, j] over the inputs i before it, and its
     error then costs R[j, j] squared.
     """
-    feedback, costs = (factor / factor.diagonal()).T, factor.diagonal().square()
+    diagonal = factor.diagonal().clone()
+    feedback, costs = factor.div_(diagonal).T, diagonal.square()
     errors, places, scales = torch.empty_like(weights), torch.empty_like(weights), []
     peak_levels = weights.new_tensor(PEAK_LEVELS)[:, None]
     aims, levels = weights.new_empty(2, GROUP, len(peak_levels), weights.shape[1])

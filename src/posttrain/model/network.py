@@ -35,10 +35,12 @@ class Network:
         frozen: bool = False,
         image_store: ImageStore | None = None,
         as_saved: bool = False,
+        narrow_embedding: bool = False,
     ) -> None:
         """Takes over `model`, which from here on runs only through this class.
 
-        With `as_saved`, its matrices are left for the caller to convert and place.
+        With `as_saved`, its matrices are left for the caller to convert and place. With `narrow_embedding`,
+        a frozen embedding keeps its type if it can, and only the rows that are looked up are widened.
         """
         self.backend = kernels.backend()
         self.model = model.eval()  # no dropout
@@ -52,7 +54,7 @@ class Network:
         }
         if frozen:
             model.requires_grad_(False)
-        self._place(as_saved, frozen=frozen or lora is not None)
+        self._place(as_saved, frozen or lora is not None, narrow_embedding)
         self.adapters = None if lora is None else Adapters(model, self.weights, head, lora)
         self.head = Matrix(self.backend, [self.weights[f"{head}.weight"]], role="head")
         self.matrices = [*swap_ops(self._decoder, self.weights, self.backend, prefix), self.head]
@@ -333,14 +335,18 @@ class Network:
         logits = support.restrict(logits, batch.supports[span])
         return ops.score(logits, batch.temperatures[span], batch.targets[span])
 
-    def _place(self, as_saved: bool, frozen: bool) -> None:
+    def _place(self, as_saved: bool, frozen: bool, narrow_embedding: bool) -> None:
         """On the device, in fp32. A frozen matrix is only read to be quantized, so it keeps its type."""
         matrices = {id(weight.parameter) for weight in self.weights.values()}
-        matrices.discard(id(self.model.get_input_embeddings().weight))
+        embedding, narrow = self.model.get_input_embeddings(), None
+        matrices.discard(id(embedding.weight))
+        if narrow_embedding and patch.has_plain_embedding(self.model):
+            narrow = embedding.weight
+            embedding.register_forward_hook(lambda module, ids, rows: rows.float())
         for tensor in (*self.model.parameters(), *self.model.buffers()):
             is_matrix = id(tensor) in matrices
             if not (is_matrix and as_saved):
-                upcast = tensor.is_floating_point() and not (is_matrix and frozen)
+                upcast = tensor.is_floating_point() and not (is_matrix and frozen) and tensor is not narrow
                 moved = tensor.data.to(self.backend.device, torch.float32 if upcast else None)
                 if moved.data_ptr() != tensor.data_ptr():
                     memory.page_out(tensor)

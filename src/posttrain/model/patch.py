@@ -91,6 +91,11 @@ def decoder_of(model: Any) -> Any:
     return model.get_decoder() if hasattr(model.config, "vision_config") else model.base_model
 
 
+def has_plain_embedding(model: Any) -> bool:
+    """Whether embedding only looks rows up. Gemma's also scales them, in the type of its table."""
+    return type(model.get_input_embeddings()) is nn.Embedding and not hasattr(model.config, "vision_config")
+
+
 def layers_of(decoder: Any) -> list[Any]:
     return [each for each in decoder.modules() if isinstance(each, GradientCheckpointingLayer)]
 

@@ -26,6 +26,8 @@ class ModelSize:
     head: int
     head_is_tied: bool
     """Whether the head is also the embedding."""
+    narrow_embedding_bytes: int
+    """The bytes that one weight of the embedding takes in a model that is held only packed."""
     largest_matrix: int
     """The size of the decoder's largest matrix. A stack of experts counts as one."""
     rearranged: int
@@ -62,6 +64,7 @@ class ModelSize:
             body=body,
             head=head.weight.numel(),
             head_is_tied=head.weight is skeleton.get_input_embeddings().weight,
+            narrow_embedding_bytes=head.weight.element_size() if patch.has_plain_embedding(skeleton) else 4,
             largest_matrix=max((shape.numel() for shape in shapes), default=0),
             rearranged=body if converted else 0,
             adapters_per_rank=sum(experts * (rows + inputs) for experts, rows, inputs in shapes),

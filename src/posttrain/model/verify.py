@@ -70,6 +70,7 @@ def load_network(
         frozen=frozen,
         image_store=source.tokenizer.image_store,
         as_saved=bool(divide or packed_only),
+        narrow_embedding=packed_only,
     )
     if network.adapters and source.adapter:
         network.adapters.load(source.adapter, source.adapter_config)

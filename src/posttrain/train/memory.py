@@ -173,11 +173,11 @@ def plan_rl(size: ModelSize, settings: RLSettings, longest_prompt: int, others: 
     def least(micro_batch: int) -> float:
         learning = learning_pass(size, learner, rows_at_once(micro_batch))
         sampling = _sampling_pass(size, settings, longest_prompt, prompts)
-        # The kernels keep the head's backward operand for the next step, so it is there while sampling.
-        return fixed + own_activations(micro_batch) + max(learning, sampling + 2 * size.head)
+        return fixed + own_activations(micro_batch) + max(learning, sampling)
 
     choices = micro_batches(settings.micro_batch_tokens)
-    budget = require(max(least(choices[-1]), loaded), settings.memory_gb, _advice(settings))
+    needed = max(least(choices[-1]), loaded)
+    budget = require(needed, settings.memory_gb, _advice(settings, needed == calibrating(size, settings)))
     micro_batch = next(each for each in choices if least(each) <= budget)
     spare = budget - least(micro_batch)
 
@@ -221,8 +221,9 @@ def _weights(size: ModelSize, settings: RLSettings) -> float:
     return total
 
 
-def _advice(settings: RLSettings) -> str:
+def _advice(settings: RLSettings, calibration_needs_most: bool) -> str:
     changes = {
+        "--calibration-tokens 0": calibration_needs_most,
         "--shard": would_gain_by_sharding(settings),
         **_lora_advice(settings),
         "--optimizer-state bf16": settings.optimizer_state != "bf16",
@@ -279,13 +280,18 @@ def frozen_weights(size: ModelSize) -> float:
 
 
 def packed_only(size: ModelSize, scheme: Scheme) -> float:
-    """A frozen model's packed matrices, and the rest of it in fp32."""
-    return packed(size, scheme) + 4 * (size.parameters - size.body - (0 if size.head_is_tied else size.head))
+    """A frozen model's packed matrices, its embedding, and the rest of it in fp32."""
+    rest = size.parameters - size.body - size.head * (1 if size.head_is_tied else 2)
+    return packed(size, scheme) + size.narrow_embedding_bytes * size.head + 4 * rest
 
 
 def loading_packed(size: ModelSize, scheme: Scheme) -> float:
-    """While such a model is packed, a part of its file is in memory too, and one matrix in fp32."""
-    widened = max(widened_head(size), _merging(size))
+    """While such a model is packed, a part of its file is in memory too, and one matrix in fp32.
+
+    The head is packed first, while the body takes no memory yet.
+    """
+    packed_body = packed(replace(size, head=0), scheme)
+    widened = max(4 * size.head - packed_body, _merging(size))
     return packed_only(size, scheme) + _mapped(size) + widened + 2 * size.saved_bytes * size.rearranged
 
 
@@ -297,14 +303,15 @@ def teacher(size: ModelSize, scheme: Scheme, tokens: int) -> float:
 
 
 def calibrating(size: ModelSize, settings: TrainerSettings) -> float:
-    """The offsets, every token's hidden state, and one layer's sums with their factors."""
+    """The largest of its stages: writing the text, solving one layer, and saving the offsets."""
     if not settings.calibration_tokens:
         return 0
-    sums = 20 * (size.largest_matrix / size.width) ** 2 + 40 * size.largest_matrix
+    inputs = size.largest_matrix / size.width
+    one_layer = max(14 * inputs**2 + 16 * size.largest_matrix, 4 * inputs**2 + 72 * size.largest_matrix)
     hidden_states = 8 * settings.calibration_tokens * size.width
-    solving = _offsets(size) + hidden_states + sums + 4 * size.head + _mapped(size)
+    solving = hidden_states + one_layer + size.narrow_embedding_bytes * size.head + _mapped(size)
     writer = SCHEMES[settings.quant if settings.lora_base == "packed" else "w8a16"]
-    return program(size) + max(solving, loading_packed(size, writer))
+    return program(size) + max(loading_packed(size, writer), solving, _offsets(size))
 
 
 def _mapped(size: ModelSize) -> float:
@@ -413,8 +420,8 @@ def sampling_pass(size: ModelSize, rows: int, sequences: int) -> float:
 def learning_pass(size: ModelSize, scheme: Scheme, rows: int) -> float:
     """Each layer's input, one layer's activations and their gradients, and a chunk of logits."""
     layer, chunk = size.kept_per_token / size.layers, logit_rows(size.vocabulary, backend())
-    # The gradient passes through the head as 16-bit integers, or else through an unpacked copy.
-    head = 0 if scheme.on_masters else 2 if scheme.integer_backward else 4
+    # The gradient passes through an unpacked copy of the head, which the CPU's integer kernels do without.
+    head = 0 if scheme.on_masters else 4 if not scheme.integer_backward else 0 if on_cpu() else 2
     return (
         rows * (4 * size.layers * size.width + 20 * layer)
         + 14 * min(rows, chunk) * size.vocabulary
