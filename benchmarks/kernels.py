@@ -49,9 +49,19 @@ class Peaks:
     """Measured afresh beside each timing, since a shared machine's speed drifts."""
 
     def __init__(self, isa: str) -> None:
+        # These are the vector units' peaks, which AMX's and i8mm's matrix products may pass.
+        header = {"amx": "avx512", "avxvnni": "avx2"}.get(isa, isa)
         with TemporaryDirectory() as folder:
             source, built = Path(__file__).with_name("peak.cpp"), Path(folder, "peak.so")
-            flags = ["-std=c++20", "-O3", "-march=native", "-shared", "-fPIC", f"-DPOSTTRAIN_ISA={isa}"]
+            flags = [
+                "-std=c++20",
+                "-O3",
+                "-march=native",
+                "-shared",
+                "-fPIC",
+                f"-DPOSTTRAIN_HEADER={header}.h",
+            ]
+            flags += ["-mno-avxvnni"] * (isa == "avx2")
             subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", built], check=True)
             self._library = ctypes.CDLL(str(built))
         self._parts = memory.zeros(torch.get_num_threads(), COLD_BYTES // 64 * 16).fill_(1)

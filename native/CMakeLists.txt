@@ -20,28 +20,32 @@ option(POSTTRAIN_EMULATE_AVX512 "Build the AVX-512 kernels on SIMDe, to check th
 # A library of its own, since nanobind optimises its module for size.
 add_library(kernels STATIC runtime.cpp dispatch.cpp)
 
-function(add_instruction_set name)
+function(add_instruction_set name header)
   add_library(${name} OBJECT kernels.cpp)
-  target_compile_definitions(${name} PRIVATE POSTTRAIN_ISA=${name})
+  target_compile_definitions(${name} PRIVATE POSTTRAIN_ISA=${name} POSTTRAIN_HEADER=${header})
   # With contraction on, the compiler would choose where to fuse a multiply and an add, and bits would differ.
   target_compile_options(${name} PRIVATE -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wno-psabi ${ARGN})
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-add_instruction_set(portable)
+add_instruction_set(portable portable.h)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c)
-  add_instruction_set(avx2 ${avx2_flags})
+  add_instruction_set(avx2 avx2.h ${avx2_flags})
   if(POSTTRAIN_EMULATE_AVX512)
     add_compile_definitions(POSTTRAIN_EMULATE_AVX512)
-    add_instruction_set(avx512 ${avx2_flags})
+    add_instruction_set(avx512 avx512.h ${avx2_flags})
   else()
-    add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512vnni
+    add_instruction_set(avxvnni avx2.h ${avx2_flags} -mavxvnni)
+    add_instruction_set(avx512 avx512.h ${avx2_flags} -mavx512f -mavx512bw -mavx512vnni
       -Wno-uninitialized -Wno-maybe-uninitialized)  # GCC 12 raises these in its own header
   endif()
   target_compile_definitions(avx512 PRIVATE POSTTRAIN_AMX)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_instruction_set(neon -march=armv8.2-a+dotprod)
+  add_instruction_set(neon neon.h -march=armv8.2-a+dotprod)
+  if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+    add_instruction_set(i8mm i8mm.h -march=armv8.2-a+dotprod+i8mm)
+  endif()
 endif()
 
 if(POSTTRAIN_CHECK)

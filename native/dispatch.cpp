@@ -3,17 +3,20 @@
 
 #include "api.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #elif defined(__x86_64__) && defined(__linux__)
-#include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 #endif
 
 namespace posttrain {
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, amx_kernels, neon_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avxvnni_kernels, avx512_kernels, amx_kernels, neon_kernels,
+    i8mm_kernels;
 
 namespace {
 
@@ -42,9 +45,17 @@ std::vector<const Kernels*> detect() {
 #endif
     if (avx512 && has_amx()) found.push_back(&amx_kernels);
     if (avx512) found.push_back(&avx512_kernels);
+#ifndef POSTTRAIN_EMULATE_AVX512
+    constexpr unsigned kVnni = 1u << 4;
+    if (unsigned a, b, c, d; avx2 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & kVnni)
+        found.push_back(&avxvnni_kernels);
+#endif
     if (avx2) found.push_back(&avx2_kernels);
 #elif defined(__aarch64__) && defined(__linux__)
-    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neon_kernels);
+    constexpr unsigned long kByteMatrices = 1ul << 13;  // HWCAP2_I8MM, which older C libraries lack
+    const bool neon = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+    if (neon && getauxval(AT_HWCAP2) & kByteMatrices) found.push_back(&i8mm_kernels);
+    if (neon) found.push_back(&neon_kernels);
 #elif defined(__aarch64__) && defined(__APPLE__)
     found.push_back(&neon_kernels);  // every Apple silicon Mac has the dot-product extension
 #endif

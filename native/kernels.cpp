@@ -1,5 +1,5 @@
 // The kernels are written once, over the 16-lane vector of simd/vector.h, and this file is compiled once
-// for each instruction set, with POSTTRAIN_ISA naming it.
+// for each instruction set, with POSTTRAIN_ISA naming it and POSTTRAIN_HEADER its file in simd/.
 #include "kernels/adamw.h"
 #include "kernels/attention.h"
 #include "kernels/attention_backward.h"

@@ -91,7 +91,7 @@ struct IntegerProduct {
         Words dot[Rows];
 #pragma GCC unroll 16
         for (int row = 0; row < Rows; ++row) dot[row] = Bytes ? scales[row].correction : 0u;
-        multiply_group<Bytes, kSteps, 1>(dot, inputs, weights);
+        Bytes ? multiply_bytes(dot, inputs, weights) : multiply_group<false, kPairs, 1>(dot, inputs, weights);
 #pragma GCC unroll 16
         for (int row = 0; row < Rows; ++row) {
             if constexpr (Bytes) dot[row] = finish_quads(dot[row]);
@@ -124,6 +124,7 @@ struct IntegerProduct {
                 prefetch(source.words, kPrefetchBytes, WeightBits * kLanes * sizeof(Word));
                 prefetch(source.scales, 256, 1);
                 expand(source.words, weights);
+                if constexpr (Bytes) arrange_bytes(weights);
                 store(weight_scales, load(source.scales));
                 const Index at = block.first * groups + group * block.count;
                 for_each_tile<kTileRows>(block.count, [&](auto count, Index row) __attribute__((always_inline)) {

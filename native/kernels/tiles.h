@@ -61,6 +61,41 @@ POSTTRAIN_INLINE void multiply_group(Words (&dot)[Rows], const Word* left, const
     }
 }
 
+#ifdef POSTTRAIN_BYTE_MATRICES
+// Lays a group's weights out for `multiply_bytes`.
+POSTTRAIN_INLINE void arrange_bytes(Word* weights) {
+    for (Index step = 0; step < kQuads; step += 2)
+        for (Index at = step * kLanes; at < (step + 1) * kLanes; at += kWidth)
+            interleave_steps(weights + at, weights + at + kLanes);
+}
+
+// Rows go in twos, and an odd one is paired with itself.
+template <int Rows>
+POSTTRAIN_INLINE void multiply_bytes(Words (&dot)[Rows], const Word* inputs, const Word* weights) {
+#pragma GCC unroll 4
+    for (int upper = 0; upper < Rows; upper += 2) {
+        const int lower = least(upper + 1, Rows - 1);
+#pragma GCC unroll 4
+        for (int part = 0; part < kParts; ++part) {
+            ByteMatrix sums;
+#pragma GCC unroll 4
+            for (Index step = 0; step < kQuads; step += 2) {
+                const Word* columns = weights + step * kLanes + part * kWidth;
+                sums.add(inputs + upper * kQuads + step, inputs + lower * kQuads + step, columns, columns + kLanes);
+            }
+            for (int row = upper; row <= lower; ++row) dot[row].part[part] += sums.row(row > upper);
+        }
+    }
+}
+#else
+POSTTRAIN_INLINE void arrange_bytes(Word*) {}
+
+template <int Rows>
+POSTTRAIN_INLINE void multiply_bytes(Words (&dot)[Rows], const Word* inputs, const Word* weights) {
+    multiply_group<true, kQuads, 1>(dot, inputs, weights);
+}
+#endif
+
 // The only rounding in an integer product. Every instruction set does it this way, group after group.
 POSTTRAIN_INLINE void add_scaled(float* sums, Words dot, float left_scale, Floats right_scales) {
     store(sums, fma(to_floats(dot), right_scales * left_scale, load(sums)));

@@ -1,4 +1,4 @@
-// AVX2 with FMA and F16C.
+// AVX2 with FMA and F16C, and with VNNI's fused integer products if the build has them.
 #pragma once
 
 #include <immintrin.h>
@@ -9,7 +9,6 @@ namespace posttrain {
 namespace {
 
 constexpr int kWidth = 8, kTileRows = 6, kFloatTileRows = 6;
-constexpr int kByteWeightBits = 4;  // vpmaddubsw saturates on full bytes
 constexpr bool kUnsignedBytes = true;
 using FloatRegister = Register<float, kWidth>;
 using WordRegister = Register<Word, kWidth>;
@@ -22,6 +21,20 @@ POSTTRAIN_INLINE FloatRegister from_halves(const Half* source) { return _mm256_c
 POSTTRAIN_INLINE void to_halves(Half* target, FloatRegister x) {
     write(target, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
+
+#ifdef __AVXVNNI__
+constexpr int kByteWeightBits = 8;
+
+POSTTRAIN_INLINE WordRegister dot_pairs(WordRegister sum, WordRegister weights, Word pair) {
+    return WordRegister(_mm256_dpwssd_avx_epi32(__m256i(sum), __m256i(weights), _mm256_set1_epi32(pair)));
+}
+POSTTRAIN_INLINE WordRegister dot_quads(WordRegister sum, WordRegister weights, Word quad) {
+    return WordRegister(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(weights), _mm256_set1_epi32(quad)));
+}
+POSTTRAIN_INLINE Word start_quads(Word low, Word high) { return low + high; }
+POSTTRAIN_INLINE WordRegister finish_quads(WordRegister sum) { return sum; }
+#else
+constexpr int kByteWeightBits = 4;  // vpmaddubsw saturates on full bytes
 
 // In assembly, as the compiler would regroup a chain of integer additions and spill every product to the stack.
 #define POSTTRAIN_MULTIPLY_ADD(multiply, add, sum, weights, values) \
@@ -44,6 +57,7 @@ POSTTRAIN_INLINE Word start_quads(Word low, Word high) { return (low & 0xffff) |
 POSTTRAIN_INLINE WordRegister finish_quads(WordRegister sum) {
     return WordRegister(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
 }
+#endif
 
 }  // namespace
 }  // namespace posttrain

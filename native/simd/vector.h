@@ -4,7 +4,7 @@
 
 #define POSTTRAIN_QUOTE(text) #text
 #define POSTTRAIN_STRING(text) POSTTRAIN_QUOTE(text)
-#include POSTTRAIN_STRING(POSTTRAIN_ISA.h)
+#include POSTTRAIN_STRING(POSTTRAIN_HEADER)
 
 namespace posttrain {
 namespace {

@@ -53,7 +53,7 @@ def test_arm_gives_the_bits_of_x86(tmp_path):
     arm = build(tmp_path / "arm", compiler, "qemu-aarch64", CMAKE_CXX_COMPILER=compiler, **common, **cross)
     on_arm = dict(map(str.split, run("qemu-aarch64", "-cpu", "max", arm / "check").splitlines()))
     on_x86 = dict(map(str.split, run(build(tmp_path / "x86", **common) / "check").splitlines()))
-    assert on_arm == {"neon": on_x86["avx2"], "portable": on_x86["portable"]}
+    assert on_arm == {"i8mm": on_x86["avx2"], "neon": on_x86["avx2"], "portable": on_x86["portable"]}
     assert len(set(on_x86.values())) == 1
     assert run("qemu-aarch64", "-cpu", "cortex-a53", arm / "check").split() == ["portable", on_x86["avx2"]]
 

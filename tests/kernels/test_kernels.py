@@ -33,7 +33,7 @@ def check(run, tolerance=1e-5):
 def test_the_native_kernels_are_in_use():
     assert kernels.backend().name.startswith("cpu-")
     if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
-        assert kernels.backend().name in ("cpu-avx2", "cpu-avx512", "cpu-amx")
+        assert kernels.backend().name in ("cpu-avx2", "cpu-avxvnni", "cpu-avx512", "cpu-amx")
 
 
 def test_an_unknown_back_end_is_refused(monkeypatch):
