@@ -160,3 +160,24 @@ def test_an_abandoned_run_leaves_nothing_behind(policy, monkeypatch):
     with pytest.raises(ValueError, match="dropped"):
         sampler.extend(stopped[0], [])
     assert not sampler.has_work and sampler.sample([[1, 2]], TURNS) == expected
+
+
+@pytest.mark.parametrize(("cache_slots", "batch"), [(4096, 128), (0, 128), (160, 3)])
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_beginning_that_prompts_share_is_computed_once(tiny_model, monkeypatch, family, cache_slots, batch):
+    policy = Policy.load(tiny_model(family))
+    network, fed, next_logits = policy.network, [], policy.network.next_logits
+    prompts = [[*range(60, 108), *end] for end in ([1] * 20, [], [2, 3], [4] * 9)]
+    sampling = replace(TURNS, max_new_tokens=20)
+    alone = [rollout for each in prompts for rollout in policy.sampler.sample([each], sampling)]
+    monkeypatch.setattr(
+        network, "next_logits", lambda *given: fed.extend(given[0].tolist()) or next_logits(*given)
+    )
+    sampler = replace(policy.sampler, cache_slots=cache_slots, batch=batch)
+    allocator = ActivationAllocator(network.activation_cache(600, policy.scheme))
+    sequences = sampler.generate(prompts, sampling, allocator)
+    assert [*map(sampler.rollout, sequences)] == alone
+    # The shortest prompt keeps its last block, since it needs logits of its own.
+    assert sum(fed[at : at + 32] == prompts[0][:32] for at in range(len(fed))) == 1
+    kept = allocator.activation_cache, [each.activation_rows for each in sequences]
+    assert tiny.relative_error(gradient(policy, alone, kept), gradient(policy, alone)) < 2e-3

@@ -83,6 +83,7 @@ class Sampler:
                 several = replace(sampling, n=sampling.n * copies)
                 sequences += self.add(Request(prompt, several, samples[tuple(prompt)], bool(interlocutor)))
                 samples[tuple(prompt)] += several.n  # A repeated prompt gets new samples.
+            self._scheduler.share_beginning()
             index_of = {each: at for at, each in enumerate(sequences)}
             while not self._scheduler.is_empty:
                 stopped = self.step()

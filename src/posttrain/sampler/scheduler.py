@@ -6,10 +6,12 @@ second time, so nothing that is decided here can change a sample.
 """
 
 import heapq
+import operator
 from array import array
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from posttrain.kernels import BLOCK
 from posttrain.model import ActivationCache
@@ -28,6 +30,8 @@ class Cached:
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     computed: int = 0
     """How many of the tokens are in the cache now."""
+    shared_blocks: int = 0
+    """How many of its first blocks other prompts read too. They are never taken back."""
     kept_rows: list[int] | None = None
     """The activation cache's row for each token computed so far, or None if they are not kept."""
 
@@ -79,17 +83,19 @@ class BlockAllocator:
 
     def take(self, owner: Cached, most_tokens: int) -> None:
         """Gives `owner` one more block. The next new owner starts past where this one may grow to."""
-        block = self._is_free.find(1, owner.blocks[-1] if owner.blocks else self._next_start)
+        is_new = len(owner.blocks) == owner.shared_blocks
+        block = self._is_free.find(1, self._next_start if is_new else owner.blocks[-1])
         if block < 0:
             block = self._is_free.index(1)
-        if not owner.blocks:
-            self._next_start = block + blocks_for(most_tokens)
+        if is_new:
+            self._next_start = block + blocks_for(most_tokens) - owner.shared_blocks
         owner.blocks.append(block)
         self._is_free[block] = 0
         self.free -= 1
 
     def take_back(self, owner: Cached, keep: int = 0) -> None:
         """Frees all but the first `keep` of the owner's blocks."""
+        keep = max(keep, owner.shared_blocks)
         while len(owner.blocks) > keep:
             self._is_free[owner.blocks.pop()] = 1
             self.free += 1
@@ -173,6 +179,8 @@ class Scheduler:
         self._running: list[Sequence] = []
         self._paused: dict[Sequence, None] = {}  # A set that keeps its order.
         self._tokens_drawn = self._turns_ended = 0
+        self._blocks_to_share = 0
+        self._shared_rows: list[int] = []
 
     @property
     def has_work(self) -> bool:
@@ -202,6 +210,18 @@ class Scheduler:
         if self._activations:
             self._activations.on_add(group)
 
+    def share_beginning(self) -> None:
+        """Computes only once the whole blocks with which every prompt begins, such as a list of tools.
+
+        It comes after the last `add` and before the first pass. Each prompt is still counted in full against
+        both caches, so what fitted before fits now.
+        """
+        prompts = [group.token_ids for group in self._unstarted]
+        if len(prompts) > 1:
+            first, last = min(prompts), max(prompts)  # What these two share, all those between them do.
+            alike = len([*takewhile(bool, map(operator.eq, first, last))])
+            self._blocks_to_share = min(alike, min(map(len, prompts)) - 1) // BLOCK
+
     def schedule(self) -> Batch:
         """Chooses the next pass, and gives its tokens their blocks and rows."""
         self._preempt()
@@ -209,7 +229,10 @@ class Scheduler:
         advancing = [each for each in self._running if each.token_ids]
         groups = list(dict.fromkeys(each.group for each in self._running))
         self._allocate(groups, advancing)
-        return self._lay_out(groups, Batch(advancing, starting))
+        batch = self._lay_out(groups, Batch(advancing, starting))
+        if self._blocks_to_share:
+            self._share_blocks_of(starting[0])
+        return batch
 
     def retire(self, drawn: list[Sequence]) -> list[Sequence]:
         """Of the sequences that just drew a token, pauses or finishes those that stopped and returns them."""
@@ -245,7 +268,8 @@ class Scheduler:
 
     def _preempt(self) -> None:
         """Sends the newest sequences back to wait until the rest fit. The oldest fits, so work goes on."""
-        if self.blocks.free >= len(self._running):  # None of them needs more than one new block.
+        # None of them adds more to the block table than one new block, and a second listing of shared ones.
+        if self.blocks.free >= sum(1 + each.group.shared_blocks for each in self._running):
             return
         while self._blocks_of_running(growth=0) > self.blocks.total:
             self._waiting.appendleft(self._running.pop())
@@ -268,7 +292,8 @@ class Scheduler:
             if group not in groups:
                 tokens += len(group.token_ids) - group.computed
                 needed += blocks_for(len(group.token_ids))
-            if needed > self.blocks.total or (tokens and prefill >= self._prefill_tokens):
+            must_wait = prefill >= self._prefill_tokens or (starting and self._blocks_to_share)
+            if needed > self.blocks.total or (tokens and must_wait):
                 break
             if not self._waiting:
                 starting.append(self._start_next_group())
@@ -283,7 +308,17 @@ class Scheduler:
         self._waiting += group.sequences
         if self._activations:
             self._activations.on_start(group)
+        if group.kept_rows is not None:
+            group.kept_rows += self._shared_rows
         return group
+
+    def _share_blocks_of(self, first: Group) -> None:
+        count, self._blocks_to_share = self._blocks_to_share, 0
+        if self._activations and first.kept_rows is None:  # Others may need the activations that it dropped.
+            return
+        first.shared_blocks, self._shared_rows = count, (first.kept_rows or [])[: count * BLOCK]
+        for group in self._unstarted:
+            group.blocks, group.shared_blocks, group.computed = first.blocks[:count], count, count * BLOCK
 
     def _blocks_of_running(self, growth: int) -> int:
         prompts = sum(blocks_for(len(group.token_ids)) for group in {each.group for each in self._running})
@@ -303,7 +338,7 @@ class Scheduler:
         """Yields the owner of each block that this pass does not read, starting with those needed last."""
         prompts = [group for group in reversed(self._started) if group not in running]
         for owner in (*reversed(self._paused), *reversed(self._waiting), *prompts):
-            while owner.blocks:
+            while len(owner.blocks) > owner.shared_blocks:
                 yield owner
 
     def _lay_out(self, groups: list[Group], batch: Batch) -> Batch:
