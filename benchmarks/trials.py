@@ -93,7 +93,7 @@ def _run(trial: Trial, folder: Path) -> dict[str, Any]:
         start = process_time()  # On one thread, this is the wall time of an idle machine.
         history.append(trainer.step()[0] | {"seconds": process_time() - start})
     assert trainer.held_out
-    unseen = trainer.order.take(trainer.prompts_seen, trial.rows)
+    unseen = trainer.order.take(trial.rows)
     problems = unseen if trial.pilot else trainer.held_out.problems[: trial.rows]
 
     def answers(scheme: Scheme) -> list[Sample]:

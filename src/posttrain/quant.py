@@ -14,6 +14,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
+from posttrain import thinning
 from posttrain.kernels import FP8, GROUP, Backend, Packed, Rounding, memory
 
 
@@ -29,6 +30,8 @@ class Scheme:
     """Whether torch multiplies by the masters, with no packed copy. Last bits then vary with the batch."""
     floating: bool = False
     """Whether the 8 bits are floats rather than integers. The head always uses integers."""
+    thinned: bool = False
+    """Whether the backward pass estimates gradients from a random share of the tokens and the vocabulary."""
 
     @property
     def body_bits(self) -> int:
@@ -241,7 +244,11 @@ class Matrix:
 
     def backward(self, gradient: Tensor, input: Tensor, scheme: Scheme, expert_ends: Tensor | None) -> Tensor:
         """Adds to the masters' gradients, and returns the input's, which goes through the packed weights."""
+        if scheme.thinned and self.role == "head" and self.has_masters and not self.shard:
+            return self._backward_by_few_outputs(gradient, input, scheme)
         add_product = self.backend.add_weight_gradient if scheme.integer_backward else _add_float_product
+        if scheme.thinned:
+            add_product = functools.partial(thinning.add_product, add_product)
         results = []
         for expert, rows in _rows_by_expert(len(input), expert_ends):
             for weight, part in zip(self.weights, gradient[rows].split(self.widths, dim=1), strict=True):
@@ -252,6 +259,21 @@ class Matrix:
         if self.shard:
             self.shard.gradient_is_ready()
         return results[0] if len(results) == 1 else torch.cat(results)
+
+    def _backward_by_few_outputs(self, gradient: Tensor, input: Tensor, scheme: Scheme) -> Tensor:
+        """Is `backward` for a head, through only the rows of the words that `thinning` keeps."""
+        (weight,), (words, columns) = self.weights, thinning.columns_of(gradient)
+        if not len(words):
+            return torch.zeros_like(input)
+        if weight.parameter.requires_grad:
+            rows = input.new_zeros(len(words), self.inputs)
+            self.backend.add_weight_gradient(columns, input, rows)
+            gradient_of(weight.parameter).index_add_(0, words, rows)
+        if weight.bias is not None and weight.bias.requires_grad:
+            gradient_of(weight.bias).index_add_(0, words, columns.sum(0))
+        packed = self.backend.allocate(1, len(words), self.inputs, self.bits(scheme))
+        self.backend.pack([weight.parameter.detach()[words].float()], packed, 0)
+        return self.backend.input_gradient(columns, packed, 0)
 
     def _input_gradient(self, gradient: Tensor, scheme: Scheme, expert: int) -> Tensor:
         if scheme.integer_backward:

@@ -38,6 +38,7 @@ def timeless(metrics):
         {"lora_rank": 8, "lr": 1e-2},
         {"top_p": 0.9, "top_k": 50},
         {"optimizer": "muon", "lr": 1e-2},
+        {"backward": "sampled"},
         {"kl": 0.01, "keep_activations": False, "micro_batch_tokens": 20},
         {"family": "qwen3_moe", "quant": "w4a8"},
     ],
@@ -114,7 +115,12 @@ def test_the_run_folder(job, problems, tiny_model):
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"lora_rank": 2, "kl": 0.1}, {"optimizer": "muon", "updates_per_rollout": 3, "align": "off"}],
+    [
+        {},
+        {"lora_rank": 2, "kl": 0.1},
+        {"optimizer": "muon", "updates_per_rollout": 3, "align": "off"},
+        {"backward": "sampled"},
+    ],
     ids=str,
 )
 def test_an_interrupted_run_resumes_to_the_same_bits(train, job, problems, tmp_path, monkeypatch, changes):
@@ -133,6 +139,18 @@ def test_an_interrupted_run_resumes_to_the_same_bits(train, job, problems, tmp_p
     assert timeless(train(**changes)) == timeless(unbroken)
     for name in ("samples.jsonl", next((job["out"] / "model").glob("*.safetensors")).relative_to(job["out"])):
         assert (job["out"] / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
+
+
+def test_problems_that_teach_nothing_rest_for_longer_and_longer(train, job, reward, tmp_path):
+    # The five problems with an odd answer always get equal rewards. They are drawn in epochs 0, 2, 5 and 8.
+    resting = {"reward": reward("even_rows"), "rest_epochs": 2, "prompts_per_step": 5, "shuffle": False}
+    unbroken = train(**resting, steps=13, out=tmp_path / "unbroken")
+    drawn = [int(each["answer"]) for each in lines(tmp_path / "unbroken" / "samples.jsonl")[::4]]
+    assert drawn == [n for epoch in range(9) for n in range(1, 11) if epoch in (0, 2, 5, 8) or n % 2 == 0]
+    assert [line["resting"] for line in unbroken[:3]] == [0.3, 0.5, 0]
+    assert (unbroken[-1]["samples_seen"], unbroken[-1]["unique_prompts_seen"]) == (4 * len(drawn), 10)
+    train(**resting, steps=5)
+    assert timeless(train(**resting, steps=13)) == timeless(unbroken)
 
 
 def test_the_config_reruns_the_job_and_more_steps_continue_it(train, job, tmp_path):

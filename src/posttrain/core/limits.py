@@ -21,6 +21,7 @@ MAX_BATCH = 1_000_000
 """The examples or responses of one step."""
 MAX_GROUP_SIZE = 4_096
 MAX_REDRAWS = 1_000
+MAX_REST_EPOCHS = 64
 
 MAX_EXAMPLE_TOKENS = 1_000_000_000
 """Enough to mean "never cut"."""

@@ -108,7 +108,9 @@ def plan_offline(
 
 def _learner_scheme(settings: RLSettings) -> Scheme:
     scheme = SCHEMES[settings.quant] if settings.align == "exact" else FULL_PRECISION
-    return scheme if settings.backward == "integer" else replace(scheme, integer_backward=False)
+    if settings.backward == "fp32":
+        return replace(scheme, integer_backward=False)
+    return replace(scheme, thinned=settings.backward == "sampled")
 
 
 def plan_sampling(size: ModelSize, settings: TaskSettings, longest_prompt: int) -> MemoryPlan:

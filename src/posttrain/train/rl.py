@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -15,10 +14,9 @@ from pydantic import TypeAdapter
 from posttrain.config.base import command
 from posttrain.core.files import expanded
 from posttrain.core.text import counted
-from posttrain.data import Example, Tokenized
-from posttrain.data.dataset import epoch_order
+from posttrain.data import Example
 from posttrain.distributed import current_group, in_process_group
-from posttrain.evaluation.problems import PosedProblem, Task, open_user_code, read_problems
+from posttrain.evaluation.problems import Task, open_user_code, read_problems
 from posttrain.evaluation.samples import Rewarder, Sample, draw_samples, in_groups
 from posttrain.evaluation.scores import Evaluation, held_out_metrics
 from posttrain.runs import Checkpoint, RunFolder
@@ -26,6 +24,7 @@ from posttrain.runs.output import StepLog
 from posttrain.train import rl_metrics
 from posttrain.train.dry_run import DryRunResult, try_rl
 from posttrain.train.objectives import OBJECTIVES, length_penalty
+from posttrain.train.problem_order import ProblemOrder
 from posttrain.train.rl_metrics import has_signal
 from posttrain.train.settings import RLSettings
 from posttrain.train.summary import RLResult
@@ -62,7 +61,7 @@ class RLTrainer(Trainer[RLSettings]):
             for attempt in range(1 + (settings.redraws or 0)):
                 if not (missing := settings.prompts_per_step - sum(map(has_signal, groups))):
                     break
-                problems = self.order.take(self.prompts_seen + len(groups), missing)  # 1. Draw prompts.
+                problems = self.order.take(missing)  # 1. Draw prompts.
                 sampling = self.task.sampling(settings.group_size, step, attempt)
                 samples = draw_samples(policy, problems, sampling, self.task.agent)  # 2. Sample.
                 logged = self.rewarder.reward(samples, self.trainer_state()) | logged  # 3. Reward.
@@ -101,6 +100,7 @@ class RLTrainer(Trainer[RLSettings]):
         drawn = [sample for group in groups for sample in group]
         self.steps_done += 1
         self.prompts_seen += len(groups)
+        self.order.settle([*map(has_signal, groups)])
         self.tokens_seen += sum(len(sample.rollout) for sample in drawn)
         return drawn
 
@@ -108,7 +108,8 @@ class RLTrainer(Trainer[RLSettings]):
         return {
             "params": self.policy.network.size,
             "prompts_seen": self.prompts_seen,
-            "unique_prompts_seen": self.order.unique(self.prompts_seen),
+            "unique_prompts_seen": self.order.unique,
+            **({"resting": self.order.resting} if self.settings.rest_epochs else {}),
             "samples_seen": self.prompts_seen * self.settings.group_size,
             "tokens_seen": self.tokens_seen,
             "flops": 6.0 * self.size.active_parameters * self.tokens_seen,
@@ -187,7 +188,7 @@ class RLTrainer(Trainer[RLSettings]):
         self.loss = RLLoss(
             self.policy, self.source, settings, self._teacher.load() if self._teacher else None
         )
-        self.order = ProblemOrder(self.task.rows, settings.seed, settings.shuffle)
+        self.order = ProblemOrder(self.task.rows, settings.seed, settings.shuffle, settings.rest_epochs)
         self.rewarder = Rewarder(self.reward, settings.group_size, self.task.problems)
         if self.held_out:
             self.held_out_rewarder = Rewarder(self.reward, settings.group_size, self.held_out.problems)
@@ -204,6 +205,7 @@ class RLTrainer(Trainer[RLSettings]):
             "evaluations": {step: asdict(self.evaluations[step]) for step in ends},
             "aligned": self.loss.aligned,
             "band_noise": self.loss.noise,
+            "order": self.order.state(),
         }
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -212,6 +214,7 @@ class RLTrainer(Trainer[RLSettings]):
         self.evaluations = TypeAdapter(dict[int, Evaluation]).validate_python(state["evaluations"])
         self.loss.aligned &= state["aligned"]
         self.loss.noise = state["band_noise"]
+        self.order.restore(state.get("order"), self.prompts_seen)
 
     def fingerprints(self) -> dict[str, str]:
         tools = {"--tools and --environment": self.toolbox.digest} if self.toolbox else {}
@@ -275,32 +278,3 @@ class RLTrainer(Trainer[RLSettings]):
 
     def dry_run(self) -> DryRunResult:
         return try_rl(self)
-
-
-class ProblemOrder:
-    """Passes over the problems without end. A row that proves unusable when it is drawn is passed over.
-
-    The order depends only on how many have been drawn, so that count is all that a resumed run needs.
-    """
-
-    def __init__(self, rows: Tokenized[PosedProblem], seed: int, shuffle: bool) -> None:
-        self._rows, self._seed, self._shuffle = rows, seed, shuffle
-        self._stream, self._drawn, self._seen = self._epochs(), 0, set[int]()
-
-    def take(self, drawn: int, count: int) -> list[PosedProblem]:
-        """Returns the `count` problems after the first `drawn`. It cannot go back."""
-        assert drawn >= self._drawn
-        return list(itertools.islice(self._stream, drawn - self._drawn, drawn - self._drawn + count))
-
-    def unique(self, drawn: int) -> int:
-        """Counts the distinct prompts among the first `drawn`."""
-        self.take(drawn, 0)
-        return len(self._seen)
-
-    def _epochs(self) -> Iterator[PosedProblem]:
-        for epoch in itertools.count():
-            for index in epoch_order(len(self._rows), self._seed, epoch, self._shuffle):
-                if problem := self._rows[index]:
-                    self._drawn += 1
-                    self._seen.add(hash(tuple(problem.prompt_ids)))
-                    yield problem

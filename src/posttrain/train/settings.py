@@ -194,6 +194,9 @@ class RLSizeSettings(Settings):
     """Problems drawn for each step. A step has at most 1,000,000 responses in all."""
     group_size: int = Field(default=8, le=limits.MAX_GROUP_SIZE)
     """Responses to each problem, which are ranked against each other. From 2 to 4,096."""
+    rest_epochs: int = Field(default=0, ge=0, le=limits.MAX_REST_EPOCHS)
+    """A problem whose rewards were all equal sits out an epoch, and twice as many each time that recurs, up
+    to this many."""
 
 
 class ObjectiveSettings(Settings):
@@ -245,8 +248,9 @@ class RLSpeedSettings(Settings):
 
     keep_activations: bool | None = None
     """Keep the sampler's activations, to skip a forward pass. Default: on, except with LoRA."""
-    backward: Literal["integer", "fp32"] = "integer"
-    """The arithmetic of the backward pass of a low-bit learner."""
+    backward: Literal["integer", "fp32", "sampled"] = "integer"
+    """The arithmetic of a low-bit learner's backward pass. `sampled` is `integer` on a random share of the
+    tokens and the vocabulary, which is faster and has no bias."""
 
 
 class RLSettings(RLSpeedSettings, ObjectiveSettings, RLSizeSettings, TrainerSettings, TaskSettings):
@@ -257,6 +261,9 @@ class RLSettings(RLSpeedSettings, ObjectiveSettings, RLSizeSettings, TrainerSett
             {
                 "--align off needs the fp32 masters, which --lora-base packed does not hold.": (
                     self.align == "exact" or self.lora_base == "merged"
+                ),
+                "--backward sampled is for a low-bit learner, so not for --quant none or --align off.": (
+                    self.backward != "sampled" or (self.quant != "none" and self.align == "exact")
                 ),
                 "--teacher-weight and --teacher-quant need --teacher.": (
                     self.teacher or (self.teacher_weight, self.teacher_quant) == (0.1, "w8a16")
