@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from benchmarks import distillation, error_tokens, tbpo, trials
+from benchmarks import backward, distillation, error_tokens, tbpo, trials
 from benchmarks.alignment.__main__ import main
 
 
@@ -53,6 +53,14 @@ def test_the_tbpo_study_compares_each_objective(tiny_model, data, tmp_path, caps
     labels = [line.split("|")[1].strip() for line in capsys.readouterr().out.splitlines() if line]
     assert labels[2:6] == ["Before training", "TBPO", "GRPO", "GSPO"]
     assert labels[-2:] == ["TBPO − GRPO", "TBPO − GSPO"]
+
+
+@pytest.mark.slow
+def test_the_backward_study_pairs_each_pass_with_the_exact_one(tiny_model, data, tmp_path, capsys):
+    sizes = ["--seeds", "2", "--steps", "1", "--rows", "2", "--arms", "sampled"]
+    assert backward.main(["--model", tiny_model(), "--out", str(tmp_path), *sizes]) == 0
+    rows = [[cell.strip() for cell in line.split("|")] for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [(row[1], "±" in row[3]) for row in rows] == [("`fp32`", False), ("`sampled`", True)]
 
 
 def test_a_story_is_rewarded_for_its_words_and_its_length():
