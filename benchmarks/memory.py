@@ -54,7 +54,9 @@ def measure(command, model, flags):
         given = [command, "--model", model, "--data", "rows.jsonl", "--out", "run", "--device", "cpu"]
         given += [*WORKLOADS[command].split(), *flags.split()]
         (estimate, first), (_, resumed) = (launch([*given, "--steps", steps], folder) for steps in (2, 3))
-        lines = map(json.loads, Path(folder, "run", "metrics.jsonl").read_text().splitlines())
+        lines = [*map(json.loads, Path(folder, "run", "metrics.jsonl").read_text().splitlines())]
+        if any(line.get("mismatch_max") for line in lines):
+            sys.exit(f"The sampler and the learner of {model} differ.")
         if not all(line["grad_norm"] for line in lines):
             sys.exit(f"A step of {command} on {model} made no update, so its peak says little.")
     return {
