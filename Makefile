@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
-# Kernel threads spin, so processes that share the cores take one each.
+# Threads wait for each other, so processes that share the cores take one each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 GPU_PYTHON ?= $(BIN)/python
 # Questions and answers for the benchmarks. The published figures use SVAMP (docs/performance.md).

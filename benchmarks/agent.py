@@ -12,15 +12,13 @@ import subprocess
 import sys
 import tempfile
 import tomllib
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir
-from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 from time import perf_counter
 
 from benchmarks.markdown import table
-from benchmarks.speed.machine import this_machine
+from benchmarks.speed.machine import in_own_process, this_machine
 
 EXAMPLE = Path(__file__).parents[1] / "examples/agent"
 LEARNING_RATE = 1e-9  # Both sides then sample from the same model at every step.
@@ -128,8 +126,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, chdir(shutil.copytree(EXAMPLE, Path(folder, "agent"))):
         subprocess.run([sys.executable, "make_data.py"], check=True)
         for name, work in contenders.items():
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                results[name] = process.submit(_measured, *work).result()
+            results[name] = in_own_process(_measured, *work, is_peer=name.startswith("TRL"))
             print(name, results[name], file=sys.stderr, flush=True)
     fastest = min(each["seconds"] for name, each in results.items() if name.startswith("TRL"))
     rows = [

@@ -9,14 +9,12 @@ import itertools
 import json
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from benchmarks import markdown
-from benchmarks.speed.machine import peak_memory_bytes, this_machine
+from benchmarks.speed.machine import in_own_process, peak_memory_bytes, this_machine
 from posttrain.data import Conversation, Conversations
 from posttrain.data.messages import images_in
 
@@ -68,8 +66,8 @@ def main(argv: list[str] | None = None) -> int:
     jobs |= {f"posttrain, `{quant}`": (_our_dpo if args.dpo else _ours, quant) for quant in args.quant}
     results = {}
     for name, (function, choice) in jobs.items():
-        with ProcessPoolExecutor(1, get_context("spawn")) as process, tempfile.TemporaryDirectory() as out:
-            results[name] = process.submit(function, args, choice, out).result()
+        with tempfile.TemporaryDirectory() as out:
+            results[name] = in_own_process(function, args, choice, out, is_peer=name in peers)
     seconds, memory, _ = min(results[name] for name in peers)
     table = [
         {

@@ -1,17 +1,26 @@
 """The hardware and software that a figure was measured on."""
 
 import hashlib
+import os
 import platform
 import resource
 import subprocess
 import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
+from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import psutil
+
+FOR_PEERS = {"GOMP_SPINCOUNT": "300000"}
+"""This is OpenMP's own default, which importing posttrain lowers. It is the faster on an idle machine."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,14 @@ class Machine:
     @property
     def has_bf16(self) -> bool:
         return any("bf16" in flag.lower() for flag in self.flags)
+
+
+def in_own_process(function: Callable[..., Any], *arguments: Any, is_peer: bool) -> Any:
+    with (
+        patch.dict(os.environ, FOR_PEERS if is_peer else {}),
+        ProcessPoolExecutor(1, get_context("spawn")) as one,
+    ):
+        return one.submit(function, *arguments).result()
 
 
 def this_machine() -> Machine:

@@ -17,7 +17,7 @@ from pydantic import TypeAdapter
 
 from benchmarks.speed import results
 from benchmarks.speed.contenders import Contender
-from benchmarks.speed.machine import Machine, cpu_seconds_of_others, peak_memory_bytes, version_of
+from benchmarks.speed.machine import FOR_PEERS, Machine, cpu_seconds_of_others, peak_memory_bytes, version_of
 from benchmarks.speed.results import Result
 from benchmarks.speed.workload import Batch, Timing, Workload
 
@@ -79,6 +79,7 @@ def _spawn(job: Job) -> str | None:
     """Returns what went wrong, if anything did; one contender's failure does not stop the others."""
     log_file = job.results_file.with_name(job.contender.name.replace("/", "-") + ".log")
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(job.workload.threads))
+    threads |= {} if "posttrain" in job.contender.modules else FOR_PEERS
     stages = ("prepare", "measure") if job.contender.prepare else ("measure",)
     with log_file.open("a") as output:
         for stage in stages:

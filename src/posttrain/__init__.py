@@ -1,10 +1,16 @@
 """Post-train Hugging Face models on your own machine. Every command is also a function here."""
 
 import importlib
+import os
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from posttrain.core.errors import UserError
+
+# By default a thread that waits for another spins for milliseconds. Beside a busy program, that can keep the
+# other off its core. OpenMP reads this once, when torch is imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 __version__ = "0.2.0"
 __all__ = [
