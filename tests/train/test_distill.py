@@ -141,3 +141,22 @@ def test_no_steps_only_calibrates(jobs, tiny_model):
     ):
         assert torch.equal(ours, original)
     assert posttrain.quantize(**job, steps=2).stages[:3] == result.stages
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_graded"), [("Paris", True), ("Sorry, we will send you a new one.", False)]
+)
+def test_a_written_reply_is_not_taken_for_a_gold_answer(job, jobs, caplog, answer, is_graded):
+    rows = jobs.write("rows", [{"question": f"Case {n}", "answer": answer} for n in range(3)])
+    result = posttrain.distill(**job | {"data": rows, "eval_data": rows, "steps": 1, "teacher": jobs.model})
+    assert (result.eval_accuracy is not None) == is_graded
+    assert "next to nothing to learn" in caplog.text
+
+
+def test_a_quantized_model_is_served_with_no_limit_of_its_calibration(jobs, tiny_model):
+    sizes = {"steps": 0, "max_new_tokens": 4, "calibration_tokens": 20, "eval_limit": 1}
+    run = posttrain.quantize(
+        model=tiny_model(**WHOLE_GROUPS), data=jobs.pairs, out=jobs.folder / "run", **sizes
+    )
+    posttrain.export(run.out, format="gguf", out=jobs.folder / "small.gguf")
+    assert "num_predict -1" in next(jobs.folder.glob("*Modelfile")).read_text()

@@ -122,7 +122,7 @@ def test_the_loss_and_gradient_are_trls(job, model, tmp_path):
 )
 def test_it_learns_the_preference_and_a_longer_run_keeps_the_first_reference(job, tmp_path, changes):
     job |= changes | {"batch_size": 1, "schedule": "constant", "steps": 7}
-    assert "100.0% of the held-out pairs" in str(
+    assert "chosen reply in 100.0% of " in str(
         posttrain.dpo(**job | {"out": tmp_path / "seen"}, eval_data=job["data"])
     )
     posttrain.dpo(**job)
@@ -130,3 +130,9 @@ def test_it_learns_the_preference_and_a_longer_run_keeps_the_first_reference(job
     for steps in (1, 7):
         posttrain.dpo(**job | {"out": tmp_path / "resumed", "steps": steps})
     assert outcome(tmp_path / "resumed") == outcome(job["out"])
+
+
+def test_a_column_that_was_given_another_role_is_named(jobs):
+    pairs = jobs.write("preferences", [{"prompt": "A tree?", "chosen": "Elm", "rejected": "Cod"}])
+    with pytest.raises(UserError, match=r"no rejected column\. 'rejected' is given as the chosen"):
+        posttrain.dpo(**jobs.sft("run", data=pairs, column=["chosen=rejected"]))

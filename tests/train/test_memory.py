@@ -7,6 +7,8 @@ import os
 import subprocess
 import sys
 import weakref
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -143,3 +145,12 @@ def test_with_no_gold_answer_a_dry_run_shows_reward_and_no_pass_rate(jobs):
     result = posttrain.rl(**jobs.rl("run") | {"data": prompts, "reward": f"{reward}:f"}, dry_run=True)
     assert "Mean reward on 5 problems: 2.000" in str(result)
     assert math.isnan(result.pass_rate) and "Pass rate" not in str(result) and "gold" not in str(result)
+
+
+def test_a_run_warns_as_it_starts_if_the_disk_is_too_full(jobs, monkeypatch, caplog):
+    run = Path(posttrain.sft(**jobs.sft("roomy", steps=1)).out)
+    written = sum(each.stat().st_size for each in run.rglob("*.safetensors"))
+    for share, warns in ((1.1, False), (0.9, True)):
+        monkeypatch.setattr("shutil.disk_usage", lambda _, share=share: SimpleNamespace(free=share * written))
+        posttrain.sft(**jobs.sft(f"run-{share}", steps=1))
+        assert ("GB is free there" in caplog.text) == warns

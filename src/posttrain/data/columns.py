@@ -124,8 +124,11 @@ class Columns:
     def require(self, role: Role) -> str:
         if name := self.find(role):
             return name
+        taken = "".join(
+            f"{name!r} is given as the {other}. " for other, name in self.chosen.items() if name in role.usual
+        )
         raise UserError(
-            f"{self.source} has no {role.name} column. {self._listing()} "
+            f"{self.source} has no {role.name} column. {taken}{self._listing()} "
             f"Name one with --column {role.name}=NAME."
         )
 

@@ -86,7 +86,9 @@ class Modelfile:
     def __init__(self, tokenizer: Tokenizer, prompting: Mapping[str, Any], run: Mapping[str, Any]) -> None:
         """`prompting` is how the model is to be prompted, and `run` holds all of its run's settings."""
         self._tokenizer, self._template = tokenizer, Template.of(tokenizer, prompting)
-        self._system, self._max_new_tokens = prompting.get("system"), run.get("max_new_tokens")
+        # Only RL teaches a model to finish within its limit. The other trainers' limits just save time.
+        self._max_new_tokens = run.get("max_new_tokens") if "group_size" in run else None
+        self._system = prompting.get("system")
         self._kwargs = json.loads(prompting.get("template_kwargs") or "{}")
         self.notes: list[str] = []
         self._directives = [f"PARAMETER stop {_quoted(stop)}" for stop in self._stops(run.get("stop") or ())]

@@ -6,10 +6,12 @@ By default the text is the student's own samples, so that it is corrected where 
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice, takewhile
+from statistics import median
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
@@ -36,7 +38,11 @@ if TYPE_CHECKING:
     from posttrain.policy import Policy
     from posttrain.train.logger import RunLogger
 
+logger = logging.getLogger(__name__)
+
 _TEACHERS_BATCH = 64
+_MOST_WORDS_OF_GOLD = 5
+"""Longer answers are taken for written replies, which no response would match."""
 
 
 class TeachingSettings(OfflineSettings):
@@ -154,7 +160,9 @@ class DistillTrainer(OfflineTrainer[Any]):
         text, prompts = self._held_out_text, checked_examples(self.held_out)
         total = sum(current_group().gather(policy.divergence(self.teacher, self.own_share(text))))
         metrics: Metrics = {"eval_loss": total / sum(each.trained_tokens for each in text)}
-        if graded := [each for each in prompts if isinstance(each, Unanswered) and each.posed.gold]:
+        graded = [each for each in prompts if isinstance(each, Unanswered) and each.posed.gold]
+        words = [len(each.posed.gold.split()) for each in graded]
+        if graded and (self.settings.match != "auto" or median(words) <= _MOST_WORDS_OF_GOLD):
             result = Evaluation.of(self.sample(policy, graded, greedy=True), per_row=1)
             metrics |= {
                 "eval_accuracy": result.accuracy,
@@ -200,6 +208,9 @@ class DistillTrainer(OfflineTrainer[Any]):
         self._teacher = Teacher(
             getattr(settings, "teacher", settings.model), settings.teacher_quant, source, settings
         )
+        is_itself = self._teacher.source.name == source.name
+        if is_itself and not settings.quant.startswith("w4"):
+            logger.warning("--teacher is --model, so the student has next to nothing to learn from it.")
         return source
 
     def other_bytes(self, longest: int) -> float:

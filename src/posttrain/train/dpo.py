@@ -19,6 +19,7 @@ from pydantic import Field
 
 from posttrain.config.base import command
 from posttrain.core import progress
+from posttrain.core.text import counted
 from posttrain.data import Example, Reading, UnusableRow
 from posttrain.data.preferences import Pair, Pairs
 from posttrain.distributed import current_group, in_process_group
@@ -50,12 +51,13 @@ class DPOSettings(OfflineSettings):
 class DPOResult(SFTResult):
     eval_preferred: float | None = None
     """The share of held-out pairs in which training has favoured the chosen reply."""
+    eval_pairs: int = 0
 
     def __str__(self) -> str:
         if self.eval_preferred is None:
             return super().__str__()
-        favoured = f"Training favoured the chosen reply in {self.eval_preferred:.1%} of the held-out pairs."
-        return f"{favoured}\n{super().__str__()}"
+        share = f"{self.eval_preferred:.1%} of {counted(self.eval_pairs, 'held-out pair')}"
+        return f"Training favoured the chosen reply in {share}.\n{super().__str__()}"
 
 
 @command(DPOSettings)
@@ -159,7 +161,11 @@ class DPOTrainer(OfflineTrainer[DPOSettings]):
         return f"{super().status(metrics)}  preferred {metrics['preferred']:.0%}"
 
     def summary(self, run: RunLogger) -> DPOResult:
-        return DPOResult(**vars(super().summary(run)), eval_preferred=run.metrics()[-1].get("eval_preferred"))
+        return DPOResult(
+            **vars(super().summary(run)),
+            eval_preferred=run.metrics()[-1].get("eval_preferred"),
+            eval_pairs=len(self.held_out.checked) if self.held_out else 0,
+        )
 
 
 def _figures(rewards: Sequence[float]) -> Metrics:

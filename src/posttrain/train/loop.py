@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import shutil
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, Literal
@@ -37,6 +38,7 @@ def train(trainer: Trainer[Any], run: RunLogger) -> Ending:
     run.note_rejected([each for rows in trainer.rows.values() for each in rows.rejected])
     run.note_held_out(trainer.held_out_rows)
     trainer.announce()
+    _warn_if_disk_is_short(trainer, run)
     trainer.before_training(latest.state if latest else {}, latest.step if latest else 0)
     if latest:
         run.load_checkpoint(latest, trainer)
@@ -205,6 +207,17 @@ class _Loop:
         self._asked_to_stop, failure = current_group().on_rank_zero(call)
         if failure and not self.error:
             self.error = RuntimeError(f"on_step raised {failure} in process 0.")
+
+
+def _warn_if_disk_is_short(trainer: Trainer[Any], run: RunLogger) -> None:
+    """Otherwise a run would find out only when it saves, after all its work."""
+    weights = sum(each.numel() for each in trainer.policy.parameters())
+    needed = weights * (4 + 4 + (4 if trainer.settings.optimizer_state == "bf16" else 8))
+    if needed > (free := current_group().on_rank_zero(lambda: shutil.disk_usage(run.path).free)):
+        logger.warning(
+            f"A checkpoint and the model will take {needed / 1e9:.1f} GB in {run.path}, and only "
+            f"{free / 1e9:.1f} GB is free there."
+        )
 
 
 def _evaluate(trainer: Trainer[Any]) -> Metrics:
