@@ -109,6 +109,8 @@ class DistillTrainer(OfflineTrainer[Any]):
     command = "distill"
     default_lr, default_lora_lr = 2e-5, 2e-4
     may_change = (*OfflineTrainer.may_change, "teacher")
+    _written_ahead: dict[int, list[Example]]
+    """The teacher's responses, by step."""
 
     def responses(self, batch: list[Example], step: int) -> list[Example]:
         if self.settings.text == "given":
@@ -219,7 +221,7 @@ class DistillTrainer(OfflineTrainer[Any]):
     def load(self) -> None:
         self.teacher = self._teacher.load()
         self.teacher.sampler.cache_slots = self.plan.cache_slots
-        self._written_ahead: dict[int, list[Example]] = {}
+        self._written_ahead = {}
         super().load()
 
     def calibration_text(self) -> Iterator[Example]:
