@@ -316,7 +316,9 @@ class Policy:
                 self.after_backward()
 
     def _cache(self, user: str, rows: int) -> ActivationCache:
-        """Each activation cache is made once, and again only to grow."""
+        """Each activation cache is made once, and again only to grow, or if the sampler needs its memory."""
+        if user == "learner" and self.sampler.frees_cache:
+            return self.network.activation_cache(rows, self.learner_scheme)
         if user not in self._caches or self._caches[user].rows < rows:
             self._caches[user] = self.network.activation_cache(rows, self.learner_scheme)
         return self._caches[user]

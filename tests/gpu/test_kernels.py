@@ -97,17 +97,19 @@ def test_linear_backward(check, bits):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "width", "window", "soft_cap"),
+    ("heads", "kv_heads", "width", "window", "soft_cap", "longest"),
     [
-        (3, 1, 18, 0, 0.0),
-        (2, 2, 16, 7, 2.0),
-        pytest.param(16, 8, 128, 0, 0.0, marks=pytest.mark.card),
-        pytest.param(4, 1, 256, 40, 0.0, marks=pytest.mark.card),
+        (3, 1, 18, 0, 0.0, 62),
+        (2, 2, 16, 7, 2.0, 62),
+        (1, 1, 16, 100, 0.0, 260),
+        pytest.param(16, 8, 128, 0, 0.0, 2400, marks=pytest.mark.card),
+        pytest.param(4, 1, 256, 700, 0.0, 2400, marks=pytest.mark.card),
     ],
 )
-def test_attention(check, monkeypatch, heads, kv_heads, width, window, soft_cap, dtype):
+def test_attention(check, monkeypatch, heads, kv_heads, width, window, soft_cap, longest, dtype):
     monkeypatch.setattr("posttrain.kernels.gpu.attention._BUSY_PROGRAMS", 4)
-    families = [(70, [1, 9, 62]), (3, [5])]
+    monkeypatch.setattr("posttrain.kernels.gpu.attention._FEW_PROGRAMS", 4 * kv_heads)
+    families = [(70, [1, 9, longest]), (3, [5])]
     batch = PackedBatch(
         [
             Rollout([0] * prompt, [0] * own, [], "", "stop", 1, 0)

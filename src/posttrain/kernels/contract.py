@@ -86,10 +86,10 @@ class DenseLayer(NamedTuple):
     attention: Attention
 
 
-FusedLayer = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
-"""From hidden states, cos, sin, slot mapping, cache and block table, to inner results and output.
+FusedLayer = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None], Sequence[Tensor]]
+"""From hidden states, cos, sin, slot mapping, cache and block table, to the results that are worth keeping.
 
-The inner results are side by side: q, k and v; attention; the states after it; gate and up.
+They are q, k and v; attention; the states after it; gate and up; and the output.
 """
 
 
@@ -195,9 +195,10 @@ class Backend(Protocol):
 
     def activate_backward(self, kind: Activation, input: Tensor, gated: bool, gradient: Tensor) -> Tensor: ...
 
-    def fuse(self, layer: DenseLayer) -> FusedLayer | None:
-        """Returns one call that gives the bits of the layer's separate kernels, or None if that gains
-        nothing.
+    def fuse(self, layer: DenseLayer, /) -> FusedLayer | None:
+        """Returns one call for the whole layer, or None if that gains nothing.
+
+        Sampler and learner both use it, so its last bits need not be those of the separate kernels.
         """
 
     def softmax(self, logits: Tensor) -> Tensor: ...

@@ -185,6 +185,7 @@ class CpuBackend:
         weights = words, scales, [*map(_view, biases)], [*map(_view, layer.norms)]
         numbers = layer.epsilon, _native.Activation[layer.activation], layer.activation_bits
         fused = self._kernels.fuse(*weights, widths, *numbers, *layer.attention[:3])
+        inner_widths = [qkv.outputs, output.inputs, output.outputs, 2 * down.inputs]
 
         def run(
             hidden: Tensor,
@@ -193,10 +194,10 @@ class CpuBackend:
             slot_mapping: Tensor,
             cache: Tensor,
             block_table: Tensor | None,
-        ) -> tuple[Tensor, Tensor]:
+        ) -> Sequence[Tensor]:
             inner, out = _empty(hidden.shape[0], fused.inner_width), _empty(*hidden.shape)
             fused.run(*map(_view, (hidden, cos, sin, slot_mapping, cache, block_table, inner, out)))
-            return inner, out
+            return *inner.split_with_sizes(inner_widths, 1), out
 
         return run
 

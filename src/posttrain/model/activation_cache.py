@@ -39,7 +39,7 @@ class ActivationCache:
 
     def write(self, key: Hashable, rows: Tensor, values: Tensor) -> None:
         if self._layout[key].exact:
-            self._columns[key].view(torch.float32).index_put_((rows,), values)
+            self._columns[key].view(torch.float32).index_put_((rows,), values.float())
         else:
             self._backend.keep(values, rows, self._columns[key])
 

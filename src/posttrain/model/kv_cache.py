@@ -52,7 +52,7 @@ class KVCache:
             self._layers[key][:, :, :held] = old
 
 
-_LEAST_ROWS = 16
+_LEAST_ROWS, _ROWS_APART = 16, 128
 
 
 class Graphs:
@@ -67,10 +67,10 @@ class Graphs:
     def run(self, key: Hashable, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
         """Returns `function(*inputs)`, which is valid until the next call. The inputs have equally many rows.
 
-        The rows are padded to a power of two by repeating the last, which only stores its own keys again.
+        The rows are padded to one of a few sizes by repeating the last, which only stores its own keys again.
         """
         count = len(inputs[0])
-        rows = max(_LEAST_ROWS, 1 << (count - 1).bit_length())
+        rows = min(max(_LEAST_ROWS, 1 << (count - 1).bit_length()), round_up(count, _ROWS_APART))
         padding = torch.arange(rows).clamp(max=count - 1)
         if self._possible and (key, rows) not in self._captured:
             self._capture((key, rows), function, [each[padding].to(self._device) for each in inputs])

@@ -155,19 +155,17 @@ class Network:
                 if activation_cache is None or activation_rows is None
                 else Recording(activation_cache, activation_rows)
             )
-            hidden = self._hidden(
-                tokens,
-                Pass(self.backend, scheme, activations, None, slot_mapping, cache, longest_sequence),
-                as_graph,
-            )
-            with Pass(self.backend, scheme).running():
-                return self._logits(hidden if as_graph else hidden.index_select(0, logit_indices.to(device)))
+            now = Pass(self.backend, scheme, activations, None, slot_mapping, cache, longest_sequence)
+            return self._hidden(tokens, now, as_graph)
 
         inputs = [each for each in (tokens, slot_mapping, activation_rows) if each is not None]
-        if not as_graph:
-            return run(*(each.to(device) for each in inputs))
-        cache.graphs = cache.graphs or Graphs(device)
-        return cache.graphs.run((scheme, activation_cache, longest_sequence), run, inputs)
+        if as_graph:  # The head stays outside, or every graph would hold logits of its own.
+            cache.graphs = cache.graphs or Graphs(device)
+            hidden = cache.graphs.run((scheme, activation_cache, longest_sequence), run, inputs)
+        else:
+            hidden = run(*(each.to(device) for each in inputs)).index_select(0, logit_indices.to(device))
+        with Pass(self.backend, scheme).running():
+            return self._logits(hidden)
 
     def logprobs(
         self,

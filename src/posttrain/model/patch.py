@@ -196,7 +196,7 @@ def _configured_window(module: Any) -> int | None:
 class FusedDecoderLayer:
     """A Llama-like layer with q, k and v in one product, and gate and up in another.
 
-    It gives the same bits as the layer would with its modules swapped one by one, in far less Python.
+    It computes what the layer would with its modules swapped one by one, in far less Python.
     """
 
     def __init__(self, module: Any, activation: Activation, matrix: Callable[..., Matrix]) -> None:
@@ -238,12 +238,11 @@ class FusedDecoderLayer:
         assert now.slot_mapping is not None
         qkv, output, gate_up, down = self._products
         cache, block_table = now.cache_of(self, qkv.widths[1], cos.shape[1])
-        inner, result = fused(hidden, cos, sin, now.slot_mapping, cache, block_table)
+        results = fused(hidden, cos, sin, now.slot_mapping, cache, block_table)
         if now.activations:
-            parts = inner.split_with_sizes([sum(qkv.widths), output.inputs, qkv.inputs, 2 * down.inputs], 1)
-            for key, values in zip((qkv, self, output, gate_up, down), (*parts, result), strict=True):
+            for key, values in zip((qkv, self, output, gate_up, down), results, strict=True):
                 now.kept_result(key, values.detach)
-        return result
+        return results[-1]
 
     def _fuse(self, now: Pass) -> FusedLayer | None:
         if now.scheme not in self._fused:

@@ -52,6 +52,8 @@ class Sampler:
     """The most tokens to cache at once, or one prompt and its whole response if that is more."""
     batch: int
     """The most sequences to run at once. Neither this nor `cache_slots` ever changes a sample."""
+    frees_cache: bool = False
+    """Whether a GPU frees its cache after each run, as a CPU does. It must then capture its graphs again."""
 
     def __post_init__(self) -> None:
         self._activations: ActivationAllocator | None = None
@@ -222,10 +224,10 @@ class Sampler:
         self._scheduler.blocks.grow(self._cache.slots // BLOCK)
 
     def _reset(self) -> None:
-        """Drops every sequence. A GPU keeps its cache, because its graphs are slow to capture again."""
+        """Drops every sequence."""
         backend = self.network.backend
         self._scheduler = Scheduler(self.batch, backend.sizes.prefill_tokens, self._activations)
-        if backend.device.type == "cpu":
+        if self.frees_cache or backend.device.type == "cpu":
             self._cache = KVCache(0)
 
     def _require_paused(self, sequence: Sequence) -> None:

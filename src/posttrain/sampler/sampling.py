@@ -167,8 +167,8 @@ class TokenSampler:
             chosen = slice(None) if len(rows) == len(responses) else rows  # A slice copies no logits.
             allowed = support.allowed(self.backend, logits[chosen], *rule)
             hidden[chosen] = ~allowed
-            for row, tokens in zip(rows, allowed.cpu(), strict=True):
-                responses[row].supports.append(support.encode(tokens))
+            for row, encoded in zip(rows, support.encode(allowed), strict=True):
+                responses[row].supports.append(encoded)
         return logits.masked_fill(hidden, -torch.inf)
 
     def _ends_in_stop_string(self, response: Completion) -> bool:

@@ -1,19 +1,21 @@
 """The Triton kernels behind the back ends' protocol. The backward pass's products are cuBLAS's, in bf16."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from posttrain.kernels.contract import Activation, AdamWStep, Attention, DenseLayer, Packed, Sizes
-from posttrain.kernels.gpu import attention, rowwise
+from posttrain.kernels.contract import Activation, AdamWStep, Attention, DenseLayer, FusedLayer, Packed, Sizes
+from posttrain.kernels.gpu import attention, layer, rowwise
 from posttrain.kernels.gpu import linear as products
+from posttrain.kernels.gpu.attention_backward import attend_backward
 from posttrain.kernels.gpu.common import HALF, INTERPRETED
 
 
 class TritonBackend:
     name = "triton-interpreter" if INTERPRETED else "triton"
-    sizes = Sizes(products.BULK_ROWS, prefill_tokens=8192, micro_batch_tokens=16384, logits=1 << 28)
+    sizes = Sizes(sequences=512, prefill_tokens=8192, micro_batch_tokens=16384, logits=1 << 28)
 
     # These kernels already have the protocol's signatures.
     pack = staticmethod(products.pack)
@@ -58,7 +60,7 @@ class TritonBackend:
         low_precision: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor]:
         dtype = HALF if low_precision else torch.float32
-        return attention.attend_backward((queries, keys, values), slot_mapping, shape, gradient, dtype)
+        return attend_backward((queries, keys, values), slot_mapping, shape, gradient, dtype)
 
     def activate(self, kind: Activation, input: Tensor, gated: bool) -> Tensor:
         return rowwise.activate(kind, input, gated, None)
@@ -66,8 +68,8 @@ class TritonBackend:
     def activate_backward(self, kind: Activation, input: Tensor, gated: bool, gradient: Tensor) -> Tensor:
         return rowwise.activate(kind, input, gated, gradient)
 
-    def fuse(self, layer: DenseLayer) -> None:
-        return None  # CUDA graphs take the overhead away
+    def fuse(self, dense: DenseLayer) -> FusedLayer:
+        return partial(layer.run, dense)
 
     def draw(self, logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         tokens = logits.new_empty(len(logits), dtype=torch.int64)

@@ -67,6 +67,8 @@ def pack(parts: Sequence[Tensor], packed: Packed, expert: int, roundings: Sequen
 
 
 def activations(rows: Tensor, bits: int) -> tuple[Tensor, Tensor | None]:
+    if bits >= 16 and rows.dtype == _LEVELS[bits] and rows.shape[1] % STRIDE == 0:
+        return aligned(rows), None
     levels, scales = _empty((len(rows),), rows.shape[1], bits, torch.float32, rows.device)
     _write(rows, levels, scales, bits)
     return levels, scales
@@ -229,8 +231,8 @@ def linear(
     parts = _parts(outputs * experts, inputs)
     split = parts > 1 and rows <= BULK_ROWS
     extras = [None if each is None else aligned(each) for each in (bias, residual)]
-    out = input.new_empty(rows, packed.outputs)
-    sums = input.new_empty(parts, *out.shape) if split else out
+    out = input.new_empty(rows, packed.outputs, dtype=torch.float32)
+    sums = out.new_empty(parts, *out.shape) if split else out
     # An expert's last tile may be part empty, so each can need one more.
     grid = outputs // tile.COLUMNS, -(-rows // tile.TOKENS) + min(experts, rows) - 1, parts if split else 1
     shape = {"WIDTH": packed.outputs, "OUTPUTS": outputs, "INPUTS": inputs, "EXPERTS": experts}

@@ -30,8 +30,10 @@ _NORM_GRADIENT_PARTS = 512
 _ADAMW_CHUNK = 1024
 
 
-def normalize(input: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm) -> Tensor:
-    out, constants = input.new_empty(input.shape), _norm_constants(input, norm)
+def normalize(
+    input: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    out, constants = input.new_empty(input.shape, dtype=dtype), _norm_constants(input, norm)
     operands = aligned(input), aligned(weight), None if bias is None else aligned(bias), out, len(input)
     launch(_normalize, (-(-len(input) // constants["ROWS"]),), *operands, **constants)
     return out
@@ -52,7 +54,7 @@ def _norm_constants(input: Tensor, norm: Norm) -> dict[str, Any]:
 
 
 @triton.jit
-def _standardized(
+def standardized(
     x: tl.tensor, exists: tl.tensor, WIDTH: tl.constexpr, EPSILON: tl.constexpr, CENTRED: tl.constexpr
 ) -> Any:
     if CENTRED:
@@ -76,7 +78,7 @@ def _normalize(
 ) -> None:
     row, column, exists = patch(rows, WIDTH, ROWS, COLUMNS)
     x = tl.load(input + row * WIDTH + column, exists, other=0.0)
-    y = _standardized(x, exists, WIDTH, EPSILON, CENTRED)[0] * tl.load(weight + column, column < WIDTH)
+    y = standardized(x, exists, WIDTH, EPSILON, CENTRED)[0] * tl.load(weight + column, column < WIDTH)
     if bias is not None:
         y += tl.load(bias + column, column < WIDTH)
     tl.store(out + row * WIDTH + column, y, exists)
@@ -102,7 +104,7 @@ def _normalize_backward(
     for first in range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
         row = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         cell, exists = row * WIDTH + column, (row < rows) & (column < WIDTH)
-        x, factor = _standardized(tl.load(input + cell, exists, other=0.0), exists, WIDTH, EPSILON, CENTRED)
+        x, factor = standardized(tl.load(input + cell, exists, other=0.0), exists, WIDTH, EPSILON, CENTRED)
         gradient = tl.load(gradients + cell, exists, other=0.0)
         for_weight += gradient * x
         gradient *= scale
@@ -142,10 +144,12 @@ def _rotate(
     tl.store(out + row * WIDTH + column, y, exists)
 
 
-def activate(kind: Activation, input: Tensor, gated: bool, gradient: Tensor | None) -> Tensor:
+def activate(
+    kind: Activation, input: Tensor, gated: bool, gradient: Tensor | None, dtype: torch.dtype = torch.float32
+) -> Tensor:
     """Returns the activation or, given the `gradient` of that result, the gradient of the input."""
     rows, width = len(input), input.shape[1] // 2 if gated else input.shape[1]
-    out = input.new_empty((rows, width) if gradient is None else input.shape)
+    out = input.new_empty((rows, width) if gradient is None else input.shape, dtype=dtype)
     operands = aligned(input), None if gradient is None else aligned(gradient), out
     launch_patches(_activate, rows, width, *operands, KIND=kind, GATED=gated)
     return out
