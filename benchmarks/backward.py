@@ -5,11 +5,10 @@ Finished runs are saved, so the same command resumes, and a larger --seeds adds 
 
 import argparse
 import sys
-from pathlib import Path
 from statistics import fmean
 
 from benchmarks import markdown
-from benchmarks.trials import Ledger, Trial, accuracies, conduct, pooled, with_interval
+from benchmarks.trials import Ledger, Trial, accuracies, conduct, pooled, study_parser, with_interval
 
 EXACT = "fp32"
 
@@ -41,17 +40,8 @@ def study(args: argparse.Namespace) -> str:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    add, cheaper = parser.add_argument, ["integer", "sampled"]
-    add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a Hub id or a folder")
-    add("--out", type=Path, default=Path("runs/backward"), help="holds the trials")
-    add("--arms", nargs="+", default=cheaper, choices=cheaper, help="the passes to set against the exact one")
-    add("--seeds", type=int, default=5, choices=range(2, 100), metavar="N", help="for each arm; 2 or more")
-    add("--steps", type=int, default=24, help="of each run")
-    add("--rows", type=int, default=300, help="held-out problems to evaluate on")
-    add("--workers", type=int, default=2, help="runs at once, each on one thread and about 4 GB")
+    parser, cheaper = study_parser("backward", __doc__, "HuggingFaceTB/SmolLM2-135M"), ["integer", "sampled"]
+    parser.add_argument("--arms", nargs="+", default=cheaper, choices=cheaper, help="to set against fp32")
     return conduct(study, parser.parse_args(argv))
 
 

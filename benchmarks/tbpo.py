@@ -7,7 +7,6 @@ Finished runs are saved, so the same command resumes, and a larger --seeds adds 
 """
 
 import argparse
-import json
 import random
 import re
 import sys
@@ -15,7 +14,9 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks import markdown
-from benchmarks.trials import Ledger, Trial, accuracies, conduct, pooled, with_interval
+from benchmarks.trials import Ledger, Trial, accuracies, conduct, pooled, study_parser, with_interval
+from posttrain.tables import Row
+from posttrain.tables.writing import write_rows
 
 OBJECTIVES = ("tbpo", "grpo", "gspo")
 HELD_OUT = {"Reward": "policy", "Cut off": "cut_off", "With an error span": "degenerate"}
@@ -43,7 +44,7 @@ def write_prompts(path: Path, count: int) -> str:
         {"prompt": f"Write a long story that uses all of these words: {', '.join(words)}.", "words": words}
         for words in (generator.sample(WORDS.split(), 6) for _ in range(count))
     ]
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_rows([Row(each, path.name) for each in rows], path)
     return str(path)
 
 
@@ -97,18 +98,9 @@ def study(args: argparse.Namespace) -> str:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")
-    add("--out", type=Path, default=Path("runs/tbpo"), help="holds the trials")
-    add("--max-new-tokens", type=int, default=320, help="the most in a response")
-    add("--lr", type=float, default=1e-5, help="of every arm")
-    add("--seeds", type=int, default=3, choices=range(2, 100), metavar="N", help="for each arm; 2 or more")
-    add("--steps", type=int, default=12, help="of each run")
-    add("--rows", type=int, default=48, help="held-out prompts to evaluate on")
-    add("--workers", type=int, default=2, help="runs at once, each on one thread and about 4 GB")
+    parser = study_parser("tbpo", __doc__, "HuggingFaceTB/SmolLM2-135M-Instruct", seeds=3, steps=12, rows=48)
+    parser.add_argument("--max-new-tokens", type=int, default=320, help="the most in a response")
+    parser.add_argument("--lr", type=float, default=1e-5, help="of every arm")
     return conduct(study, parser.parse_args(argv))
 
 

@@ -3,7 +3,7 @@
 import json
 import logging
 import sys
-from argparse import Namespace
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
@@ -126,6 +126,23 @@ def with_interval(values: np.ndarray, sign: str = "") -> str:
     """The seed is the independent unit, so the interval is Student's over seeds."""
     mean = mean_estimate(values)
     return f"{mean.value:{sign}.1f} ± {mean.interval[1] - mean.value:.1f}"
+
+
+def study_parser(
+    name: str, description: str | None, model: str, seeds: int = 5, steps: int = 24, rows: int = 300
+) -> ArgumentParser:
+    """Returns a parser of the flags that every study has."""
+    parser = ArgumentParser(
+        f"python -m benchmarks.{name}", description=description, formatter_class=ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument
+    add("--model", default=model, help="a Hub id or a folder")
+    add("--out", type=Path, default=Path("runs", name), help="holds the trials and what is made of them")
+    add("--seeds", type=int, default=seeds, choices=range(2, 100), metavar="N", help="of each arm, 2 or more")
+    add("--steps", type=int, default=steps, help="of each run")
+    add("--rows", type=int, default=rows, help="held-out rows to evaluate on")
+    add("--workers", type=int, default=2, help="runs at once, each on one thread and about 4 GB")
+    return parser
 
 
 def conduct(study: Callable[[Namespace], str], args: Namespace) -> int:

@@ -5,11 +5,10 @@ Finished runs are saved, so the same command resumes, and a larger --seeds adds 
 
 import argparse
 import sys
-from pathlib import Path
 from statistics import fmean
 
 from benchmarks.alignment import report
-from benchmarks.trials import Ledger, Trial, conduct
+from benchmarks.trials import Ledger, Trial, conduct, study_parser
 
 PILOT_SEED = 1000
 # Each is a set of flags for `posttrain rl`.
@@ -33,6 +32,7 @@ def _study(args: argparse.Namespace) -> str:
         "eval_data": args.eval_data,
         "quant": args.quant,
         "updates_per_rollout": args.updates,
+        "backward": "integer",  # Only the aligned arm could sample its gradients.
     }
 
     def pilot(arm: str, lr: float) -> Trial:
@@ -60,21 +60,12 @@ def _study(args: argparse.Namespace) -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.alignment",
-        description=__doc__,
-        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
-    )
+    parser = study_parser("alignment", __doc__, "HuggingFaceTB/SmolLM2-135M")
     add = parser.add_argument
-    add("--out", type=Path, default=Path("runs/alignment"), help="holds the trials, the report and the plot")
-    add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a Hub id or a folder")
     add("--data", default="builtin:arithmetic", help="training problems")
     add("--eval-data", default="builtin:arithmetic:test", help="held-out problems")
     add("--quant", default="w4a16", help="of every arm but full precision")
     add("--updates", type=int, default=4, help="optimiser steps for each rollout")
-    add("--seeds", type=int, default=5, choices=range(2, 100), metavar="N", help="for each arm; 2 or more")
-    add("--steps", type=int, default=24, help="of each run")
-    add("--rows", type=int, default=300, help="held-out problems to evaluate on")
     add(
         "--lrs",
         type=float,
@@ -82,7 +73,6 @@ def _parser() -> argparse.ArgumentParser:
         default=[1e-5],
         help="with several, a pilot run of each picks an arm's",
     )
-    add("--workers", type=int, default=2, help="runs at once, each on one thread and about 4 GB")
     return parser
 
 

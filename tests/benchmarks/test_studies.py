@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from benchmarks import backward, distillation, error_tokens, tbpo, trials
+from benchmarks import backward, distillation, error_tokens, race, tbpo, trials
 from benchmarks.alignment.__main__ import main
 
 
@@ -81,3 +81,8 @@ def test_the_error_token_study_finds_noise(tiny_model, tmp_path, capsys):
         == 0
     )
     assert capsys.readouterr().out.count("4 of 4 | 100.0% |") == 5
+
+
+def test_the_race_reads_a_time_off_the_curve():
+    curve = [race.Point(0, 0, 0.1), race.Point(4, 10, 0.3), race.Point(8, 30, 0.5), race.Point(12, 50, 0.2)]
+    assert [race.seconds_to(each, curve) for each in (0.1, 0.4, 0.6)] == [0, pytest.approx(20), None]

@@ -1,7 +1,12 @@
+import re
+
+import pytest
 import torch
 
 import posttrain
+from posttrain import kernels
 from posttrain.cli import main
+from posttrain.kernels import choice
 from posttrain.kernels.reference import ReferenceBackend
 
 
@@ -23,3 +28,22 @@ def test_it_names_slow_and_wrong_kernels(monkeypatch):
 def test_a_missing_gpu_is_the_users_to_mend(capsys):
     assert main(["doctor", "--device", "cuda"]) == 2
     assert "needs an NVIDIA GPU" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_full_check_passes_and_finds_a_wrong_gradient(monkeypatch):
+    result = posttrain.doctor(full=True)
+    assert len(result.checks) == 8 and "Failed" not in str(result)
+    monkeypatch.setattr(kernels.backend(), "add_weight_gradient", lambda *_: None)
+    assert "Failed: at w8a16, the gradient" in str(posttrain.doctor(full=True))
+
+
+def test_gpu_kernels_that_cannot_run_are_explained(monkeypatch, capsys):
+    def no_compiler(backend):
+        raise RuntimeError("Failed to find C compiler.")
+
+    pytest.importorskip("triton")
+    monkeypatch.setattr(choice, "_own_card", lambda: torch.device("cpu"))
+    monkeypatch.setattr(choice, "_product_error", no_compiler)
+    assert main(["doctor", "--device", "cuda"]) == 2
+    assert re.search("Failed to find C compiler.*--device cpu", capsys.readouterr().err, re.DOTALL)

@@ -38,7 +38,7 @@ def timeless(metrics):
         {"lora_rank": 8, "lr": 1e-2},
         {"top_p": 0.9, "top_k": 50},
         {"optimizer": "muon", "lr": 1e-2},
-        {"backward": "sampled"},
+        {"backward": "integer"},
         {"kl": 0.01, "keep_activations": False, "micro_batch_tokens": 20},
         {"family": "qwen3_moe", "quant": "w4a8"},
     ],
@@ -119,7 +119,7 @@ def test_the_run_folder(job, problems, tiny_model):
         {},
         {"lora_rank": 2, "kl": 0.1},
         {"optimizer": "muon", "updates_per_rollout": 3, "align": "off"},
-        {"backward": "sampled"},
+        {"backward": "integer"},
     ],
     ids=str,
 )
@@ -326,3 +326,24 @@ def test_faults_are_found_before_weights_load(job, monkeypatch, capsys, flags, m
     assert main(["rl", *given, *flags]) == 2
     assert message in capsys.readouterr().err
     assert not job["out"].exists()
+
+
+@pytest.mark.parametrize(
+    ("size", "changes", "expected"),
+    [
+        (0.2, {}, (2e-5, "sampled")),
+        (0.02, {"quant": "none"}, (2e-6, "integer")),
+        (0.2, {"lora_rank": 2, "align": "off"}, (3e-5, "integer")),
+    ],
+    ids=str,
+)
+def test_the_default_rate_follows_the_size_of_the_weights(train, job, tiny_model, size, changes, expected):
+    train(model=tiny_model(initializer_range=size), lr=None, steps=1, **changes)
+    chosen = tomllib.loads((job["out"] / "config.toml").read_text())
+    assert (chosen["lr"], chosen["backward"]) == expected
+
+
+def test_a_resumed_run_keeps_its_own_rate_and_backward_pass(train, job):
+    train(lr=3e-6, backward="integer", steps=1)
+    assert train(lr=None, steps=2)[-1]["lr"] == 3e-6
+    assert tomllib.loads((job["out"] / "config.toml").read_text())["backward"] == "integer"

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tomli_w
 import torch
 from safetensors.torch import load_file
 
@@ -84,6 +85,20 @@ def test_finished_jobs_are_not_run_again():
     losses = [stored(f"trial/jobs/length-{seed}.json")["result"]["eval_loss"] for seed in (0, 1)]
     assert {arm.by: arm.eval_loss.value for arm in trial.arms}["length"] == pytest.approx(sum(losses) / 2)
     assert not list(Path().glob("*/jobs/*.log"))  # a job that starts leaves one
+
+
+def test_a_sweep_of_the_first_release_goes_on_with_its_defaults():
+    if "fingerprint_version" in stored("rl/posttrain.json"):
+        pytest.skip("this is not the first release")
+    shutil.copytree("rl", "sweep/runs/seed=0")
+    settings = {name: value for name, value in stored("rl/posttrain.json")["settings"].items() if value}
+    shared = {name: settings[name] for name in settings.keys() - {"out", "lr", "backward"}}
+    Path("sweep.toml").write_text(
+        tomli_w.dumps({"command": "rl", "settings": shared, "grid": {"seed": [0, 1]}})
+    )
+    posttrain.sweep("sweep.toml", out="sweep")
+    later = stored("sweep/runs/seed=1/posttrain.json")["settings"]
+    assert (later["lr"], later["backward"]) == (3e-6, "integer")
 
 
 NEWER = {

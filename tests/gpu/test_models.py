@@ -87,6 +87,14 @@ def test_graphs_see_changed_weights(tiny_model, tmp_path):
     )
 
 
+@card
+def test_a_sampler_that_frees_its_cache_gives_the_same_samples(tiny_model):
+    policy = Policy.load(tiny_model())
+    before = policy.sample(PROMPTS, max_new_tokens=8)
+    policy.sampler.frees_cache = True
+    assert [policy.sample(PROMPTS, max_new_tokens=8) for _ in range(2)] == [before, before]
+
+
 def vowels(completions, **_):
     return [sum(map(text.count, "aeiou")) / 4 for text in completions]
 

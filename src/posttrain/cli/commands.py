@@ -180,7 +180,7 @@ COMMANDS = (
     Command(
         "doctor",
         "Show the back end, instruction set, threads and memory, and try the kernels.",
-        settings="posttrain.config:DeviceSettings",
+        settings="posttrain.commands.doctor:DoctorSettings",
         function="posttrain.commands.doctor:doctor",
     ),
 )

@@ -1,7 +1,7 @@
 """`posttrain doctor`: what this installation would run on."""
 
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 
 from posttrain.config import DeviceSettings
@@ -9,6 +9,11 @@ from posttrain.config.base import command
 
 _PACKAGES = ("posttrain", "torch", "transformers", "triton", "accelerate", "peft")
 _GB = 1e9
+
+
+class DoctorSettings(DeviceSettings):
+    full: bool = False
+    """Also have a tiny model sample, learn and resume. This takes a minute or two, and downloads nothing."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,8 @@ class DoctorResult:
     """The device's free memory, within any container's limit."""
     versions: dict[str, str]
     problems: list[str]
+    checks: list[str] = field(default_factory=list)
+    """What --full tried and found right. The rest is among the problems."""
 
     def __str__(self) -> str:
         facts = {
@@ -34,17 +41,25 @@ class DoctorResult:
             "Versions": ", ".join(f"{name} {version}" for name, version in self.versions.items()),
         }
         lines = [f"{name + ':':<17}{value}" for name, value in facts.items()]
-        return "\n".join([*lines, "", *(self.problems or ["The kernels work, and nothing slows them."])])
+        return "\n".join(
+            [*lines, "", *self.checks, *(self.problems or ["The kernels work, and nothing slows them."])]
+        )
 
 
-@command(DeviceSettings)
-def doctor(settings: DeviceSettings) -> DoctorResult:
+@command(DoctorSettings)
+def doctor(settings: DoctorSettings) -> DoctorResult:
     """Show the back end, instruction set, threads and memory, and try the kernels."""
     import psutil
     import torch
 
     from posttrain import kernels
     from posttrain.kernels import choice, memory
+
+    findings = []
+    if settings.full:
+        from posttrain.commands.rehearsal import rehearse
+
+        findings = rehearse(settings.device)
 
     with kernels.on(settings.device):
         backend = kernels.backend()
@@ -60,5 +75,6 @@ def doctor(settings: DeviceSettings) -> DoctorResult:
         round(memory.free_bytes(backend.device) / _GB, 1),
         {"Python": platform.python_version()}
         | {name: installed[name] for name in _PACKAGES if name in installed},
-        choice.problems(backend),
+        choice.problems(backend) + [f"Failed: {each.text}" for each in findings if not each.passed],
+        [f"Passed: {each.text}" for each in findings if each.passed],
     )

@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -17,7 +17,7 @@ from posttrain.config.base import Settings, command, read_toml
 from posttrain.core import durable, strict_json
 from posttrain.core.errors import UserError, located
 from posttrain.core.files import expanded
-from posttrain.runs import OutputFolder
+from posttrain.runs import OutputFolder, RunFolder
 from posttrain.runs.jobs import MAX_WORKERS, Job, JobOutcome, Runner
 from posttrain.scaling.result import Fit, GroupedFit
 from posttrain.scaling.settings import FitSettings
@@ -69,7 +69,10 @@ def sweep(settings: SweepSettings) -> SweepResult:
     plan = Sweep.read(expanded(settings.file))
     stored = settings.model_dump()
     with OutputFolder.open(settings.out, stored, {}, list(stored), "sweep") as folder:
-        outcomes = Runner(folder.path, settings.workers, settings.keep_models).run(plan.jobs)
+        begun = (RunFolder.stored_manifest(folder.path / "runs" / job.name) for job in plan.jobs)
+        is_old = any(each and each.fingerprint_version == 1 for each in begun)
+        jobs = [*map(_as_first_release, plan.jobs)] if is_old else plan.jobs
+        outcomes = Runner(folder.path, settings.workers, settings.keep_models).run(jobs)
         finished = [each for each in outcomes if each.result]
         if not finished:
             raise UserError(f"Every job failed. {outcomes[0].name}: {outcomes[0].error}")
@@ -88,6 +91,18 @@ def sweep(settings: SweepSettings) -> SweepResult:
             except UserError as error:
                 unfitted[str(path)] = str(error)
     return SweepResult(str(folder.path), outcomes, fits, unfitted)
+
+
+def _as_first_release(job: Job) -> Job:
+    """A sweep that version 0.1.0 began keeps that version's defaults, so that its jobs can be compared."""
+    given, defaults = job.settings, dict[str, Any]()
+    if given.get("quant", "").startswith("w4"):
+        defaults["calibration_tokens"] = 0
+    if job.command == "rl":
+        defaults["backward"] = "integer"
+        if not (given.get("lora_rank") or given["data"].startswith("builtin:arithmetic")):
+            defaults["lr"] = 3e-6
+    return replace(job, defaults=defaults)
 
 
 class _File(BaseModel):

@@ -113,7 +113,18 @@ def _triton(device: torch.device) -> Backend:
         from posttrain.kernels.gpu.backend import TritonBackend
     except ImportError as error:
         raise UserError(f"The GPU kernels need Triton 3.6 or later ({error}).") from None
-    return TritonBackend(device)
+    chosen = TritonBackend(device)
+    try:
+        _product_error(chosen)
+    except (
+        Exception
+    ) as error:  # Triton builds a launcher with the machine's compiler, which fails in many ways.
+        cause = str(error).strip().rpartition("\n")[2]
+        raise UserError(
+            f"The GPU kernels could not be compiled or run ({cause}). They need a C compiler, Python's "
+            "headers and a recent driver. --device cpu needs none of these."
+        ) from error
+    return chosen
 
 
 def problems(backend: Backend) -> list[str]:

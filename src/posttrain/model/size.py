@@ -42,6 +42,11 @@ class ModelSize:
     kept_per_token: int
     """The values in a row of the activation cache, as `cached_per_token` is those in the KV cache."""
 
+    @property
+    def unpacked(self) -> int:
+        """The parameters outside the decoder's matrices, the head and the embedding."""
+        return self.parameters - self.body - self.head * (1 if self.head_is_tied else 2)
+
     @classmethod
     def of(cls, skeleton: Any) -> Self:
         config, head = skeleton.config.get_text_config(), skeleton.get_output_embeddings()

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
+from statistics import median
 from typing import Any, Self
 
 import torch
@@ -229,6 +230,12 @@ class ModelSource:
             model.generation_config = generation
         return model
 
+    @cached_property
+    def typical_weight(self) -> float:
+        """The size of its matrices' values, which differs tenfold between models. Rates follow it."""
+        model = self.load(as_saved=True, merge_adapter=False)
+        return median(size_of(each) for each in model.parameters() if each.dim() > 1)
+
     @property
     def _tokenizer_location(self) -> str:
         has_own = (Path(self.location) / "tokenizer_config.json").is_file()
@@ -367,3 +374,8 @@ def quiet_transformers() -> Iterator[None]:
         yield
     finally:
         logging.set_tqdm_hook(previous)
+
+
+def size_of(weights: torch.Tensor) -> float:
+    """Returns the root mean square of a tensor's first values."""
+    return float(weights.detach().flatten()[:65536].float().square().mean().sqrt())

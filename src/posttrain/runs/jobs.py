@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,8 @@ class Job:
     command: str
     settings: Mapping[str, Any]
     """The command's settings, apart from `out`, which the runner chooses."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """These fill in the settings that are not given. A finished job is not run again if they change."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,9 @@ class Runner:
     def _start(self, job: Job) -> "subprocess.Popen[bytes]":
         config = self._file(job, "toml")
         config.parent.mkdir(parents=True, exist_ok=True)
-        durable.write_text(config, tomli_w.dumps({**job.settings, "out": str(self._out(job))}))
+        durable.write_text(
+            config, tomli_w.dumps({**job.defaults, **job.settings, "out": str(self._out(job))})
+        )
         cores = int(os.environ.get("OMP_NUM_THREADS") or psutil.cpu_count(logical=False) or 1)
         share = {"OMP_NUM_THREADS": str(max(1, cores // self.workers))} if self.workers > 1 else {}
         with self._file(job, "out").open("wb") as output, self._file(job, "log").open("ab") as log:

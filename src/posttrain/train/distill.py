@@ -158,20 +158,26 @@ class DistillTrainer(OfflineTrainer[Any]):
 
     def measure(self, policy: Policy) -> Metrics:
         """Returns KL(teacher || policy) on text that is the same at every step, and any greedy accuracy."""
-        assert self.held_out
-        text, prompts = self._held_out_text, checked_examples(self.held_out)
+        text = self._held_out_text
         total = sum(current_group().gather(policy.divergence(self.teacher, self.own_share(text))))
         metrics: Metrics = {"eval_loss": total / sum(each.trained_tokens for each in text)}
-        graded = [each for each in prompts if isinstance(each, Unanswered) and each.posed.gold]
-        words = [len(each.posed.gold.split()) for each in graded]
-        if graded and (self.settings.match != "auto" or median(words) <= _MOST_WORDS_OF_GOLD):
-            result = Evaluation.of(self.sample(policy, graded, greedy=True), per_row=1)
+        if self._graded:
+            result = Evaluation.of(self.sample(policy, self._graded, greedy=True), per_row=1)
             metrics |= {
                 "eval_accuracy": result.accuracy,
                 "eval_interval": result.interval,
                 "eval_grader": result.grader,
             }
         return metrics
+
+    @cached_property
+    def _graded(self) -> list[Unanswered]:
+        """The held-out rows that have a gold answer. There are none if those answers are prose."""
+        assert self.held_out
+        rows = [e for e in checked_examples(self.held_out) if isinstance(e, Unanswered) and e.posed.gold]
+        words = [len(each.posed.gold.split()) for each in rows]
+        is_prose = rows and self.settings.match == "auto" and median(words) > _MOST_WORDS_OF_GOLD
+        return [] if is_prose else rows
 
     @cached_property
     def _held_out_text(self) -> list[Example]:

@@ -212,7 +212,7 @@ class _Loop:
 def _warn_if_disk_is_short(trainer: Trainer[Any], run: RunLogger) -> None:
     """Otherwise a run would find out only when it saves, after all its work."""
     weights = sum(each.numel() for each in trainer.policy.parameters())
-    needed = weights * (4 + 4 + (4 if trainer.settings.optimizer_state == "bf16" else 8))
+    needed = weights * (4 + 4 + trainer.settings.moment_bytes)
     if needed > (free := current_group().on_rank_zero(lambda: shutil.disk_usage(run.path).free)):
         logger.warning(
             f"A checkpoint and the model will take {needed / 1e9:.1f} GB in {run.path}, and only "

@@ -39,9 +39,11 @@ class MemoryPlan:
     """The sampled tokens whose activations are kept for the learner."""
     gradient_checkpointing: bool = False
     learner_scheme: Scheme | None = None
+    takes_turns: bool = False
+    """Whether sampler and learner each free their cache for the other."""
 
     def apply_to(self, policy: Policy) -> None:
-        policy.sampler.cache_slots = self.cache_slots
+        policy.sampler.cache_slots, policy.sampler.frees_cache = self.cache_slots, self.takes_turns
         policy.micro_batch_tokens = self.micro_batch_tokens or policy.micro_batch_tokens
         policy.gradient_checkpointing = self.gradient_checkpointing
         policy.learner_scheme = self.learner_scheme or policy.scheme
@@ -143,7 +145,11 @@ def load_for_sampling(source: ModelSource, settings: TaskSettings, longest_promp
 
 
 def plan_rl(size: ModelSize, settings: RLSettings, longest_prompt: int, others: float = 0) -> MemoryPlan:
-    """Gives the budget first to the micro-batch, then to the KV cache, and last to kept activations."""
+    """Gives the budget first to the micro-batch, then to the KV cache, and last to kept activations.
+
+    If a GPU cannot hold the first two at once, they take turns, and each may have all of it. If one
+    response's activations do not fit, the learner keeps only each layer's input.
+    """
     sampler, learner = SCHEMES[settings.quant], _learner_scheme(settings)
     slot = size.cached_per_token * sampler.cache_dtype.itemsize
     row = kept_row(size, learner)
@@ -169,23 +175,35 @@ def plan_rl(size: ModelSize, settings: RLSettings, longest_prompt: int, others: 
     def rows_at_once(micro_batch: int) -> int:
         return max(min(micro_batch, step_rows), longest_prompt + settings.max_new_tokens)
 
-    def own_activations(micro_batch: int) -> float:
-        return learner_activations(size, learner, rows_at_once(micro_batch), micro_batch)
+    def own_activations(micro_batch: int, checkpointing: bool) -> float:
+        return (
+            0 if checkpointing else learner_activations(size, learner, rows_at_once(micro_batch), micro_batch)
+        )
 
-    def least(micro_batch: int) -> float:
+    sampling = _sampling_pass(size, settings, longest_prompt, prompts)
+
+    def least(micro_batch: int, checkpointing: bool) -> float:
         learning = learning_pass(size, learner, rows_at_once(micro_batch))
-        sampling = _sampling_pass(size, settings, longest_prompt, prompts)
-        return fixed + own_activations(micro_batch) + max(learning, sampling)
+        return fixed + own_activations(micro_batch, checkpointing) + max(learning, sampling)
 
-    choices = micro_batches(settings.micro_batch_tokens)
-    needed = max(least(choices[-1]), loaded)
+    choices = [
+        (each, again) for again in (False, True) for each in micro_batches(settings.micro_batch_tokens)
+    ]
+    needed = max(least(*choices[-1]), loaded)
     budget = require(needed, settings.memory_gb, _advice(settings, needed == calibrating(size, settings)))
-    micro_batch = next(each for each in choices if least(each) <= budget)
-    spare = budget - least(micro_batch)
+    micro_batch, checkpointing = next(each for each in choices if least(*each) <= budget)
+    spare = budget - least(micro_batch, checkpointing)
+    if checkpointing:
+        logger.info("Memory is short, so the backward pass will compute each layer again.")
 
     wanted_slots = math.ceil(sequences / settings.group_size) * prompt + (sequences - 1) * response
-    more_slots = int(min(wanted_slots, spare / slot))
-    spare -= more_slots * slot
+    takes_turns = not on_cpu() and wanted_slots * slot > spare
+    for_cache = budget - fixed - sampling if takes_turns else spare
+    more_slots = int(min(wanted_slots, for_cache / slot))
+    spare = min(spare, for_cache - more_slots * slot)
+    _warn_of_few_sequences(
+        1 + int(more_slots / (response + prompt / settings.group_size)), sequences, settings
+    )
 
     kept_rows = 0
     if (
@@ -195,12 +213,24 @@ def plan_rl(size: ModelSize, settings: RLSettings, longest_prompt: int, others: 
     ):
         kept_rows = int(min(step_rows, spare / row))
         spare -= kept_rows * row
-        if kept_rows == step_rows:  # The learner then never writes activations of its own.
-            spare += own_activations(micro_batch)
+        if (
+            kept_rows == step_rows and not takes_turns
+        ):  # The learner then never writes activations of its own.
+            spare += own_activations(micro_batch, checkpointing)
     peak = max(budget - spare, loaded) + surplus()
     if peak > free_bytes():
         logger.warning("This run may take %.1f GB, and only %.1f GB is free.", peak / GB, free_bytes() / GB)
-    return MemoryPlan(prompt + response + more_slots, peak, micro_batch, kept_rows, learner_scheme=learner)
+    slots = prompt + response + more_slots
+    return MemoryPlan(slots, peak, micro_batch, kept_rows, checkpointing, learner, takes_turns)
+
+
+def _warn_of_few_sequences(fitting: int, wanted: int, settings: RLSettings) -> None:
+    if fitting < wanted / 4:
+        logger.warning(
+            "Memory holds only %d of %d responses at once if they run to --max-new-tokens, so sampling may "
+            "be slow. %s",
+            *(fitting, wanted, _advice(settings, calibration_needs_most=False)),
+        )
 
 
 def _sampling_pass(size: ModelSize, settings: RLSettings, longest_prompt: int, prompts: int) -> float:
@@ -283,8 +313,7 @@ def frozen_weights(size: ModelSize) -> float:
 
 def packed_only(size: ModelSize, scheme: Scheme) -> float:
     """A frozen model's packed matrices, its embedding, and the rest of it in fp32."""
-    rest = size.parameters - size.body - size.head * (1 if size.head_is_tied else 2)
-    return packed(size, scheme) + size.narrow_embedding_bytes * size.head + 4 * rest
+    return packed(size, scheme) + size.narrow_embedding_bytes * size.head + 4 * size.unpacked
 
 
 def loading_packed(size: ModelSize, scheme: Scheme) -> float:
@@ -373,7 +402,7 @@ def trained_weights(size: ModelSize, settings: TrainerSettings, scheme: Scheme, 
     """One process's masters, gradients and moments, and the frozen base under any adapters."""
     # Matrices are dealt out whole, so a share may be too large by one, and one more may be in transit.
     elsewhere = max(0, size.body * (1 - 1 / processes - 1 / size.layers)) if settings.shard else 0
-    moments = (4 if settings.optimizer_state == "bf16" else 8) / processes
+    moments = settings.moment_bytes / processes
     masters_elsewhere = 0 if scheme.on_masters else elsewhere
     # A model may bring a calibration, so every 4-bit run allows for one.
     offsets = _offsets(size) if settings.quant.startswith("w4") else 0

@@ -6,9 +6,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
-from statistics import median
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, model_validator
@@ -26,8 +24,6 @@ from posttrain.train.summary import Ending
 from posttrain.train.trainer import Metrics
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from posttrain.train.logger import RunLogger
 
 logger = logging.getLogger(__name__)
@@ -36,7 +32,7 @@ GENERAL_PROMPTS = "builtin:prompts"
 _MOST_PROMPTS = 1200  # This is about twice as many as are built in.
 STEPS, HELD_OUT_ROWS = 12, 48
 RELATIVE_LR = 4e-5
-"""The default learning rate over the weights' size, which differs tenfold from model to model.
+"""The default learning rate over the size of a typical weight.
 
 It is low as each level that changes upsets calibration's error feedback.
 """
@@ -129,19 +125,17 @@ class QuantizeTrainer(DistillTrainer):
     def default_learning_rate(self) -> float:
         if self.settings.lora_rank:
             return super().default_learning_rate()
-        return float(f"{RELATIVE_LR * self._typical_weight:.1e}")
-
-    @cached_property
-    def _typical_weight(self) -> float:
-        return median(_size(each) for each in self.source.load(as_saved=True).parameters() if each.dim() > 1)
+        return float(f"{RELATIVE_LR * self.source.typical_weight:.1e}")
 
     def learning_rate_factors(self) -> dict[str, float]:
         """The embedding and the head are not 4-bit. Left alone, the embedding stays 16-bit in the file."""
-        model = self.policy.network.model
+        from posttrain.model.source import size_of
+
+        model, typical = self.policy.network.model, self.source.typical_weight
         for module in (model.get_input_embeddings(), model.get_output_embeddings()):
             module.requires_grad_(False)
         return {
-            name: VECTOR_LR_FACTOR * (_size(each) / self._typical_weight or 1)  # A bias may start at zero.
+            name: VECTOR_LR_FACTOR * (size_of(each) / typical or 1)  # A bias may start at zero.
             for name, each in self.policy.network.parameters().items()
             if each.dim() == 1
         }
@@ -171,7 +165,8 @@ class QuantizeTrainer(DistillTrainer):
 
     def after_training(self, run: RunLogger) -> None:
         """Goes back to the original weights if they were better. The checkpoint keeps the distilled ones."""
-        first, last, settings = run.metrics()[0], run.metrics()[-1], self.settings
+        lines, settings = run.metrics(), self.settings
+        first, last = lines[0], lines[-1]
         if first["step"] or last.get("eval_loss", 0) <= first["eval_loss"]:
             return
         if settings.lora_rank or settings.shard:
@@ -183,7 +178,8 @@ class QuantizeTrainer(DistillTrainer):
 
     def summary(self, run: RunLogger) -> Any:
         assert self.held_out
-        first, last = run.metrics()[0], run.metrics()[-1]
+        lines = run.metrics()
+        first, last = lines[0], lines[-1]
         measured = {
             "8 bits": (first.get("eval_8_bit"), 8),
             "4 bits, plain rounding": (first.get("eval_plain"), 4),
@@ -194,8 +190,7 @@ class QuantizeTrainer(DistillTrainer):
             ),
         }
         size = self.size
-        others = size.parameters - size.body - size.head * (1 if size.head_is_tied else 2)
-        rest = size.head * (8.5 / 8 + size.saved_bytes) + 4 * others
+        rest = size.head * (8.5 / 8 + size.saved_bytes) + 4 * size.unpacked
         stages = [
             Stage(
                 name,
@@ -209,8 +204,3 @@ class QuantizeTrainer(DistillTrainer):
         ]
         paths = str(run.path), str(run.model_path)
         return QuantizeResult(*paths, last["step"], len(self.held_out), stages, self._undone)
-
-
-def _size(weights: Tensor) -> float:
-    """Returns the root mean square of a tensor's first values."""
-    return float(weights.detach().flatten()[:65536].float().square().mean().sqrt())

@@ -35,8 +35,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-LEARNING_RATE = 3e-6
-LORA_LEARNING_RATE_FACTOR = 10
+RELATIVE_LR = 1e-4
+"""The default learning rate over the size of a typical weight. Models have collapsed at five times this."""
+LORA_LEARNING_RATE, LORA_LEARNING_RATE_FACTOR = 3e-5, 10
 MOST_STEPS_WITHOUT_REWARD = 3
 
 
@@ -151,10 +152,15 @@ class RLTrainer(Trainer[RLSettings]):
         from posttrain.train.teacher import Teacher
 
         for_data: Mapping[str, Any] = self._data.reader.layout.defaults
-        uses_lora = bool(self.settings.lora_rank)
-        lr = for_data.get("lr", LEARNING_RATE) * (LORA_LEARNING_RATE_FACTOR if uses_lora else 1)
-        # LoRA is chosen to save memory, so it keeps no activations.
-        own = {"lr": lr, "keep_activations": not uses_lora, "redraws": 0, "length_penalty": 0.0}
+        # On a GPU, choosing the tokens would cost more than it saves.
+        can_sample = self.settings.has_low_bit_learner and memory.on_cpu()
+        own = {
+            "lr": self.stored.get("lr"),
+            "backward": self.stored.get("backward") or ("sampled" if can_sample else "integer"),
+            "keep_activations": not self.settings.lora_rank,  # LoRA is chosen to save memory.
+            "redraws": 0,
+            "length_penalty": 0.0,
+        }
         self.use_defaults({**for_data, **own, **OBJECTIVES[self.settings.objective].defaults})
         self.use_shared_defaults()
 
@@ -175,7 +181,13 @@ class RLTrainer(Trainer[RLSettings]):
         self.use_default_calibration()
         others = self._teacher.bytes_for(longest + settings.max_new_tokens) if self._teacher else 0
         self.plan = memory.plan_rl(self.size, self.settings, longest, others)
+        self.use_defaults({"lr": self.settings.lr or self._default_learning_rate(for_data.get("lr"))})
         self.record_choices()
+
+    def _default_learning_rate(self, for_data: float | None) -> float:
+        if self.settings.lora_rank:
+            return for_data * LORA_LEARNING_RATE_FACTOR if for_data else LORA_LEARNING_RATE
+        return for_data or float(f"{RELATIVE_LR * self.source.typical_weight:.1e}")
 
     def calibration_text(self) -> Iterator[Example]:
         return self.own_replies(self.task.problems, self.task.sampling(1), self.task.agent)
@@ -251,7 +263,8 @@ class RLTrainer(Trainer[RLSettings]):
         policy = self.policy
         logger.info(
             f"{policy.network.size / 1e6:,.1f}M parameters at {policy.quant} on {policy.backend}, "
-            f"{counted(len(self.task.rows), 'problem')}, at most about {self.plan}."
+            f"{counted(len(self.task.rows), 'problem')}, a learning rate of {self.settings.lr:g}, "
+            f"at most about {self.plan}."
         )
         if (processes := current_group().size) > self.settings.prompts_per_step:
             logger.warning("Some of the %d processes will be idle. Raise --prompts-per-step.", processes)

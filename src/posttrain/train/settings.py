@@ -87,7 +87,8 @@ class OptimiserSettings(Settings):
     help_group = "The optimiser"
 
     lr: float | None = Field(default=None, gt=0, le=1)
-    """The learning rate. Default: 3e-6, or 1e-5 for builtin:arithmetic; ten times that with LoRA."""
+    """The learning rate. Default: 0.0001 times the size of a typical weight, or 3e-5 with LoRA. For
+    builtin:arithmetic it is 1e-5, or 1e-4 with LoRA."""
     warmup_steps: int = Field(default=0, ge=0, le=10**9)
     """Steps over which the learning rate rises to its full value."""
     schedule: Literal["cosine", "linear", "constant"] = "constant"
@@ -112,6 +113,10 @@ class OptimiserSettings(Settings):
     @classmethod
     def _zero_is_off(cls, rank: int | None) -> int | None:
         return rank or None
+
+    @property
+    def moment_bytes(self) -> int:
+        return 4 if self.optimizer_state == "bf16" else 8
 
     def learning_rate(self, step: int, steps: int) -> float:
         peak, warmup = self.lr or 0, max(1, self.warmup_steps or 0)
@@ -248,12 +253,16 @@ class RLSpeedSettings(Settings):
 
     keep_activations: bool | None = None
     """Keep the sampler's activations, to skip a forward pass. Default: on, except with LoRA."""
-    backward: Literal["integer", "fp32", "sampled"] = "integer"
+    backward: Literal["integer", "fp32", "sampled"] | None = None
     """The arithmetic of a low-bit learner's backward pass. `sampled` is `integer` on a random share of the
-    tokens and the vocabulary, which is faster and has no bias."""
+    tokens and the vocabulary, which is faster and has no bias. Default: `sampled`, or `integer` on a GPU."""
 
 
 class RLSettings(RLSpeedSettings, ObjectiveSettings, RLSizeSettings, TrainerSettings, TaskSettings):
+    @property
+    def has_low_bit_learner(self) -> bool:
+        return self.quant != "none" and self.align == "exact"
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         samples, most = self.prompts_per_step * self.group_size, limits.MAX_EVALUATIONS
@@ -263,7 +272,7 @@ class RLSettings(RLSpeedSettings, ObjectiveSettings, RLSizeSettings, TrainerSett
                     self.align == "exact" or self.lora_base == "merged"
                 ),
                 "--backward sampled is for a low-bit learner, so not for --quant none or --align off.": (
-                    self.backward != "sampled" or (self.quant != "none" and self.align == "exact")
+                    self.backward != "sampled" or self.has_low_bit_learner
                 ),
                 "--teacher-weight and --teacher-quant need --teacher.": (
                     self.teacher or (self.teacher_weight, self.teacher_quant) == (0.1, "w8a16")
