@@ -62,8 +62,8 @@ class Trainer(ABC, Generic[S]):
         *("reward", "reward_timeout"),
     )
     """The settings that a resumed run may change. Those in the second row change at most the order of
-    sums. Those after it say where something is or how to get at it, and what they lead to is
-    fingerprinted."""
+    sums, and with it a sampled backward pass's draws. Those after it say where something is or how to get at
+    it, and what they lead to is fingerprinted."""
 
     # `read` may set these.
     reward: Reward | None = None
