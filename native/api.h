@@ -71,7 +71,28 @@ struct Norm {
     bool centred;  // LayerNorm rather than RMSNorm
 };
 
-enum class Activation { silu, gelu_tanh, tanh };
+enum class Activation { silu, gelu_tanh, tanh, sigmoid, softplus };
+
+// Rows that continue one sequence, from the state `source`, or from zeros if that is -1, to the state `target`.
+struct Run {
+    std::int32_t first, count, source, target;
+};
+
+// The gated delta rule or, with no heads, a convolution whose `weights` are [tap][channel].
+struct Recurrence {
+    Input input, weights;
+    Index heads, key_width, value_width;
+    const Run* runs;
+    Index run_count;
+    Output states;
+};
+
+struct RecurrenceGradients {
+    Input output;
+    Output states;  // given for the end of each run, and replaced by that for its start
+    Output input;
+    Output weights;  // one row for each run, which is added to
+};
 
 struct AdamW {
     float *weights, *gradients;
@@ -93,6 +114,8 @@ struct Kernels {
     void (*add_weight_gradient)(Input output_gradient, Input, Output);
     void (*attend)(Attention, Cache, Output);
     void (*attend_backward)(Attention, Input output_gradient, Output queries, Output keys, Output values);
+    void (*recur)(Recurrence, Output);
+    void (*recur_backward)(Recurrence, RecurrenceGradients);
     void (*rotate)(Input, Input cos, Input sin, bool backward, Output);
     void (*normalize)(Input, Norm, Output);
     void (*normalize_backward)(Input, Norm, Input output_gradient, Output, Output weight_gradient_parts);

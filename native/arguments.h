@@ -113,6 +113,32 @@ inline Cache cache(const CacheArray& array, const Blocks& block_table, const Att
     return {array.data(), static_cast<char*>(array.data()) + array.nbytes() / 2, slots, half, table};
 }
 
+inline Index output_width(const Recurrence& call) {
+    return call.heads ? call.heads * call.value_width : call.input.width;
+}
+
+inline Recurrence recurrence(const In& input, const In& weights, Index heads, Index key_width, Index value_width,
+                             const SlotMapping& runs, const Out& states) {
+    const Index count = input.shape(0), held = states.shape(0);
+    require(heads ? heads > 0 && key_width > 0 && value_width > 0 : weights.is_valid() && weights.shape(0) > 0,
+            "a recurrence needs heads or weights");
+    const Index width = heads ? heads * (2 * key_width + value_width + 2) : Index(input.shape(1));
+    const Index size = heads ? heads * key_width * value_width : (weights.shape(0) - 1) * width;
+    const auto* each = reinterpret_cast<const Run*>(runs.data());
+    for (const Run* run = each; run < each + runs.shape(0); ++run)
+        require((run->first | run->count | run->target) >= 0 && Index(run->first) + run->count <= count &&
+                    run->source < held && run->target < held,
+                "a run lies outside the rows or the states");
+    return {rows(input, count, width),
+            heads ? Input{} : rows(weights, weights.shape(0), width),
+            heads,
+            key_width,
+            value_width,
+            each,
+            Index(runs.shape(0)),
+            rows(states, held, size)};
+}
+
 inline void require_whole_families(const Attention& attention) {
     for (Index row = 0; row < attention.keys.count; ++row) {
         const TokenSlots token = attention.slot_mapping[row];

@@ -112,6 +112,31 @@ void bind_attention(nb::class_<Kernels>& kernels) {
         array("input"), array("cos"), array("sin"), nb::arg("backward"), array("out"));
 }
 
+void bind_recurrence(nb::class_<Kernels>& kernels) {
+    kernels.def(
+        "recur",
+        [](Self self, In input, In weights, Index heads, Index key_width, Index value_width, SlotMapping runs,
+           Out states, Out out) {
+            const Recurrence call = recurrence(input, weights, heads, key_width, value_width, runs, states);
+            self.recur(call, rows(out, call.input.count, output_width(call)));
+        },
+        array("input"), optional("weights"), nb::arg("heads"), nb::arg("key_width"), nb::arg("value_width"),
+        array("runs"), array("states"), array("out"));
+    kernels.def(
+        "recur_backward",
+        [](Self self, In input, In weights, Index heads, Index key_width, Index value_width, SlotMapping runs,
+           Out states, In gradient, Out for_states, Out for_input, Out for_weights) {
+            const Recurrence call = recurrence(input, weights, heads, key_width, value_width, runs, states);
+            self.recur_backward(call, {rows(gradient, call.input.count, output_width(call)),
+                                       rows(for_states, call.states.count, call.states.width),
+                                       rows(for_input, call.input.count, call.input.width),
+                                       rows(for_weights, call.run_count, call.weights.count * call.weights.width)});
+        },
+        array("input"), optional("weights"), nb::arg("heads"), nb::arg("key_width"), nb::arg("value_width"),
+        array("runs"), array("states"), array("gradient"), array("for_states"), array("for_input"),
+        array("for_weights"));
+}
+
 void bind_rowwise(nb::class_<Kernels>& kernels) {
     kernels.def(
         "normalize",
@@ -221,12 +246,15 @@ NB_MODULE(_native, module) {
     nb::enum_<Activation>(module, "Activation")
         .value("silu", Activation::silu)
         .value("gelu_tanh", Activation::gelu_tanh)
-        .value("tanh", Activation::tanh);
+        .value("tanh", Activation::tanh)
+        .value("sigmoid", Activation::sigmoid)
+        .value("softplus", Activation::softplus);
 
     nb::class_<Kernels> kernels(module, "Kernels");
     kernels.def_prop_ro("name", [](Self self) { return std::string(self.name); });
     bind_linear(kernels);
     bind_attention(kernels);
+    bind_recurrence(kernels);
     bind_rowwise(kernels);
     bind_training(kernels);
     bind_layer(module, kernels);

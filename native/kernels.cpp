@@ -7,6 +7,7 @@
 #include "kernels/linear.h"
 #include "kernels/linear_backward.h"
 #include "kernels/pack.h"
+#include "kernels/recurrence.h"
 #include "kernels/rowwise.h"
 #include "kernels/softmax.h"
 #ifdef POSTTRAIN_AMX
@@ -27,6 +28,8 @@ constexpr Kernels kKernels = {
     .add_weight_gradient = add_weight_gradient<>,
     .attend = attend,
     .attend_backward = attend_backward,
+    .recur = recur,
+    .recur_backward = recur_backward,
     .rotate = rotate,
     .normalize = normalize,
     .normalize_backward = normalize_backward,

@@ -51,7 +51,9 @@ def test_full_precision_is_transformers(tiny_model, family):
     weighted_sum(ours).backward()
     weighted_sum(theirs).backward()
     for mine, (name, other) in zip(policy.parameters(), plain.named_parameters(), strict=True):
-        assert (mine.grad - other.grad).norm() < 1e-4 * other.grad.norm() + 1e-5, name
+        # The gradient of a decay is a running sum of terms that nearly cancel.
+        tolerance = 1e-3 if name.endswith(("A_log", "dt_bias")) else 1e-4
+        assert (mine.grad - other.grad).norm() < tolerance * other.grad.norm() + 1e-5, name
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -82,7 +84,8 @@ def test_gradients_pass_straight_through_the_quantized_weights(tiny_model, famil
 
 @pytest.mark.parametrize("quant", CPU_SCHEMES)
 def test_a_rollout_is_the_same_alone_or_in_any_batch(tiny_model, threads, quant):
-    policy = Policy.load(tiny_model("granitemoe" if quant == "w4a8" else "llama"), quant)
+    families = {"w4a8": "granitemoe", "w4a16": "qwen3_5_text", "w8a8": "lfm2"}
+    policy = Policy.load(tiny_model(families.get(quant, "llama")), quant)
 
     @settings(max_examples=6)
     @given(

@@ -27,6 +27,7 @@ class Trial {
             for (const Index width : {6, 32, 150}) {
                 for (const int bits : {4, 8, 32}) linear(rows, 37, width, bits);
                 for (const bool half : {false, true}) attention(rows, width / 3, half);
+                recurrence(rows, width, 0), recurrence(rows, width / 6, 2);
                 rowwise(rows, width);
                 vocabulary(rows, 3 * width);
                 training(rows, width);
@@ -84,6 +85,18 @@ class Trial {
         absorb(output, for_queries, for_keys, for_values);
     }
 
+    void recurrence(Index rows, Index width, Index heads) {
+        Matrix input = random(rows, heads ? heads * (3 * width + 2) : width), weights = random(4, width);
+        for (float& value : input.values) value /= 16;  // or the state would grow without bound
+        Matrix states = random(2, heads ? heads * width * width : 3 * width), for_states = states, for_input = input;
+        Matrix output{rows, heads ? heads * width : width}, for_weights{1, 4 * width};
+        const Run run{0, std::int32_t(rows), 0, 1};
+        const Recurrence call{input, weights, heads, width, width, &run, 1, states};
+        kernels_.recur(call, output);
+        kernels_.recur_backward(call, {output, for_states, for_input, for_weights});
+        absorb(output, states, for_states, for_input, for_weights);
+    }
+
     void rowwise(Index rows, Index width) {
         Matrix input = random(rows, width), gradient = random(rows, width), weight = random(2, width);
         Matrix output = input, result = input, parts{3, width}, gated{rows, width / 2};
@@ -93,7 +106,8 @@ class Trial {
             kernels_.normalize_backward(input, norm, gradient, result, parts);
             absorb(output, result, parts);
         }
-        for (const Activation kind : {Activation::silu, Activation::gelu_tanh, Activation::tanh}) {
+        for (const Activation kind :
+             {Activation::silu, Activation::gelu_tanh, Activation::tanh, Activation::sigmoid, Activation::softplus}) {
             kernels_.activate(kind, input, true, gated);
             kernels_.activate_backward(kind, input, true, gated, result);
             absorb(gated, result);

@@ -90,6 +90,11 @@ POSTTRAIN_INLINE Activated activated(Activation activation, Floats x) {
         const Floats value = tanh(x);
         return {value, 1.0f - value * value};
     }
+    if (activation == Activation::sigmoid) {
+        const Floats value = sigmoid(x);
+        return {value, value * (1.0f - value)};
+    }
+    if (activation == Activation::softplus) return {max(0.0f, x) + log1p(exp(min(x, 0.0f - x))), sigmoid(x)};
     constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;  // twice the root of 2 / pi
     const bool gelu = activation == Activation::gelu_tanh;
     const Floats gate = sigmoid(gelu ? x * fma(x * x, kCubic, kLinear) : x);

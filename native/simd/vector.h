@@ -158,6 +158,14 @@ POSTTRAIN_INLINE Floats exp(Floats x) {
     return zero_where_less(x, -64.0f, series * from_bits((power + 127u) << 23));
 }
 
+// For x from 0 to 1, by the series of 2 atanh(x / (2 + x)).
+POSTTRAIN_INLINE Floats log1p(Floats x) {
+    const Floats ratio = x / (2.0f + x);
+    Floats series = 0.0f;
+    for (int odd = 15; odd > 0; odd -= 2) series = fma(series, ratio * ratio, 2.0f / odd);
+    return series * ratio;
+}
+
 POSTTRAIN_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(0.0f - x)); }
 POSTTRAIN_INLINE Floats tanh(Floats x) { return fma(2.0f, sigmoid(x + x), -1.0f); }
 

@@ -82,10 +82,11 @@ class Policy:
                 "--quant fp8 needs an NVIDIA GPU of the Ada or Hopper generation, or later. Use w8a8."
             )
         self.network = verify.load_network(source, self.scheme, lora, frozen=frozen, divide=divide)
-        token_bytes = ModelSize.of(self.network.model).cached_per_token * self.scheme.cache_dtype.itemsize
+        size = ModelSize.of(self.network.model)
+        token_bytes = size.cached_per_token * self.scheme.cache_dtype.itemsize
         cache_slots = memory.free_bytes(backend.device) // 4 // token_bytes
         self.sampler = Sampler(
-            self.network, self.tokenizer, self.scheme, cache_slots, backend.sizes.sequences
+            self.network, self.tokenizer, self.scheme, cache_slots, size.sequences(backend)
         )
         self.exact = exact and _is_exact(self.sampler)
         """Whether sampler and learner gave the same bits on this model, when it was loaded."""

@@ -1,12 +1,15 @@
 """The Triton kernels against the reference, and against themselves in other batches."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from posttrain.kernels import FP8, AdamWStep, Attention, Norm, round_up
+from posttrain.kernels import FP8, AdamWStep, Attention, DeltaRule, Norm, round_up
 from posttrain.kernels.reference import ReferenceBackend
 from posttrain.model import PackedBatch
 from posttrain.sampler import Rollout
+from tests import recurrences
 from tests.tiny import packed, random, relative_error
 
 pytestmark = pytest.mark.slow
@@ -140,6 +143,13 @@ def test_attention(check, monkeypatch, heads, kv_heads, width, window, soft_cap,
     check(backward, random(rows, heads * width, seed=4), *inputs, tolerance=tolerance)
 
 
+@pytest.mark.parametrize(
+    "rule", [*recurrences.RULES, pytest.param(DeltaRule(16, 128, 128), marks=pytest.mark.card)], ids=str
+)
+def test_recurrences(check, rule):
+    check(partial(recurrences.forward_and_backward, rule), *recurrences.case(rule))
+
+
 @pytest.mark.parametrize(("rows", "width", "centred"), [(40, 70, True), (3, 2048, False)])
 def test_norms(check, triton_backend, rows, width, centred):
     x, weight, norm = random(rows, width) + 2, random(width), Norm(1e-5, centred)
@@ -157,7 +167,7 @@ def test_norms(check, triton_backend, rows, width, centred):
     )
 
 
-@pytest.mark.parametrize("kind", ["silu", "gelu_tanh", "tanh"])
+@pytest.mark.parametrize("kind", ["silu", "gelu_tanh", "tanh", "sigmoid", "softplus"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_activations(check, kind, gated):
     x = random(5, 600 << gated) ** 3 * 4

@@ -32,6 +32,13 @@ _OWN = {
     "qwen2": {},
     "gemma2": {"head_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 1},
     "gemma3_text": {"query_pre_attn_scalar": 128},
+    "gemma4_text": {
+        "global_head_dim": 512,
+        "hidden_size_per_layer_input": 512,
+        "vocab_size_per_layer_input": 1024,
+    },
+    "lfm2": {},
+    "qwen3_5_text": {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
     "granite": _ONE_LAYER | _GRANITE,
     "granitemoe": _THREE_EXPERTS | _GRANITE,
     "mixtral": _THREE_EXPERTS,

@@ -12,6 +12,7 @@ from posttrain import UserError, kernels
 from posttrain.kernels import AdamWStep, Attention, Norm, round_up
 from posttrain.model import PackedBatch
 from posttrain.sampler import Rollout
+from tests import recurrences
 from tests.tiny import packed, random, relative_error
 
 REFERENCE = kernels.backends()["reference"]
@@ -168,7 +169,12 @@ def test_norms(rows, width, centred):
     check(lambda backend: backend.normalize_backward(x, weight, norm, random(rows, width, seed=1)), 1e-4)
 
 
-@given(st.integers(1, 5), st.integers(1, 40), st.sampled_from(["silu", "gelu_tanh", "tanh"]), st.booleans())
+@given(
+    st.integers(1, 5),
+    st.integers(1, 40),
+    st.sampled_from(["silu", "gelu_tanh", "tanh", "sigmoid", "softplus"]),
+    st.booleans(),
+)
 def test_activations(rows, width, kind, gated):
     x = random(rows, width << gated) ** 3 * 4
     check(lambda backend: backend.activate(kind, x, gated))
@@ -250,3 +256,8 @@ def test_arguments_that_would_overrun_memory_are_refused():
         with pytest.raises(ValueError, match=message):
             cache = torch.zeros(2, 1, 32, 16), torch.tensor(table, dtype=torch.int32)
             backend.attend(x, x, x, slot_mapping, Attention(16, 0, 1, 0), *cache)
+
+
+@pytest.mark.parametrize("rule", recurrences.RULES, ids=str)
+def test_recurrences(rule):
+    check(lambda backend: recurrences.forward_and_backward(rule, backend, *recurrences.case(rule)))

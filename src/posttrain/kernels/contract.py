@@ -19,7 +19,7 @@ FP8 = -8
 OFFSET_STEPS = 16
 """The steps of a `Rounding` offset in one level."""
 
-Activation = Literal["silu", "gelu_tanh", "tanh"]
+Activation = Literal["silu", "gelu_tanh", "tanh", "sigmoid", "softplus"]
 
 
 def round_up(count: int, size: int = BLOCK) -> int:
@@ -71,6 +71,53 @@ class Norm(NamedTuple):
     epsilon: float
     centred: bool
     """LayerNorm rather than RMSNorm."""
+
+
+class Convolution(NamedTuple):
+    """Mixes each channel with its own latest values, by weights [taps, channels], the oldest first."""
+
+    taps: int
+    outputs: int
+
+    @property
+    def state_size(self) -> int:
+        return (self.taps - 1) * self.outputs
+
+
+class DeltaRule(NamedTuple):
+    """The gated delta rule (Yang et al., 2025). Each head's state S is a matrix [key_dim, value_dim].
+
+    An input row holds all the heads' queries, then their keys, values, log-decays g and strengths b. For each
+    token, S is multiplied by exp(g), and then gains k (b (v - k S)) as an outer product. The result is q S.
+    """
+
+    heads: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def outputs(self) -> int:
+        return self.heads * self.value_dim
+
+    @property
+    def state_size(self) -> int:
+        return self.key_dim * self.outputs
+
+
+class Recurrence(NamedTuple):
+    """The work of a layer that carries a state from token to token."""
+
+    rule: Convolution | DeltaRule
+    input: Tensor
+    weights: Tensor | None
+    runs: Tensor
+    """int32 [runs, 4]: a run's first row, its number of rows, and the states that it starts from and ends in.
+
+    It starts from zeros if that state is -1, and is skipped if it has no rows. No run starts from the state
+    that another ends in, so all can go at once.
+    """
+    states: Tensor
+    """[states, rule.state_size]."""
 
 
 class DenseLayer(NamedTuple):
@@ -179,6 +226,18 @@ class Backend(Protocol):
         """Every key must be in the batch, and each prompt's rows just before those that continue it.
 
         If `low_precision`, it may use the arithmetic of `input_gradient`.
+        """
+
+    def recur(self, call: Recurrence, out: Tensor) -> None:
+        """Writes the runs' rows of `out`, and their final states. It takes the tokens one at a time."""
+
+    def recur_backward(
+        self, call: Recurrence, gradient: Tensor, for_states: Tensor, for_input: Tensor
+    ) -> Tensor | None:
+        """Writes the runs' rows of `for_input`, and returns the gradient of any weights.
+
+        At the place of each run's final state, `for_states` has that state's gradient, which is replaced by
+        the gradient of the state that the run started from.
         """
 
     def rotate(self, input: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor: ...

@@ -17,10 +17,12 @@ from posttrain.kernels.contract import (
     AdamWStep,
     Attention,
     Backend,
+    DeltaRule,
     DenseLayer,
     FusedLayer,
     Norm,
     Packed,
+    Recurrence,
     Rounding,
     Sizes,
 )
@@ -65,6 +67,11 @@ def _empty(*shape: int) -> Tensor:
 def _expert(packed: Packed, expert: int) -> tuple[Any, Any]:
     words, scales = packed.storage
     return words[expert : expert + 1], scales[expert : expert + 1]
+
+
+def _recurrence(call: Recurrence) -> tuple[Any, ...]:
+    shape = call.rule if isinstance(call.rule, DeltaRule) else (0, 0, 0)
+    return _view(call.input), _view(call.weights), *shape, call.runs.numpy(), call.states.numpy()
 
 
 class CpuBackend:
@@ -146,6 +153,17 @@ class CpuBackend:
         inputs = _view(queries), _view(keys), _view(values), slot_mapping.numpy()
         self._kernels.attend_backward(*inputs, *shape, _view(gradient), *(out.numpy() for out in outs))
         return outs
+
+    def recur(self, call: Recurrence, out: Tensor) -> None:
+        self._kernels.recur(*_recurrence(call), out.numpy())
+
+    def recur_backward(
+        self, call: Recurrence, gradient: Tensor, for_states: Tensor, for_input: Tensor
+    ) -> Tensor | None:
+        parts = torch.zeros(len(call.runs), 0 if call.weights is None else call.weights.numel())
+        outs = for_states.numpy(), for_input.numpy(), parts.numpy()
+        self._kernels.recur_backward(*_recurrence(call), _view(gradient), *outs)
+        return None if call.weights is None else parts.sum(0).view_as(call.weights)
 
     def rotate(self, input: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor:
         out = _empty(*input.shape)

@@ -1,7 +1,7 @@
 """The kernels in plain torch and float64: slow, easy to read, and the oracle for the others."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -15,9 +15,12 @@ from posttrain.kernels.contract import (
     Activation,
     AdamWStep,
     Attention,
+    Convolution,
+    DeltaRule,
     DenseLayer,
     Norm,
     Packed,
+    Recurrence,
     Rounding,
     Sizes,
     round_up,
@@ -28,6 +31,8 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "softplus": functional.softplus,
 }
 
 
@@ -113,6 +118,23 @@ class ReferenceBackend:
 
         for_queries, for_keys, for_values = _gradients(attend, (queries, keys, values), gradient)
         return for_queries, for_keys, for_values
+
+    def recur(self, call: Recurrence, out: Tensor) -> None:
+        for rows, target, inputs in _runs(call):
+            out[rows], call.states[target] = _scan(call.rule, *(each.detach().double() for each in inputs))
+
+    def recur_backward(
+        self, call: Recurrence, gradient: Tensor, for_states: Tensor, for_input: Tensor
+    ) -> Tensor | None:
+        def joined(*inputs: Tensor) -> Tensor:
+            return torch.cat([each.flatten() for each in _scan(call.rule, *inputs)])
+
+        total = None if call.weights is None else torch.zeros_like(call.weights)
+        for rows, target, inputs in _runs(call):
+            given = torch.cat([gradient[rows].flatten(), for_states[target]])
+            for_input[rows], for_states[target], *for_weights = _gradients(joined, inputs, given)
+            total = None if total is None else total + for_weights[0]
+        return total
 
     def rotate(self, input: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor:
         heads = input.unflatten(1, (-1, cos.shape[1]))
@@ -262,6 +284,36 @@ def _attention(
             scores = torch.tanh(scores / shape.soft_cap) * shape.soft_cap
         rows.append((scores.softmax(-1) @ values[:, slots].double()).flatten())
     return torch.stack(rows)
+
+
+def _runs(call: Recurrence) -> Iterator[tuple[slice, int, list[Tensor]]]:
+    """Yields each run's rows, the place of its final state, and the arguments of its `_scan`."""
+    for first, count, source, target in call.runs.tolist():
+        start = call.states[source] if source >= 0 else torch.zeros(call.rule.state_size)
+        weights, rows = [] if call.weights is None else [call.weights], slice(first, first + count)
+        if count:
+            yield rows, target, [call.input[rows], start, *weights]
+
+
+def _scan(
+    rule: Convolution | DeltaRule, rows: Tensor, state: Tensor, *weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Returns the results and the final state. States are rounded as a stored one is."""
+    results = []
+    for row in rows:
+        if isinstance(rule, Convolution):
+            window = torch.cat([state, row]).view(rule.taps, -1)
+            result, state = (window * weights[0]).sum(0), window[1:].flatten()
+        else:
+            widths = [rule.heads * each for each in (rule.key_dim, rule.key_dim, rule.value_dim, 1, 1)]
+            query, key, value, log_decay, strength = (
+                each.view(rule.heads, 1, -1) for each in row.split(widths)
+            )
+            memory = state.view(rule.heads, rule.key_dim, -1) * log_decay.exp()
+            memory = memory + key.mT @ (strength * (value - key @ memory))
+            result, state = (query @ memory).flatten(), memory.flatten().float().double()
+        results.append(result)
+    return torch.stack(results), state
 
 
 def _by_head(rows: Tensor, head_dim: int) -> Tensor:

@@ -11,6 +11,9 @@ from torch import Tensor
 from posttrain.data import Example
 from posttrain.kernels import round_up
 
+Run = tuple[int, int, int, int]
+"""A row of `Recurrence.runs`."""
+
 
 class PackedBatch:
     """A row for each token that is fed in: a prompt's, then all but the last of each of its responses."""
@@ -23,9 +26,16 @@ class PackedBatch:
         slot_mapping: list[tuple[int, int, int, int]] = []
         logit_indices: list[int] = []
         kept: list[int] = []
-        self.slots = 0
+        prompt_runs: list[Run] = []
+        response_runs: list[Run] = []
+        self.slots = self.states = 0
 
         def append(ids: Sequence[int], prompt_slot: int, prompt_length: int) -> range:
+            if ids and prompt_length:
+                response_runs.append((len(tokens), len(ids), prompt_runs[-1][3], self.states))
+            elif ids:
+                prompt_runs.append((len(tokens), len(ids), -1, self.states))
+            self.states += 1
             tokens.extend(ids)
             slot_mapping.extend((prompt_slot, prompt_length, self.slots, index) for index in range(len(ids)))
             self.slots += round_up(len(ids))
@@ -42,6 +52,7 @@ class PackedBatch:
 
         self.tokens = torch.tensor(tokens)
         self.slot_mapping = torch.tensor(slot_mapping, dtype=torch.int32)
+        self.prompt_runs, self.response_runs = runs_of(prompt_runs), runs_of(response_runs)
         self.longest_sequence = longest_sequence_of(self.slot_mapping)
         self.activation_rows = None if activation_rows is None else torch.tensor(kept)
         self.lengths = [example.trained_tokens for example in examples]
@@ -63,6 +74,10 @@ class PackedBatch:
             {name: each.to(device) for name, each in vars(self).items() if torch.is_tensor(each)}
         )
         return moved
+
+
+def runs_of(runs: Sequence[Run]) -> Tensor:
+    return torch.tensor(runs, dtype=torch.int32).view(-1, 4)
 
 
 def longest_sequence_of(slot_mapping: Tensor) -> int:

@@ -47,9 +47,9 @@ def of_network(location: str) -> dict[str, str]:
     config = _settings(_folder_of(location) / "config.json")
     name = config.get("transformers_weights", "model.safetensors")
     files = []
-    if not name.endswith(".json") and (single := _fetch(location, name)):
+    if not name.endswith(".json") and (single := fetch(location, name)):
         files = [single]
-    elif index := _fetch(location, name.removesuffix(".index.json") + ".index.json"):
+    elif index := fetch(location, name.removesuffix(".index.json") + ".index.json"):
         files = get_checkpoint_shard_files(location, index)[0]
     # With no such files, only its name tells one model from another.
     return {"weights": of_files(map(Path, files)) if files else location, "config": _digest(config)}
@@ -57,7 +57,7 @@ def of_network(location: str) -> dict[str, str]:
 
 def of_code(location: str, classes: Iterable[str]) -> str:
     """Digests the Python files that define these classes, each of which is named as `module.Class`."""
-    files = (_fetch(location, f"{name.rpartition('.')[0]}.py") for name in classes if "--" not in name)
+    files = (fetch(location, f"{name.rpartition('.')[0]}.py") for name in classes if "--" not in name)
     return _digest([_text(Path(file)) for file in files if file])
 
 
@@ -84,7 +84,7 @@ def of_tokens(location: str, stop_ids: Iterable[int]) -> dict[str, str]:
 
 
 def of_image_processor(location: str) -> str:
-    files = (_fetch(location, f"{name}_config.json") for name in ("preprocessor", "processor"))
+    files = (fetch(location, f"{name}_config.json") for name in ("preprocessor", "processor"))
     return _digest([_settings(Path(file)) for file in files if file])
 
 
@@ -160,7 +160,7 @@ def _folder_of(location: str) -> Path:
     return Path(str(cached_file(location, "config.json"))).parent
 
 
-def _fetch(location: str, name: str) -> str | None:
+def fetch(location: str, name: str) -> str | None:
     return cached_file(
         location,
         name,

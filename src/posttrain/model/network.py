@@ -1,6 +1,6 @@
 """The one model that both samples and learns."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ from torch import Tensor
 from posttrain import kernels
 from posttrain.data import Example
 from posttrain.kernels import memory
-from posttrain.model import ops, patch, support
+from posttrain.model import ops, patch, recurrent, support
 from posttrain.model.activation_cache import ActivationCache, ColumnLayout, LayoutProbe, Recording, Replaying
 from posttrain.model.batch import PackedBatch, longest_sequence_of, split_by_budget
 from posttrain.model.kv_cache import Graphs, KVCache
@@ -52,8 +52,12 @@ class Network:
             for module_name, module in (*self._decoder.named_modules(prefix=prefix), (head, output))
             for name, weight in patch.weights_of(module).items()
         }
+        self.carries_state = any(map(recurrent.rules_of, self._decoder.modules()))
         if frozen:
             model.requires_grad_(False)
+        elif not self.vision:  # Text never reaches a tower, which is saved as it came.
+            for parameter in {*model.parameters()} - {*self._decoder.parameters(), *output.parameters()}:
+                parameter.requires_grad_(False)
         self._place(as_saved, frozen or lora is not None, narrow_embedding)
         self.adapters = None if lora is None else Adapters(model, self.weights, head, lora)
         self.head = Matrix(self.backend, [self.weights[f"{head}.weight"]], role="head")
@@ -100,8 +104,7 @@ class Network:
             return hidden
 
         for batch in (each.to(self.backend.device) for each in batches):
-            now = Pass(self.backend, UNPACKED, None, None, batch.slot_mapping, None, batch.longest_sequence)
-            runs.append((now, calls := list[Any]()))
+            runs.append((now := self._pass_over(batch, UNPACKED), calls := list[Any]()))
             for layer in layers:
                 layer.forward = partial(note, calls)
             self._hidden(batch.tokens, now)
@@ -109,7 +112,7 @@ class Network:
             layer.forward = forward
         states, cache = (
             [calls[0][0] for _, calls in runs],
-            KVCache(max(b.slots for b in batches), lasting=False),
+            KVCache(max(b.slots for b in batches), max(b.states for b in batches), lasting=False),
         )
         for number, forward in enumerate(forwards):
             for at, (now, calls) in enumerate(runs):
@@ -119,9 +122,9 @@ class Network:
 
     def probe_layout(self, scheme: Scheme) -> LayoutProbe:
         """Run one token, and note each costly operation. Activation caches need this."""
-        activations, place = LayoutProbe(), torch.zeros(1, 4, dtype=torch.int32, device=self.backend.device)
+        activations, batch = LayoutProbe(), PackedBatch([Example([0], [0])]).to(self.backend.device)
         with torch.no_grad():
-            self._hidden(place[:, 0].long(), Pass(self.backend, scheme, activations, None, place, KVCache(1)))
+            self._hidden(batch.tokens, replace(self._pass_over(batch, scheme), activations=activations))
         self._layout = activations.layout
         return activations
 
@@ -138,32 +141,40 @@ class Network:
         cache: KVCache,
         activation_cache: ActivationCache | None = None,
         activation_rows: Tensor | None = None,
+        runs: tuple[Tensor, ...] = (),
     ) -> Tensor:
         """Adds `tokens` to the cache, and returns the logits that follow those at `logit_indices`.
 
         `tokens` and `activation_rows` are [tokens], `slot_mapping` is [tokens, 4], and the result is
-        [logit indices, vocabulary]. `logit_indices` must ascend.
+        [logit indices, vocabulary]. `logit_indices` must ascend. A model that carries a state needs `runs`.
         """
         device, longest_sequence = self.backend.device, longest_sequence_of(slot_mapping)
         only_decodes = len(logit_indices) == len(tokens) and bool(slot_mapping[:, 1].all())
         if as_graph := device.type != "cpu" and not scheme.on_masters and only_decodes:
             longest_sequence = max(_LEAST_GRAPH_LENGTH, 1 << (longest_sequence - 1).bit_length())
 
-        def run(tokens: Tensor, slot_mapping: Tensor, activation_rows: Tensor | None = None) -> Tensor:
-            activations = (
-                None
-                if activation_cache is None or activation_rows is None
-                else Recording(activation_cache, activation_rows)
-            )
-            now = Pass(self.backend, scheme, activations, None, slot_mapping, cache, longest_sequence)
-            return self._hidden(tokens, now, as_graph)
+        inputs = {"tokens": tokens, "slots": slot_mapping, "rows": activation_rows}
+        inputs |= dict(zip(("prompts", "responses"), runs, strict=False))
 
-        inputs = [each for each in (tokens, slot_mapping, activation_rows) if each is not None]
+        def run(given: Mapping[str, Tensor]) -> Tensor:
+            now = Pass(self.backend, scheme, None, None, given["slots"], cache, longest_sequence)
+            if activation_cache and "rows" in given:
+                now = replace(now, activations=Recording(activation_cache, given["rows"]))
+            if runs and as_graph:
+                now = _with_padded_runs(now, given["responses"])
+            elif runs:
+                now = replace(now, runs=(given["prompts"], given["responses"]))
+            return self._hidden(given["tokens"], now, as_graph)
+
         if as_graph:  # The head stays outside, or every graph would hold logits of its own.
             cache.graphs = cache.graphs or Graphs(device)
-            hidden = cache.graphs.run((scheme, activation_cache, longest_sequence), run, inputs)
+            given = {name: each for name, each in inputs.items() if each is not None and name != "prompts"}
+            # Runs of no rows advance no state.
+            idle = {"responses": runs[1] * runs[1].new_tensor([1, 0, 1, 1])} if runs else {}
+            hidden = cache.graphs.run((scheme, activation_cache, longest_sequence), run, given, given | idle)
         else:
-            hidden = run(*(each.to(device) for each in inputs)).index_select(0, logit_indices.to(device))
+            hidden = run({name: each.to(device) for name, each in inputs.items() if each is not None})
+            hidden = hidden.index_select(0, logit_indices.to(device))
         with Pass(self.backend, scheme).running():
             return self._logits(hidden)
 
@@ -185,7 +196,7 @@ class Network:
             # Logits are too large to keep, so each chunk's are computed again on the way back.
             for span, states in self._chunks(self._states(batch, scheme, activation_cache)):
                 known = None if sampled is None else sampled[span].to(states.device, copy=True)
-                chunks.append(ops.replayed(partial(self._score, batch, span), states, known))
+                chunks.append(ops.replayed(partial(self._score, batch, span), states, stand_in=known))
         return torch.cat(chunks).cpu() if chunks else torch.empty(0)
 
     @torch.enable_grad()
@@ -285,16 +296,15 @@ class Network:
             if activation_cache and batch.activation_rows is None
             else replay
         )
-        now = Pass(
-            self.backend,
-            scheme,
-            activations,
-            replay,
-            batch.slot_mapping,
-            KVCache(batch.slots, lasting=False),
-            batch.longest_sequence,
-        )
+        now = replace(self._pass_over(batch, scheme), activations=activations, backward_activations=replay)
         return ops.take(self._hidden(batch.tokens, now), batch.logit_indices)
+
+    def _pass_over(self, batch: PackedBatch, scheme: Scheme) -> Pass:
+        cache, runs = (
+            KVCache(batch.slots, batch.states, lasting=False),
+            (batch.prompt_runs, batch.response_runs),
+        )
+        return Pass(self.backend, scheme, None, None, batch.slot_mapping, cache, batch.longest_sequence, runs)
 
     def _chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
         step = logit_rows(self.head.widths[0], self.backend)
@@ -322,7 +332,7 @@ class Network:
             logits = logits / divisor
         if factor := getattr(config.get_text_config(), "logit_scale", None):
             logits = logits * factor
-        if cap := getattr(config, "final_logit_softcapping", None):
+        if cap := getattr(config.get_text_config(), "final_logit_softcapping", None):
             logits = ops.activate("tanh", logits / cap) * cap
         return logits
 
@@ -349,3 +359,10 @@ class Network:
                 if moved.data_ptr() != tensor.data_ptr():
                     memory.page_out(tensor)
                 tensor.data = moved.contiguous() if upcast else moved
+
+
+def _with_padded_runs(now: Pass, runs: Tensor) -> Pass:
+    """A graph's padding repeats the last run, which must not advance its state again."""
+    origins, runs = runs[:, 0], runs.clone()
+    runs[:, 1] *= origins == torch.arange(len(runs), device=runs.device)
+    return replace(now, runs=(runs[:0], runs), origins=origins)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posttrain.kernels import Activation, Attention, Backend, Norm
+from posttrain.kernels import Activation, Attention, Backend, Convolution, DeltaRule, Norm, Recurrence
 from posttrain.model.activation_cache import ActivationAccess
 from posttrain.model.kv_cache import KVCache
 from posttrain.quant import Matrix, Scheme
@@ -39,6 +39,10 @@ class Pass:
     cache: KVCache | None = None
     longest_sequence: int = 1
     """An upper bound on the sequence lengths, kept on the host so that reading it never waits for the GPU."""
+    runs: tuple[Tensor, ...] = ()
+    """For layers that carry a state: the `Recurrence.runs` of the prompts, and then of the responses."""
+    origins: Tensor | None = None
+    """For a batch that is padded by repeating a row: the row that each one is, or is a copy of."""
 
     def kept_result(self, key: Hashable, compute: Callable[[], Tensor], exact: bool = False) -> Tensor:
         """Returns a costly result. `activations` decides if it is computed, stored too, or only read back."""
@@ -88,20 +92,20 @@ def _op(compute: Callable[[], Tensor], backward: Callable[[Tensor], Gradients], 
     return joined
 
 
-def replayed(function: Callable[[Tensor], Tensor], input: Tensor, stand_in: Tensor | None = None) -> Tensor:
-    """Returns `function(input)`, or `stand_in` if given. Only `input` is kept, and backward runs it again."""
+def replayed(function: Callable[..., Tensor], *inputs: Tensor, stand_in: Tensor | None = None) -> Tensor:
+    """Returns `function(*inputs)`, or `stand_in` if given. It keeps only the inputs, and reruns it."""
     now = current()
 
     def backward(gradient: Tensor) -> Gradients:
-        leaf = input.detach().requires_grad_()
+        leaves = [each.detach().requires_grad_() for each in inputs]
         with torch.enable_grad(), replace(now, activations=now.backward_activations).running():
-            output = function(leaf)
+            output = function(*leaves)
         output.backward(gradient)
-        return (leaf.grad,)
+        return tuple(leaf.grad for leaf in leaves)
 
-    if torch.is_grad_enabled() and not input.requires_grad:  # frozen embeddings, with adapters after them
-        input = input.detach().requires_grad_()
-    return _op(lambda: function(input) if stand_in is None else stand_in, backward, input)
+    if torch.is_grad_enabled() and not inputs[0].requires_grad:  # frozen embeddings, with adapters after them
+        inputs = inputs[0].detach().requires_grad_(), *inputs[1:]
+    return _op(lambda: function(*inputs) if stand_in is None else stand_in, backward, *inputs)
 
 
 def take(rows: Tensor, indices: Tensor) -> Tensor:
@@ -122,18 +126,53 @@ def linear(matrix: Matrix, input: Tensor, residual: Tensor | None = None) -> Ten
     return _op(compute, backward, input, residual)
 
 
-def attend(layer: Hashable, queries: Tensor, keys: Tensor, values: Tensor, shape: Attention) -> Tensor:
+def attend(
+    layer: Hashable,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    shape: Attention,
+    cached_as: Hashable = None,
+) -> Tensor:
+    """Layers that have the same keys and values can be `cached_as` one."""
     now = current()
     assert now.slot_mapping is not None
     inputs = queries, keys, values, now.slot_mapping, shape
 
     def attention() -> Tensor:
-        return now.backend.attend(*inputs, *now.cache_of(layer, keys.shape[1], shape.head_dim))
+        return now.backend.attend(*inputs, *now.cache_of(cached_as or layer, keys.shape[1], shape.head_dim))
 
     def backward(gradient: Tensor) -> Gradients:
         return now.backend.attend_backward(*inputs, gradient, now.scheme.integer_backward)
 
     return _op(lambda: now.kept_result(layer, attention), backward, queries, keys, values)
+
+
+def recur(
+    layer: Hashable, rule: Convolution | DeltaRule, input: Tensor, weights: Tensor | None = None
+) -> Tensor:
+    """Carries a state along each sequence. A response forks its prompt's, and gradients flow back to it."""
+    now = current()
+    assert now.cache is not None
+    (prompts, responses), states = now.runs, now.cache.states_of(layer, rule.state_size, now.backend.device)
+    calls = [Recurrence(rule, input, weights, runs, states) for runs in (prompts, responses) if len(runs)]
+
+    def compute() -> Tensor:
+        out = input.new_empty(len(input), rule.outputs)
+        for call in calls:
+            now.backend.recur(call, out)
+        return out if now.origins is None else out.index_select(0, now.origins)
+
+    def backward(gradient: Tensor) -> Gradients:
+        for_states, for_input, for_weights = torch.zeros_like(states), input.new_empty(input.shape), []
+        for call in reversed(calls):
+            for_weights.append(now.backend.recur_backward(call, gradient, for_states, for_input))
+            if call.runs is responses:  # Unlike `index_add`, a product sums in one order on every device.
+                forks = (prompts[:, 3:] == responses[:, 2]).float()
+                for_states[prompts[:, 3]] = forks @ for_states[responses[:, 3]]
+        return for_input, None if weights is None else functools.reduce(operator.add, for_weights)
+
+    return _op(compute, backward, input, weights)
 
 
 def rotate(input: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -272,11 +311,12 @@ class RotaryTable:
         tables, needed = self._tables[layer_type], current().longest_sequence
         if (known := tables[-1].shape[1] if tables else 0) < needed:
             kind = () if layer_type is None else (layer_type,)
-            block = torch.arange(_ROTARY_BLOCK, device=hidden.device)[None]
+            block = torch.arange(_ROTARY_BLOCK, device=hidden.device).expand(*position_ids.shape[:-1], -1)
             added = [
                 torch.cat(self._compute(hidden, block + start, *kind))
                 for start in range(known, max(needed, 2 * known), _ROTARY_BLOCK)
             ]
             tables.append(torch.cat([*tables[-1:], *added], dim=1))
-        cos, sin = tables[-1][:, position_ids]
+        # A model that also places images gives a position on each of three axes. For text they are equal.
+        cos, sin = tables[-1][:, position_ids.flatten(0, -2)[:1]]
         return cos, sin

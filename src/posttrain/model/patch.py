@@ -4,7 +4,7 @@ A module is recognised by its shapes and by trying it on a probe, so a new model
 modules keep their own weights, so the model saves just as it loaded.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from posttrain.kernels import Activation, Attention, Backend, DenseLayer, FusedLayer, Norm
-from posttrain.model import ops
+from posttrain.model import ops, recurrent
 from posttrain.model.activation_cache import Replaying
 from posttrain.model.ops import Pass, RotaryTable, current
 from posttrain.quant import Matrix, Scheme, Weight
@@ -56,7 +56,11 @@ def swap_ops(decoder: Any, weights: Mapping[str, Weight], backend: Backend, pref
             for child_name, child in module.named_children():
                 swap(f"{name}.{child_name}", child)
         if isinstance(module, GradientCheckpointingLayer):
-            forward = partial(_replayed_layer, forward or module.forward)
+            attention = getattr(module, "self_attn", None)
+            replay = (
+                partial(_replayed_sharing_layer, attention) if _shares_keys(attention) else _replayed_layer
+            )
+            forward = partial(replay, forward or module.forward)
         if forward:
             module.forward = forward
 
@@ -67,6 +71,8 @@ def swap_ops(decoder: Any, weights: Mapping[str, Weight], backend: Backend, pref
 
 def _replacement_for(module: Any, matrix: Callable[..., Matrix]) -> Callable[..., Any] | None:
     """Returns a new `forward` for the module, or None if it keeps its own."""
+    if forward := recurrent.FORWARDS.get(type(module).__name__):
+        return partial(forward, module)
     if is_experts(module) and (kind := activation_of(module.act_fn)):
         return partial(ops.mix, matrix("gate_up_proj"), kind, matrix("down_proj"))
     if is_router(module):
@@ -144,7 +150,7 @@ def activation_of(module: object) -> Activation | None:
 
 
 def norm_of(module: Any) -> NormKind | None:
-    weight = getattr(module, "weight", None)
+    weight = getattr(module, "weight", None if getattr(module, "with_scale", True) else torch.ones(8))
     epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     if not type(module).__name__.endswith("Norm") or weight is None or weight.dim() != 1 or epsilon is None:
         return None
@@ -166,12 +172,46 @@ def _by_rows(op: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
 
 
 def _normalize(module: Any, kind: NormKind, rows: Tensor) -> Tensor:
-    weight = module.weight + kind.offset if kind.offset else module.weight
+    weight = module.weight if hasattr(module, "weight") else rows.new_ones(rows.shape[1])
+    weight = weight + kind.offset if kind.offset else weight
     return ops.normalize(rows, weight, getattr(module, "bias", None), kind.norm)
 
 
 def _replayed_layer(forward: Callable[..., Tensor], hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return ops.replayed(lambda input: forward(input, *args, **kwargs), hidden)
+
+
+def _shares_keys(attention: Any) -> bool:
+    return hasattr(attention, "store_full_length_kv")
+
+
+def _replayed_sharing_layer(
+    attention: Any,
+    forward: Callable[..., Tensor],
+    hidden: Tensor,
+    per_layer_input: Tensor | None = None,
+    *,
+    shared_kv_states: MutableMapping[str, Sequence[Tensor]],
+    **kwargs: Any,
+) -> Tensor:
+    """A layer of Gemma 4 has an input of its own, and may lend its keys and values, or borrow another's."""
+    kind, own = attention.layer_type, () if per_layer_input is None else (per_layer_input,)
+
+    def run(hidden: Tensor, *others: Tensor) -> Tensor:
+        shared = {kind: others[len(own) :]}
+        output = forward(hidden, *others[: len(own)], shared_kv_states=shared, **kwargs)
+        if not attention.store_full_length_kv:
+            return output
+        return torch.cat([output, *(each.transpose(1, 2).flatten(2) for each in shared[kind])], dim=2)
+
+    result = ops.replayed(
+        run, hidden, *own, *(shared_kv_states[kind] if attention.is_kv_shared_layer else ())
+    )
+    if not attention.store_full_length_kv:
+        return result
+    output, lent = result.tensor_split([hidden.shape[2]], dim=2)
+    shared_kv_states[kind] = lent.unflatten(2, (-1, attention.head_dim)).transpose(1, 2).chunk(2, dim=1)
+    return output
 
 
 def _attend(
@@ -183,7 +223,9 @@ def _attend(
     scale = options.get("scaling") or head_dim**-0.5
     shape = Attention(head_dim, window or 0, scale, options.get("softcap") or 0.0)
     rows = [each[0].transpose(0, 1).reshape(tokens, -1) for each in (queries, keys, values)]
-    return ops.attend(module, rows[0], rows[1], rows[2], shape).view(1, tokens, heads, head_dim), None
+    is_shared = _shares_keys(module) and (module.store_full_length_kv or module.is_kv_shared_layer)
+    attended = ops.attend(module, rows[0], rows[1], rows[2], shape, module.layer_type if is_shared else None)
+    return attended.view(1, tokens, heads, head_dim), None
 
 
 def _configured_window(module: Any) -> int | None:

@@ -7,7 +7,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
 from posttrain.kernels import Backend, round_up
-from posttrain.model import patch
+from posttrain.model import patch, recurrent
+
+_USUAL_STATE = 1 << 22
 
 
 def logit_rows(vocabulary: int, backend: Backend) -> int:
@@ -41,6 +43,13 @@ class ModelSize:
     cached_per_token: int
     kept_per_token: int
     """The values in a row of the activation cache, as `cached_per_token` is those in the KV cache."""
+    state: int
+    """The values that a sequence carries from token to token, in layers that have a state."""
+
+    def sequences(self, backend: Backend) -> int:
+        """Returns how many sequences to run at once. Large states allow fewer."""
+        most = backend.sizes.sequences
+        return max(most // 8, most * _USUAL_STATE // max(_USUAL_STATE, self.state))
 
     @property
     def unpacked(self) -> int:
@@ -50,15 +59,13 @@ class ModelSize:
     @classmethod
     def of(cls, skeleton: Any) -> Self:
         config, head = skeleton.config.get_text_config(), skeleton.get_output_embeddings()
-        shapes = [
-            weight.shape
-            for module in patch.decoder_of(skeleton).modules()
-            for weight in patch.weights_of(module).values()
-        ]
+        decoder_modules = [*patch.decoder_of(skeleton).modules()]
+        shapes = [weight.shape for module in decoder_modules for weight in patch.weights_of(module).values()]
         chosen = getattr(config, "num_experts_per_tok", None) or 1
-        heads, layers = getattr(config, "num_attention_heads", 1), config.num_hidden_layers
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        layers = config.num_hidden_layers
+        cached, attended = map(
+            sum, zip(*(_attention_of(config, layer) for layer in range(layers)), strict=True)
+        )
         outputs = sum(min(chosen, experts) * rows for experts, rows, _ in shapes)
         body = sum(shape.numel() for shape in shapes)
         converted = any(isinstance(each, WeightConverter) for each in get_model_conversion_mapping(skeleton))
@@ -77,6 +84,19 @@ class ModelSize:
             layers=layers,
             width=config.hidden_size,
             vocabulary=len(head.weight),
-            cached_per_token=2 * layers * kv_heads * round_up(head_dim),
-            kept_per_token=outputs + layers * heads * head_dim,
+            cached_per_token=max(1, cached),
+            kept_per_token=outputs + attended,
+            state=sum(rule.state_size for module in decoder_modules for rule in recurrent.rules_of(module)),
         )
+
+
+def _attention_of(config: Any, layer: int) -> tuple[int, int]:
+    """Returns the values that a layer's attention caches for a token, and those that it gives."""
+    if (getattr(config, "layer_types", None) or {layer: ""})[layer] in ("conv", "linear_attention"):
+        return 0, 0
+    borrows = layer >= config.num_hidden_layers - getattr(config, "num_kv_shared_layers", 0)
+    own = config.per_layer_config[layer] if config.is_heterogeneous else config
+    heads = getattr(own, "num_attention_heads", 1)
+    head_dim = getattr(own, "head_dim", None) or own.hidden_size // heads
+    kv_heads = 0 if borrows else getattr(own, "num_key_value_heads", None) or heads
+    return 2 * kv_heads * round_up(head_dim), heads * head_dim

@@ -26,6 +26,7 @@ from transformers import (
 
 from posttrain.core.errors import UserError
 from posttrain.model import fingerprints
+from posttrain.model.vision import TEXT_ONLY_FAMILIES
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
@@ -228,7 +229,9 @@ def _save_weights(model: Any, folder: Path) -> None:
 
 def _tokenizer_for(model: Any, given: Any, trusted: bool) -> Any:
     """`given` is a tokenizer, a processor, or the name of one."""
-    is_multimodal = hasattr(model.config, "vision_config")
+    is_multimodal = (
+        hasattr(model.config, "vision_config") and model.config.model_type not in TEXT_ONLY_FAMILIES
+    )
     noun, auto_class = ("processor", AutoProcessor) if is_multimodal else ("tokenizer", AutoTokenizer)
     if not isinstance(given, str | Path):
         if not isinstance(given, ProcessorMixin if is_multimodal else PreTrainedTokenizerBase):

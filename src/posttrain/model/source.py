@@ -46,7 +46,7 @@ from posttrain.model.fingerprints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_b
 from posttrain.model.lora import Lora
 from posttrain.model.snapshot import Snapshot
 from posttrain.model.tokenizer import Tokenizer
-from posttrain.model.vision import ImageStore
+from posttrain.model.vision import TEXT_ONLY_FAMILIES, ImageStore
 from posttrain.runs import Steps, checkpoint_file, resolve_model, run_of, trained_settings
 
 logger = logging.getLogger(__name__)
@@ -54,6 +54,10 @@ logger = logging.getLogger(__name__)
 
 _SAMPLED_BYTES = 4096
 _GENERATION = "generation_config.json"
+_PROCESSOR_FILES = (
+    *(f"{name}_config.json" for name in ("processor", "preprocessor", "video_preprocessor")),
+    "chat_template.json",
+)
 
 
 class ModelSource:
@@ -130,14 +134,15 @@ class ModelSource:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         with self._explaining():
-            where = self._tokenizer_location
-            if self.is_multimodal:
-                image_id = self.config.image_token_id
-                image_store = ImageStore.load(where, image_id, self._split_images, self.trusted)
+            where, (image_store, why_text_only) = self._tokenizer_location, self._image_store()
+            if image_store:
                 tokenizer = image_store.processor.tokenizer
             else:
-                image_store = None
                 tokenizer = AutoTokenizer.from_pretrained(where, trust_remote_code=self.trusted)
+            files = (fingerprints.fetch(where, name) for name in _PROCESSOR_FILES if why_text_only)
+            processor_files = {Path(file).name: Path(file).read_bytes() for file in files if file}
+            if older := processor_files.pop("chat_template.json", None):
+                tokenizer.chat_template = tokenizer.chat_template or json.loads(older)["chat_template"]
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # what it builds when the files are absent
             raise UserError(
                 f"{self._flag} {self.name} has no tokenizer. Save one there with `save_pretrained`."
@@ -148,7 +153,33 @@ class ModelSource:
             if ids is not None:
                 stop_ids.update([ids] if isinstance(ids, int) else ids)
         vocabulary = self.config.get_text_config().vocab_size
-        return Tokenizer(tokenizer, frozenset(stop_ids), vocabulary, self._context(), image_store)
+        return Tokenizer(
+            tokenizer,
+            frozenset(stop_ids),
+            vocabulary,
+            self._context(),
+            image_store,
+            why_text_only,
+            processor_files,
+        )
+
+    def _image_store(self) -> tuple[ImageStore | None, str | None]:
+        """Returns what takes in the model's images or, if it has a tower that cannot be used, the reason."""
+        if not self.is_multimodal:
+            return None, None
+        why = f"posttrain cannot yet give images to a {self.config.model_type} model"
+        if self.config.model_type not in TEXT_ONLY_FAMILIES:
+            try:
+                where, image_id = self._tokenizer_location, self.config.image_token_id
+                return ImageStore.load(where, image_id, self._split_images, self.trusted), None
+            except ImportError:
+                why = "its image processor needs a package that is not installed, such as torchvision"
+        logger.info("Only the text of %s is used, as %s. Its other weights are kept.", self.name, why)
+        return None, why
+
+    @property
+    def sees(self) -> bool:
+        return self.tokenizer.image_store is not None
 
     def fingerprints(self, vision_tower: str | None = None) -> dict[str, str]:
         """Digests everything in the model's files that decides a result, under names like "--model's config".

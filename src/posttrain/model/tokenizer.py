@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,10 @@ class Tokenizer:
     context: int | None
     image_store: ImageStore | None = None
     """Only a vision-language model has one."""
+    why_text_only: str | None = None
+    """Why a vision-language model has none."""
+    processor_files: Mapping[str, bytes] = field(default_factory=dict, compare=False)
+    """The settings of that model's processor, which are saved unread, so that it still sees elsewhere."""
 
     @property
     def has_chat_template(self) -> bool:
@@ -140,6 +144,8 @@ class Tokenizer:
             self.image_store.processor.chat_template = self.hf.chat_template
             self.image_store.processor.save_pretrained(folder)
         self.hf.save_pretrained(folder)
+        for name, content in self.processor_files.items():
+            (folder / name).write_bytes(content)
 
     def render(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
         if not messages or not all(isinstance(each, Mapping) and "role" in each for each in messages):
@@ -147,7 +153,8 @@ class Tokenizer:
                 "A prompt is a string, or a list of messages that each have `role` and `content`."
             )
         if not self.image_store and images_in(messages):
-            raise UserError("It holds an image, and --model is not a vision-language model.")
+            why = self.why_text_only or "--model is not a vision-language model"
+            raise UserError(f"It holds an image, and {why}.")
         if not (self.has_chat_template or options.get("chat_template")):
             raise UserError("The model's tokenizer has no chat template. Give the prompt as text.")
         # The templates of vision-language models mostly take lists of parts alone, and others only text.

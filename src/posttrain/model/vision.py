@@ -26,6 +26,9 @@ from posttrain.model import ops
 logger = logging.getLogger(__name__)
 
 
+TEXT_ONLY_FAMILIES = frozenset(["gemma3", "gemma4", "qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_vl"])
+"""Their images need attention or positions that our kernels lack, so only their text is trained."""
+
 _INDEX_BITS, _KEY_BITS = 16, 46
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from posttrain.data import Rollout
 from posttrain.kernels import BLOCK
 from posttrain.model import KVCache, Network, Tokenizer
+from posttrain.model.batch import runs_of
 from posttrain.quant import Scheme
 from posttrain.sampler.sampling import Completion, SamplingParams, TokenSampler, random_streams
 from posttrain.sampler.scheduler import ActivationAllocator, Batch, Group, Scheduler, Sequence
@@ -194,9 +195,14 @@ class Sampler:
         activation_cache = rows = None
         if self._activations and max(batch.activation_rows) >= 0:
             activation_cache, rows = self._activations.activation_cache, torch.tensor(batch.activation_rows)
-        indices = torch.tensor(batch.logit_indices)
+        indices, runs = torch.tensor(batch.logit_indices), tuple[Tensor, ...]()
+        if self.network.carries_state:
+            runs = runs_of(batch.prompt_runs), runs_of(batch.response_runs)
+            if (needed := self._scheduler.blocks.states) > self._cache.states:
+                wanted = self._scheduler.states_wanted
+                self._cache.grow_states(wanted if needed <= wanted else needed * 5 // 4)
         return self.network.next_logits(
-            tokens, slot_mapping, indices, self.scheme, self._cache, activation_cache, rows
+            tokens, slot_mapping, indices, self.scheme, self._cache, activation_cache, rows, runs
         )
 
     def _draw(self, batch: Batch, logits: Tensor) -> list[Sequence]:
@@ -226,7 +232,9 @@ class Sampler:
     def _reset(self) -> None:
         """Drops every sequence."""
         backend = self.network.backend
-        self._scheduler = Scheduler(self.batch, backend.sizes.prefill_tokens, self._activations)
+        self._scheduler = Scheduler(
+            self.batch, backend.sizes.prefill_tokens, self._activations, self.network.carries_state
+        )
         if self.frees_cache or backend.device.type == "cpu":
             self._cache = KVCache(0)
 

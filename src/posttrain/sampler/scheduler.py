@@ -15,6 +15,7 @@ from itertools import takewhile
 
 from posttrain.kernels import BLOCK
 from posttrain.model import ActivationCache
+from posttrain.model.batch import Run
 from posttrain.sampler.sampling import Completion, SamplingParams
 
 
@@ -32,6 +33,8 @@ class Cached:
     """How many of the tokens are in the cache now."""
     shared_blocks: int = 0
     """How many of its first blocks other prompts read too. They are never taken back."""
+    state: int = -1
+    """Where layers that carry a state keep its own, for as long as it has blocks."""
     kept_rows: list[int] | None = None
     """The activation cache's row for each token computed so far, or None if they are not kept."""
 
@@ -72,8 +75,12 @@ class Sequence(Cached, Completion):
 class BlockAllocator:
     """Hands out blocks of the KV cache. It keeps an owner's side by side if it can, as that reads faster."""
 
-    def __init__(self) -> None:
+    def __init__(self, carries_state: bool = False) -> None:
         self.total = self.free = 0
+        self.states = 0
+        """The most owners that have had blocks at once."""
+        self.carries_state = carries_state
+        self._free_states: list[int] = []
         self._is_free = bytearray()
         self._next_start = 0
 
@@ -89,13 +96,17 @@ class BlockAllocator:
             block = self._is_free.index(1)
         if is_new:
             self._next_start = block + blocks_for(most_tokens) - owner.shared_blocks
+            owner.state = self._free_states.pop() if self._free_states else self.states
+            self.states = max(self.states, owner.state + 1)
         owner.blocks.append(block)
         self._is_free[block] = 0
         self.free -= 1
 
     def take_back(self, owner: Cached, keep: int = 0) -> None:
-        """Frees all but the first `keep` of the owner's blocks."""
-        keep = max(keep, owner.shared_blocks)
+        """Frees all but the first `keep` of the owner's blocks, or all of them, as a state cannot go back."""
+        keep = 0 if self.carries_state else max(keep, owner.shared_blocks)
+        if keep == owner.shared_blocks < len(owner.blocks):
+            self._free_states.append(owner.state)
         while len(owner.blocks) > keep:
             self._is_free[owner.blocks.pop()] = 1
             self.free += 1
@@ -162,16 +173,25 @@ class Batch:
     """The slots in `slot_mapping` count along this list of the cache's blocks."""
     logit_indices: list[int] = field(default_factory=list)
     activation_rows: list[int] = field(default_factory=list)
+    prompt_runs: list[Run] = field(default_factory=list)
+    response_runs: list[Run] = field(default_factory=list)
 
 
 class Scheduler:
     """Continuous batching: sequences that finish or pause leave the batch, and waiting ones take over."""
 
     def __init__(
-        self, batch: int, prefill_tokens: int = 1024, activations: ActivationAllocator | None = None
+        self,
+        batch: int,
+        prefill_tokens: int = 1024,
+        activations: ActivationAllocator | None = None,
+        carries_state: bool = False,
     ) -> None:
-        """At most `batch` sequences run at once. A pass takes no more prompts once at `prefill_tokens`."""
-        self.blocks = BlockAllocator()
+        """At most `batch` sequences run at once. A pass takes no more prompts once at `prefill_tokens`.
+
+        In a model that `carries_state`, their prompts count towards `batch` too, as each holds a state.
+        """
+        self.blocks = BlockAllocator(carries_state)
         self._batch, self._prefill_tokens, self._activations = batch, prefill_tokens, activations
         self._unstarted: deque[Group] = deque()
         self._started: list[Group] = []
@@ -189,6 +209,11 @@ class Scheduler:
     @property
     def is_empty(self) -> bool:
         return not (self._started or self._unstarted)
+
+    @property
+    def states_wanted(self) -> int:
+        """The most states that are held at once, unless sequences pause or are preempted."""
+        return min(self._batch + 1, sum(1 + each.sampling.n for each in (*self._started, *self._unstarted)))
 
     def blocks_wanted(self) -> tuple[int, int]:
         """Returns the fewest blocks with which every sequence can finish, and the most that are of use."""
@@ -217,7 +242,7 @@ class Scheduler:
         both caches, so what fitted before fits now.
         """
         prompts = [group.token_ids for group in self._unstarted]
-        if len(prompts) > 1:
+        if len(prompts) > 1 and not self.blocks.carries_state:
             first, last = min(prompts), max(prompts)  # What these two share, all those between them do.
             alike = len([*takewhile(bool, map(operator.eq, first, last))])
             self._blocks_to_share = min(alike, min(map(len, prompts)) - 1) // BLOCK
@@ -285,6 +310,8 @@ class Scheduler:
         needed, groups = self._blocks_of_running(growth), {each.group for each in self._running}
         prefill = 0
         while len(self._running) < self._batch and (self._waiting or self._unstarted):
+            if self.blocks.carries_state and len(self._running) + len(groups) >= self._batch:
+                break
             sequence = self._waiting[0] if self._waiting else self._unstarted[0].sequences[0]
             group = sequence.group
             tokens = max(0, len(sequence.token_ids) - sequence.computed - 1)
@@ -347,7 +374,12 @@ class Scheduler:
             first_slot[owner] = len(batch.block_table) * BLOCK
             batch.block_table += owner.blocks
 
-        def feed(owner: Cached, prompt_slot: int = 0, prompt_length: int = 0) -> None:
+        def feed(owner: Cached, prompt: Group | None = None) -> None:
+            prompt_slot, prompt_length = (first_slot[prompt], len(prompt.token_ids)) if prompt else (0, 0)
+            if self.blocks.carries_state and (count := len(owner.token_ids) - owner.computed):
+                source = owner.state if owner.computed else prompt.state if prompt else -1
+                runs = batch.response_runs if prompt else batch.prompt_runs
+                runs.append((len(batch.tokens), count, source, owner.state))
             for index in range(owner.computed, len(owner.token_ids)):
                 batch.tokens.append(owner.token_ids[index])
                 batch.slot_mapping.append((prompt_slot, prompt_length, first_slot[owner], index))
@@ -356,7 +388,7 @@ class Scheduler:
             owner.computed = len(owner.token_ids)
 
         for sequence in batch.advancing:
-            feed(sequence, first_slot[sequence.group], len(sequence.group.token_ids))
+            feed(sequence, sequence.group)
             batch.logit_indices.append(len(batch.tokens) - 1)
         for group in groups:
             feed(group)  # This adds nothing unless the prompt is new or lost blocks.

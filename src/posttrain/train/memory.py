@@ -444,8 +444,9 @@ def packed(size: ModelSize, scheme: Scheme) -> float:
 
 
 def sampling_pass(size: ModelSize, rows: int, sequences: int) -> float:
-    """One layer's activations, and each sequence's logits with the copies that top-p makes of them."""
-    return 10 * rows * size.kept_per_token / size.layers + 16 * sequences * size.vocabulary
+    """One layer's activations, each sequence's logits with the copies that top-p makes, and any states."""
+    states = 4 * size.state * min(2 * sequences, size.sequences(backend()) + 1)
+    return 10 * rows * size.kept_per_token / size.layers + 16 * sequences * size.vocabulary + states
 
 
 def learning_pass(size: ModelSize, scheme: Scheme, rows: int) -> float:

@@ -119,7 +119,7 @@ class OfflineTrainer(Trainer[S]):
         self.steps_done = counters.step = step
         counters.examples_seen += len(self.row_numbers(step))
         counters.tokens_seen += tokens
-        if self.source.is_multimodal:  # An image's tokens have negative ids.
+        if self.source.sees:  # An image's tokens have negative ids.
             counters.image_tokens_seen += sum(
                 t < 0 for each in batch for t in (*each.prompt_ids, *each.token_ids)
             )

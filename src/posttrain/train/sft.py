@@ -86,9 +86,9 @@ class SFTTrainer(OfflineTrainer[SFTSettings]):
                 join(source, settings.vision_tower, settings.image_tokens, settings.seed, joined)
             source = type(source)(joined, trust_remote_code=source.trusted)
         for name in ("vision_lr", "projector_lr"):
-            if getattr(settings, name) and not source.is_multimodal:
+            if getattr(settings, name) and not source.sees:
                 raise UserError(f"{flag(name)} needs a vision-language --model, or --vision-tower.")
-        trains_vision = source.is_multimodal and (settings.vision_lr or settings.projector_lr != 0)
+        trains_vision = source.sees and (settings.vision_lr or settings.projector_lr != 0)
         if settings.language_lr == 0 and (settings.lora_rank or not trains_vision):
             raise UserError("With --language-lr 0, nothing is left to train.")
         return source

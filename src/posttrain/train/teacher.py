@@ -24,7 +24,7 @@ class Teacher:
                 "cannot be compared. Let it write the replies with `posttrain generate`, and train on them "
                 "with `posttrain sft`."
             )
-        if student.is_multimodal or self.source.is_multimodal:
+        if student.sees or self.source.sees:
             raise UserError("A teacher and its student must be text models. Use `generate`, then `sft`.")
         if self._size.vocabulary < student.tokenizer.vocabulary:
             raise UserError(f"--teacher {name} cannot read all the token ids that {student.name} can write.")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from posttrain.kernels.contract import Activation, AdamWStep, Attention, DenseLayer, FusedLayer, Packed, Sizes
-from posttrain.kernels.gpu import attention, layer, rowwise
+from posttrain.kernels.gpu import attention, layer, recurrence, rowwise
 from posttrain.kernels.gpu import linear as products
 from posttrain.kernels.gpu.attention_backward import attend_backward
 from posttrain.kernels.gpu.common import HALF, INTERPRETED
@@ -21,6 +21,8 @@ class TritonBackend:
     pack = staticmethod(products.pack)
     linear = staticmethod(products.linear)
     attend = staticmethod(attention.attend)
+    recur = staticmethod(recurrence.recur)
+    recur_backward = staticmethod(recurrence.recur_backward)
     rotate = staticmethod(rowwise.rotate)
     normalize = staticmethod(rowwise.normalize)
     normalize_backward = staticmethod(rowwise.normalize_backward)

@@ -160,6 +160,14 @@ def _value_and_slope(x: tl.tensor, KIND: tl.constexpr) -> Any:
     if KIND == "tanh":
         value = tanh(x)
         slope = 1 - value * value
+    elif KIND == "sigmoid":
+        value = tl.sigmoid(x)
+        slope = value * (1 - value)
+    elif KIND == "softplus":
+        small = tl.exp(-tl.abs(x))
+        # Adding a very small number to 1 would lose its digits.
+        tail = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+        value, slope = tl.maximum(x, 0.0) + tail, tl.sigmoid(x)
     else:
         # Both are x * sigmoid(u). For GELU, u = sqrt(8 / pi) * (x + 0.044715 x^3).
         LINEAR: tl.constexpr = 1.0 if KIND == "silu" else 1.5957691216057308
