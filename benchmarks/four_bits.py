@@ -18,7 +18,8 @@ import torch
 import posttrain
 from benchmarks.markdown import table
 from posttrain.data import Conversations
-from posttrain.exporting.gguf import Vocabulary, write_gguf
+from posttrain.exporting.gguf import write_gguf
+from posttrain.exporting.gguf_vocabulary import Vocabulary
 from posttrain.model import ModelSource
 from posttrain.quant import FULL_PRECISION
 from posttrain.runs import trained_settings

@@ -14,6 +14,8 @@ DENSE_GRANITE_4 = {
     "shared_intermediate_size": 128,
     "mamba_n_heads": 8,
 }
+QWEN35 = {"head_dim": 32, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+GEMMA4 = {"global_head_dim": 32, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 448}
 _PARAMETERS = {
     "city": {"type": "string", "description": 'Such as "Zürich" or <none> & so on.'},
     "days": {"type": "array", "items": {"type": "integer"}, "description": "From today."},

@@ -14,12 +14,12 @@ import posttrain
 from benchmarks.export.__main__ import main
 from posttrain import Policy
 from posttrain.cli import main as posttrain_main
-from posttrain.exporting import gguf, llama_server
+from posttrain.exporting import gguf, gguf_families, llama_server
 from posttrain.exporting.llama_server import LlamaServer
 from posttrain.model import Template
 from tests import tiny
 from tests.exporting import vocabularies
-from tests.exporting.models import DENSE_GRANITE_4, TOOL_CHAT, TOOLS, WHOLE_GROUPS
+from tests.exporting.models import DENSE_GRANITE_4, GEMMA4, QWEN35, TOOL_CHAT, TOOLS, WHOLE_GROUPS
 
 pytestmark = [
     pytest.mark.slow,
@@ -32,6 +32,24 @@ _LLAMA3 = {
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
+}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+_LONG = {
+    "rope_type": "longrope",
+    "short_factor": [1, 3] * 3,
+    "long_factor": [9] * 6,
+    "partial_rotary_factor": 0.75,
+}
+_STRETCHED = {"original_max_position_embeddings": 256, "max_position_embeddings": 2048}
+_QWEN3_MOE = {"moe_intermediate_size": 32, "norm_topk_prob": True}
+_GEMMA3 = {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention"] * 5 + ["full_attention"],
+    "query_pre_attn_scalar": 16,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+    },
 }
 _FULL_ATTENTION = {"use_sliding_window": False, "layer_types": None}
 
@@ -48,6 +66,18 @@ _FULL_ATTENTION = {"use_sliding_window": False, "layer_types": None}
         ("qwen3", "dbrx", "w8a8", {"head_dim": 32, "tie_word_embeddings": True}),
         ("granite", "smollm", "w8a8", {"attention_bias": True}),
         ("granitemoehybrid", "dbrx", "w4a8", DENSE_GRANITE_4),
+        ("qwen3", "qwen2", "w8a8", {"rope_parameters": _YARN}),
+        ("smollm3", "llama-bpe", "w8a8", {"num_hidden_layers": 4, "initializer_range": 0.1}),
+        ("phi3", "gpt-4o", "w4a8", {"rope_parameters": _LONG, **_STRETCHED}),
+        ("lfm2", "llama-bpe", "w4a8", {"conv_bias": False}),
+        ("qwen3_5_text", "qwen35", "w4a8", QWEN35),
+        ("mixtral", "sentencepiece", "w8a8", {}),
+        ("granitemoe", "smollm", "w4a8", {}),
+        ("qwen3_moe", "qwen2", "w8a8", _QWEN3_MOE),
+        ("gemma", "gemma", "w8a8", {}),
+        ("gemma2", "gemma", "w8a8", {"query_pre_attn_scalar": 16}),
+        ("gemma3_text", "gemma", "w4a8", _GEMMA3),
+        ("gemma4_text", "gemma", "w8a8", GEMMA4),
     ],
 )
 def test_it_reads_the_same_ids_and_predicts_the_same(family, vocabulary, quant, changes, tmp_path):
@@ -70,7 +100,17 @@ def test_it_reads_the_same_ids_and_predicts_the_same(family, vocabulary, quant, 
     assert error < 0.06
 
 
-@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("granitemoehybrid", DENSE_GRANITE_4)])
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {}),
+        ("granitemoehybrid", DENSE_GRANITE_4),
+        ("qwen3_5_text", QWEN35),
+        ("qwen3_moe", _QWEN3_MOE),
+        ("gemma4_text", GEMMA4),
+        ("lfm2", {"conv_bias": False}),
+    ],
+)
 def test_a_calibrated_base_and_its_adapter_predict_the_same(family, changes, jsonl, tmp_path):
     folder = vocabularies.save_model(tmp_path / "model", "smollm", family, **WHOLE_GROUPS | changes)
     data = jsonl([{"prompt": "Say it", "completion": vocabularies.TEXT}])
@@ -161,7 +201,7 @@ def test_the_check_finds_wrong_weights_with_the_runs_reward(readable, tmp_path, 
     (reward := tmp_path / "reward.py").write_text(
         "def first(completion_ids, **_):\n    return [float(ids[0]) for ids in completion_ids]\n"
     )
-    monkeypatch.setattr(gguf, "_in_rotary_order", lambda config, name, rows: rows)
+    monkeypatch.setattr(gguf_families.Llama, "turns_neighbours", False)
     check = checked(readable(reward=[f"{reward}:first"]), tmp_path).check
     assert check.verdict in ("worse", "probabilities differ") and check.mean_gap > 0.3
     assert check.measure == "reward" and check.policy != check.export and check.policy > 1

@@ -3,9 +3,10 @@
 import json
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import LlamaTokenizer, PreTrainedTokenizerFast
+from transformers import GemmaTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN35
 
 from tests import tiny
 
@@ -16,6 +17,7 @@ _TEKKEN = (
     r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
+_ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _BYTES = pre_tokenizers.ByteLevel(False, use_regex=False)
 _WORDS = pre_tokenizers.ByteLevel(False)
 
@@ -28,6 +30,8 @@ SPLITTERS = {
     "gpt-2": _WORDS,
     "smollm": pre_tokenizers.Sequence([pre_tokenizers.Digits(True), _WORDS]),
     "qwen2": _split(QWEN),
+    "qwen35": _split(QWEN35),
+    "gpt-4o": _split(_TEKKEN.replace("|[", _ENDING + "|[", 1).replace(r"|\p{N}|", _ENDING + r"|\p{N}{1,3}|")),
     "dbrx": _split(TikTokenConverter("").pattern, "removed", invert=True),  # as Granite 4 spells it
     "llama-bpe": _split(TikTokenConverter("").pattern),
     "tekken": _split(_TEKKEN),
@@ -58,18 +62,22 @@ def byte_level(name):
     return tokenizer
 
 
-def sentencepiece():
+def sentencepiece(like_gemma=False):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.Metaspace()
     reserved = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     trainer = trainers.BpeTrainer(vocab_size=400, special_tokens=reserved, show_progress=False)
     backend.train_from_iterator([TEXT.replace("\n", " ").removesuffix("日本語")], trainer)
     learnt = json.loads(backend.to_str())["model"]
-    return LlamaTokenizer(learnt["vocab"], [*map(tuple, learnt["merges"])], add_bos_token=True)
+    pieces = learnt["vocab"], [*map(tuple, learnt["merges"])]
+    if like_gemma:
+        special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<unk>", "mask_token": "<unk>"}
+        return GemmaTokenizer(*pieces, **special, add_bos_token=True)
+    return LlamaTokenizer(*pieces, add_bos_token=True)
 
 
 def save_model(folder, name, family="llama", **changes):
-    tokenizer = sentencepiece() if name == "sentencepiece" else byte_level(name)
+    tokenizer = sentencepiece(name == "gemma") if name in ("sentencepiece", "gemma") else byte_level(name)
     tiny.save(folder, family, vocab_size=SIZE, eos_token_id=tokenizer.eos_token_id, **changes)
     tokenizer.save_pretrained(folder)
     return folder

@@ -5,6 +5,7 @@ file gets the most shared memory that each kernel takes, for each compute capabi
 """
 
 import json
+import os
 import sys
 import tempfile
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ from posttrain.kernels.gpu.backend import TritonBackend
 from posttrain.quant import SCHEMES
 from tests.gpu import workloads
 
-AMPERE, HOPPER = GPUTarget("cuda", 80, 32), GPUTarget("cuda", 90, 32)
+AMPERE, ADA, HOPPER = (GPUTarget("cuda", capability, 32) for capability in (80, 89, 90))
 
 
 @contextmanager
@@ -62,7 +63,13 @@ def launches_by_target(folder):
     with recording() as in_fp8:
         for model in models.values():
             workloads.sample_and_learn(model, "fp8")
-    return {AMPERE: everywhere, HOPPER: everywhere | in_fp8}
+    # Ada runs Ampere's code, so only what Ampere lacks is compiled for it, unless EVERY_CARD is set.
+    on_ada = (
+        everywhere | in_fp8
+        if os.environ.get("EVERY_CARD")
+        else {k: v for k, v in in_fp8.items() if k not in everywhere}
+    )
+    return {AMPERE: everywhere, ADA: on_ada, HOPPER: everywhere | in_fp8}
 
 
 def shared_memory(launches, target):

@@ -9,8 +9,8 @@ import pytest
 
 from posttrain.kernels import gpu
 
-# What a block may have. The first is that of compute capabilities 8.6 and 8.9, which is less than 8.0's.
-SHARED_MEMORY = {"80": 99 * 1024, "90": 227 * 1024}
+# What a block may have. The first is that of compute capability 8.6, which is less than 8.0's.
+SHARED_MEMORY = {"80": 99 * 1024, "89": 99 * 1024, "90": 227 * 1024}
 
 
 @pytest.mark.slow
@@ -24,6 +24,6 @@ def test_every_launch_of_every_family_and_scheme_compiles(tmp_path):
     )
     shared = json.loads((tmp_path / "shared.json").read_text())
     source = "".join(path.read_text() for path in Path(gpu.__file__).parent.glob("*.py"))
+    assert set(shared["80"]) == set(shared["90"]) == set(re.findall(r"@kernel\ndef (\w+)", source))
     for capability, limit in SHARED_MEMORY.items():
-        assert set(shared[capability]) == set(re.findall(r"@kernel\ndef (\w+)", source))
         assert max(shared[capability].values()) <= limit, shared[capability]

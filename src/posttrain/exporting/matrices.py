@@ -20,10 +20,9 @@ class LowBit(NamedTuple):
     weight: Weight
     bits: int
 
-    def levels(self) -> tuple[Tensor, Tensor]:
-        levels, scales = weight_levels(
-            self.weight.values(0), self.bits, self.weight.rounding_of(0, self.bits)
-        )
+    def levels(self, expert: int = 0) -> tuple[Tensor, Tensor]:
+        values, rounding = self.weight.values(expert), self.weight.rounding_of(expert, self.bits)
+        levels, scales = weight_levels(values, self.bits, rounding)
         self._require_finite(scales)
         return levels, scales
 

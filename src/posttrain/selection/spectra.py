@@ -90,7 +90,7 @@ def find_projections(weights: Mapping[str, Weight], config: Any, *, mlp: bool) -
         if not (match := _NAME.search(name)):
             continue
         layer, owner, own = match.groups()
-        known = _IN_ATTENTION if re.search("attn|attention", owner) else _IN_MLP if mlp else {}
+        known = _IN_ATTENTION if re.search("(?<!linear_)attn|attention", owner) else _IN_MLP if mlp else {}
         by_head = own == "query_key_value"
         if (kinds := known.get(own)) and (not by_head or weight.shape[1] == 3 * weight.shape[2]):
             shares = [1] * len(kinds)
