@@ -2,7 +2,16 @@
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    Qwen2VLImageProcessorPil,
+)
+
+from tests import tiny
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {% for part in m.content %}"
@@ -55,3 +64,38 @@ def asked(processor, question, images, answer=""):
     content = [*({"type": "image"} for _ in images), {"type": "text", "text": question}]
     prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     return processor(text=[prompt + answer], images=[images] if images else None, return_tensors="pt")
+
+
+def save_grid_model(folder, family, **changes):
+    """A model of Qwen's kind, whose images take a token for each square of 8 pixels."""
+    is_hybrid = family == "qwen3_5"
+    shape = {"vocab_size": 300, "hidden_size": 64, "head_dim": 16} | changes
+    text = AutoConfig.from_pretrained(
+        tiny.save(folder, "qwen3_5_text" if is_hybrid else "qwen3", **shape)
+    ).to_dict()
+    rotary = {"rope_theta": 50.0, "mrope_section": [2, 3, 3], "partial_rotary_factor": 1.0}
+    text |= {"rope_parameters": {"rope_type": "default", **rotary}}
+    del text["model_type"]
+    tower = {"depth": 2, "num_heads": 2, "patch_size": 4, "hidden_size": 16, "intermediate_size": 16}
+    tower |= {
+        "out_hidden_size": 64,
+        "window_size": 16,
+        "deepstack_visual_indexes": [0],
+        "initializer_range": 0.2,
+    }
+    tower |= {"embed_dim": 16, "hidden_size": 64} if family == "qwen2_vl" else {}
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<pad>"]})
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {% for part in ([{'text': m.content}] if m.content is string "
+        "else m.content) %}{{ part.text if 'text' in part else '[<pad>]' }}{% endfor %}<turn>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    config = AutoConfig.for_model(family, text_config=text, vision_config=tower, image_token_id=tiny.TURN + 1)
+    for each in (
+        AutoModelForImageTextToText.from_config(config),
+        tokenizer,
+        Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 1600}),
+    ):
+        each.save_pretrained(folder)
+    return folder

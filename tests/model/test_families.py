@@ -15,7 +15,7 @@ import posttrain
 from posttrain import Policy, UserError
 from posttrain.exporting import folders, gguf_families
 from posttrain.model import ops, patch, verify, vision
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.exporting.models import WHOLE_GROUPS
 
 UNUSUAL = ["gemma4_text", "lfm2", "qwen3_5_text"]
@@ -25,7 +25,6 @@ _VIT = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2}
 TOWERS = {
     "gemma3": ("gemma3_text", _VIT | {"image_size": 32, "patch_size": 2}),
     "gemma4": ("gemma4_text", _VIT | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}),
-    "qwen3_5": ("qwen3_5_text", _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 72}),
     "mistral3": ("mistral", _VIT | {"model_type": "pixtral", "image_size": 28, "patch_size": 14}),
 }
 
@@ -136,7 +135,7 @@ def test_a_multimodal_checkpoint_trains_on_text_and_keeps_its_tower(family, json
 
 def test_the_text_of_a_multimodal_checkpoint_is_exported(tmp_path):
     shape = WHOLE_GROUPS | {"head_dim": 32, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
-    folder = with_a_tower(tmp_path / "model", "qwen3_5", **shape)
+    folder = tiny_vision.save_grid_model(tmp_path / "model", "qwen3_5", **shape)
     result = posttrain.export(folder, format="gguf", quant="w4a8", out=tmp_path / "m.gguf")
     assert "takes no images" in " ".join(result.notes) and b"visual" not in Path(result.out).read_bytes()
 

@@ -40,6 +40,7 @@ _name_map = functools.cache(gguf.get_tensor_name_map)
 
 
 def prepare(source: ModelSource, scheme: Scheme, out: Path, round_embedding: bool) -> Writer:
+    source.prefer_text("a GGUF file holds no vision tower")
     if source.sees:
         raise Unsupported(f"it is a {source.config.model_type} model, and posttrain writes no vision tower")
     notes, vocabulary = check(source.skeleton(), scheme), Vocabulary(source.tokenizer)

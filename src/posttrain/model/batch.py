@@ -29,12 +29,15 @@ class PackedBatch:
         prompt_runs: list[Run] = []
         response_runs: list[Run] = []
         self.slots = self.states = 0
+        self.with_images: dict[int, Sequence[int]] = {}
 
         def append(ids: Sequence[int], prompt_slot: int, prompt_length: int) -> range:
             if ids and prompt_length:
                 response_runs.append((len(tokens), len(ids), prompt_runs[-1][3], self.states))
             elif ids:
                 prompt_runs.append((len(tokens), len(ids), -1, self.states))
+            if min(ids, default=0) < 0:
+                self.with_images[self.slots] = ids
             self.states += 1
             tokens.extend(ids)
             slot_mapping.extend((prompt_slot, prompt_length, self.slots, index) for index in range(len(ids)))

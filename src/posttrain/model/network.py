@@ -142,22 +142,24 @@ class Network:
         activation_cache: ActivationCache | None = None,
         activation_rows: Tensor | None = None,
         runs: tuple[Tensor, ...] = (),
+        shifts: Tensor | None = None,
     ) -> Tensor:
         """Adds `tokens` to the cache, and returns the logits that follow those at `logit_indices`.
 
         `tokens` and `activation_rows` are [tokens], `slot_mapping` is [tokens, 4], and the result is
-        [logit indices, vocabulary]. `logit_indices` must ascend. A model that carries a state needs `runs`.
+        [logit indices, vocabulary]. `logit_indices` must ascend. `runs` and `shifts` are as in `Pass`.
         """
         device, longest_sequence = self.backend.device, longest_sequence_of(slot_mapping)
         only_decodes = len(logit_indices) == len(tokens) and bool(slot_mapping[:, 1].all())
         if as_graph := device.type != "cpu" and not scheme.on_masters and only_decodes:
             longest_sequence = max(_LEAST_GRAPH_LENGTH, 1 << (longest_sequence - 1).bit_length())
 
-        inputs = {"tokens": tokens, "slots": slot_mapping, "rows": activation_rows}
+        inputs = {"tokens": tokens, "slots": slot_mapping, "rows": activation_rows, "shifts": shifts}
         inputs |= dict(zip(("prompts", "responses"), runs, strict=False))
 
         def run(given: Mapping[str, Tensor]) -> Tensor:
             now = Pass(self.backend, scheme, None, None, given["slots"], cache, longest_sequence)
+            now = replace(now, shifts=given.get("shifts"))
             if activation_cache and "rows" in given:
                 now = replace(now, activations=Recording(activation_cache, given["rows"]))
             if runs and as_graph:
@@ -304,7 +306,11 @@ class Network:
             KVCache(batch.slots, batch.states, lasting=False),
             (batch.prompt_runs, batch.response_runs),
         )
-        return Pass(self.backend, scheme, None, None, batch.slot_mapping, cache, batch.longest_sequence, runs)
+        now = Pass(self.backend, scheme, None, None, batch.slot_mapping, cache, batch.longest_sequence, runs)
+        if self.vision and self.vision.positions and batch.with_images:
+            shifts = self.vision.positions.shifts(batch.slot_mapping, batch.with_images)
+            return replace(now, shifts=shifts.to(self.backend.device))
+        return now
 
     def _chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
         step = logit_rows(self.head.widths[0], self.backend)
@@ -316,13 +322,10 @@ class Network:
         for matrix in self.matrices:
             matrix.refresh(now.scheme)
         positions = (now.slot_mapping[:, 1] + now.slot_mapping[:, 3]).long()
-        inputs = (
-            {"inputs_embeds": self.vision.embed(tokens, only_text)[None]}
-            if self.vision
-            else {"input_ids": tokens[None]}
-        )
+        positions = positions[None] if now.shifts is None else (positions + now.shifts.T)[:, None]
+        inputs = self.vision.embed(tokens, only_text) if self.vision else {"input_ids": tokens[None]}
         with now.running():
-            output = self._decoder(**inputs, position_ids=positions[None], use_cache=False)
+            output = self._decoder(**inputs, position_ids=positions, use_cache=False)
         hidden: Tensor = output.last_hidden_state.squeeze(0)
         return hidden
 

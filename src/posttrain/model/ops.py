@@ -43,6 +43,8 @@ class Pass:
     """For layers that carry a state: the `Recurrence.runs` of the prompts, and then of the responses."""
     origins: Tensor | None = None
     """For a batch that is padded by repeating a row: the row that each one is, or is a copy of."""
+    shifts: Tensor | None = None
+    """For a model that places images on a grid: each token's three positions, less its place."""
 
     def kept_result(self, key: Hashable, compute: Callable[[], Tensor], exact: bool = False) -> Tensor:
         """Returns a costly result. `activations` decides if it is computed, stored too, or only read back."""
@@ -302,6 +304,7 @@ class RotaryTable:
 
     def __init__(self, compute: Callable[..., tuple[Tensor, Tensor]]) -> None:
         self._compute = compute
+        self._axes: Tensor | None = None
         self._tables: dict[Hashable, list[Tensor]] = defaultdict(list)
         """Each is at least twice as long as the last, which a CUDA graph may still read."""
 
@@ -317,6 +320,12 @@ class RotaryTable:
                 for start in range(known, max(needed, 2 * known), _ROTARY_BLOCK)
             ]
             tables.append(torch.cat([*tables[-1:], *added], dim=1))
-        # A model that also places images gives a position on each of three axes. For text they are equal.
-        cos, sin = tables[-1][:, position_ids.flatten(0, -2)[:1]]
+        if position_ids.dim() == 2:
+            cos, sin = tables[-1][:, position_ids]
+            return cos, sin
+        if self._axes is None:  # Each channel follows one of three axes. A step along each shows which.
+            steps = torch.eye(3, dtype=torch.int64, device=hidden.device)[:, None]
+            self._axes = self._compute(hidden, steps)[1][0].abs().argmax(0)
+        by_axis = tables[-1][:, position_ids[:, 0]]
+        cos, sin = by_axis.gather(1, self._axes.expand_as(by_axis[:, :1]))
         return cos, sin

@@ -26,6 +26,7 @@ from transformers import (
 
 from posttrain.core.errors import UserError
 from posttrain.model import fingerprints
+from posttrain.model.grids import GRID_FAMILIES
 from posttrain.model.vision import TEXT_ONLY_FAMILIES
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -229,8 +230,9 @@ def _save_weights(model: Any, folder: Path) -> None:
 
 def _tokenizer_for(model: Any, given: Any, trusted: bool) -> Any:
     """`given` is a tokenizer, a processor, or the name of one."""
-    is_multimodal = (
-        hasattr(model.config, "vision_config") and model.config.model_type not in TEXT_ONLY_FAMILIES
+    may_be_text = model.config.model_type in TEXT_ONLY_FAMILIES | GRID_FAMILIES
+    is_multimodal = hasattr(model.config, "vision_config") and (
+        not may_be_text or isinstance(given, ProcessorMixin)
     )
     noun, auto_class = ("processor", AutoProcessor) if is_multimodal else ("tokenizer", AutoTokenizer)
     if not isinstance(given, str | Path):

@@ -43,6 +43,7 @@ from posttrain.core.files import expanded
 from posttrain.model import fingerprints
 from posttrain.model.calibration import CALIBRATION, Calibration
 from posttrain.model.fingerprints import ADAPTER_CONFIG, ADAPTER_WEIGHTS, find_base
+from posttrain.model.grids import GRID_FAMILIES
 from posttrain.model.lora import Lora
 from posttrain.model.snapshot import Snapshot
 from posttrain.model.tokenizer import Tokenizer
@@ -99,6 +100,9 @@ class ModelSource:
             """The shape of its adapters, if we trained them."""
             self.config: Any = AutoConfig.from_pretrained(self.base, trust_remote_code=self.trusted)
         self.is_multimodal = hasattr(self.config, "vision_config")
+        self._why_text_only: str | None = None
+        if self.config.model_type in TEXT_ONLY_FAMILIES:
+            self._why_text_only = f"posttrain cannot yet give images to a {self.config.model_type} model"
         self._class: Any = AutoModelForCausalLM
         known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         if self.is_multimodal:
@@ -139,7 +143,8 @@ class ModelSource:
                 tokenizer = image_store.processor.tokenizer
             else:
                 tokenizer = AutoTokenizer.from_pretrained(where, trust_remote_code=self.trusted)
-            files = (fingerprints.fetch(where, name) for name in _PROCESSOR_FILES if why_text_only)
+            has_no_processor = why_text_only or self.config.model_type in GRID_FAMILIES
+            files = (fingerprints.fetch(where, name) for name in _PROCESSOR_FILES if has_no_processor)
             processor_files = {Path(file).name: Path(file).read_bytes() for file in files if file}
             if older := processor_files.pop("chat_template.json", None):
                 tokenizer.chat_template = tokenizer.chat_template or json.loads(older)["chat_template"]
@@ -167,15 +172,26 @@ class ModelSource:
         """Returns what takes in the model's images or, if it has a tower that cannot be used, the reason."""
         if not self.is_multimodal:
             return None, None
-        why = f"posttrain cannot yet give images to a {self.config.model_type} model"
-        if self.config.model_type not in TEXT_ONLY_FAMILIES:
+        why = self._why_text_only
+        if not why:
             try:
-                where, image_id = self._tokenizer_location, self.config.image_token_id
-                return ImageStore.load(where, image_id, self._split_images, self.trusted), None
+                return ImageStore.load(
+                    self._tokenizer_location, self.config, self._split_images, self.trusted
+                ), None
             except ImportError:
                 why = "its image processor needs a package that is not installed, such as torchvision"
+            except OSError:
+                if self.config.model_type not in GRID_FAMILIES:
+                    raise
+                why = "it has no preprocessor_config.json"
         logger.info("Only the text of %s is used, as %s. Its other weights are kept.", self.name, why)
         return None, why
+
+    def prefer_text(self, why: str) -> None:
+        """Makes a text model of one of Qwen's, which are as often used for text alone as for images."""
+        if self.config.model_type in GRID_FAMILIES:
+            self._why_text_only = why
+            vars(self).pop("tokenizer", None)
 
     @property
     def sees(self) -> bool:

@@ -34,7 +34,7 @@ class Tokenizer:
     why_text_only: str | None = None
     """Why a vision-language model has none."""
     processor_files: Mapping[str, bytes] = field(default_factory=dict, compare=False)
-    """The settings of that model's processor, which are saved unread, so that it still sees elsewhere."""
+    """The settings of a processor that is not in use. They are saved unread, for other programs."""
 
     @property
     def has_chat_template(self) -> bool:

@@ -39,7 +39,7 @@ TESTED_FAMILIES = frozenset(
 )
 """The test suite holds these to plain `transformers`. Any other family is compared with it when it loads."""
 
-TESTED_VISION_FAMILIES = frozenset(["aya_vision", "idefics3"])
+TESTED_VISION_FAMILIES = frozenset(["aya_vision", "idefics3", "qwen3_5"])
 
 _TOLERANCE, _GRADIENT_TOLERANCE = 2e-3, 0.02
 _WINDOWS, _SHORT_WINDOW = ("sliding_window", "attention_chunk_size"), 5
@@ -205,7 +205,9 @@ def in_fp32_by_turns(model: Any) -> Iterator[None]:
 
 def _plain_logprobs(model: Any, prompt: Mapping[str, Any], response: Sequence[int]) -> torch.Tensor:
     targets = torch.tensor([response])
-    logits = model(**{**prompt, "input_ids": torch.cat([prompt["input_ids"], targets], dim=1)}).logits
+    added = {"input_ids": targets, "mm_token_type_ids": torch.zeros_like(targets)}
+    longer = {name: torch.cat([prompt[name], each], dim=1) for name, each in added.items() if name in prompt}
+    logits = model(**{**prompt, **longer}).logits
     return logits[0, -len(response) - 1 : -1].log_softmax(1).gather(1, targets.T)[:, 0]
 
 

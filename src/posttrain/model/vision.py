@@ -22,12 +22,13 @@ from posttrain.core.text import counted
 from posttrain.data import UnusableRow
 from posttrain.data.messages import ImageRef, find_image
 from posttrain.model import ops
+from posttrain.model.grids import GRID_FAMILIES, GridProcessor, Positions
 
 logger = logging.getLogger(__name__)
 
 
-TEXT_ONLY_FAMILIES = frozenset(["gemma3", "gemma4", "qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_vl"])
-"""Their images need attention or positions that our kernels lack, so only their text is trained."""
+TEXT_ONLY_FAMILIES = frozenset(["gemma3", "gemma4"])
+"""Their images need what our kernels lack, such as attention to later tokens. Only their text is trained."""
 
 _INDEX_BITS, _KEY_BITS = 16, 46
 
@@ -47,10 +48,14 @@ class ImageStore:
         self._placeholder_id = processor.tokenizer.convert_tokens_to_ids(self._placeholder)
         self._images: dict[int, ImageRef] = {}
         self._layouts: dict[tuple[int, int], list[int]] = {}
+        self._grids: dict[tuple[int, int], torch.Size] = {}
         self._told_of_shrinking = False
 
     @classmethod
-    def load(cls, location: str, image_id: int, split_images: bool, trusted: bool) -> Self:
+    def load(cls, location: str, config: Any, split_images: bool, trusted: bool) -> Self:
+        image_id = config.image_token_id
+        if config.model_type in GRID_FAMILIES:
+            return cls(GridProcessor(location, image_id, trusted), image_id)
         processor = AutoProcessor.from_pretrained(location, trust_remote_code=trusted)
         processor.tokenizer.chat_template = processor.chat_template or processor.tokenizer.chat_template
         if hasattr(processor.image_processor, "do_image_splitting"):
@@ -72,6 +77,9 @@ class ImageStore:
         """Returns the vision tower's inputs for the image with this key."""
         inputs = self._process(self._images[key].open())
         return {name: value for name, value in inputs.items() if name not in _TEXT_INPUTS}
+
+    def grid(self, token: int) -> torch.Size:
+        return self._grids[self._images[~token >> _INDEX_BITS].size]
 
     def dummy_input(self) -> tuple[list[int], dict[str, Any]]:
         """Returns a prompt of one test image, as our ids and as inputs for `transformers`."""
@@ -103,7 +111,10 @@ class ImageStore:
                 )
             if whole and self._layouts:  # one tile has the same tokens at any size
                 return next(iter(self._layouts.values()))
-            self._layouts[size] = self._process(Image.new("RGB", size))["input_ids"][0].tolist()
+            inputs = self._process(Image.new("RGB", size))
+            self._layouts[size] = inputs["input_ids"][0].tolist()
+            if isinstance(self.processor, GridProcessor):
+                self._grids[size] = self.processor.grid_of(inputs)
         return self._layouts[size]
 
     def _process(self, image: Image.Image) -> dict[str, Any]:
@@ -121,21 +132,27 @@ class Vision:
         self._model, self._image_store = model, image_store
         self.tower = model.get_encoder(modality="image").requires_grad_(False)
         names = [name for name in _PROJECTORS if hasattr(model.base_model, name)]
-        if not names:
+        self.positions = Positions(image_store.grid) if model.config.model_type in GRID_FAMILIES else None
+        if not (names or self.positions):
             raise ValueError("its projector is not a module of its own")
-        self.projector = getattr(model.base_model, names[0])
+        # Qwen's projectors are inside its tower.
+        self.projector = getattr(model.base_model, names[0]) if names else torch.nn.Identity()
         self._features = _FeatureFile()
 
-    def embed(self, tokens: Tensor, only_text: bool) -> Tensor:
-        """Maps [tokens] to [tokens, hidden size]. Images are encoded singly, so the batch has no effect."""
+    def embed(self, tokens: Tensor, only_text: bool) -> dict[str, Any]:
+        """Returns the decoder's inputs. Images are encoded singly, so the batch has no effect."""
         embeddings: Tensor = self._model.get_input_embeddings()(tokens.clamp(min=0))
         if only_text or not len(rows := (tokens < 0).nonzero()[:, 0]):
-            return embeddings
+            return {"inputs_embeds": embeddings[None]}
         keys, indices = _keys_and_indices(tokens[rows])
         distinct, which = keys.unique(return_inverse=True)
         images = [self._embed_image(key).flatten(0, -2) for key in distinct.tolist()]
         starts = rows.new_tensor([0, *map(len, images)]).cumsum(0)
-        return embeddings.index_copy(0, rows, ops.take(torch.cat(images), starts[which] + indices))
+        features, *deeper = ops.take(torch.cat(images), starts[which] + indices).split(embeddings.shape[1], 1)
+        inputs = {"inputs_embeds": embeddings.index_copy(0, rows, features)[None]}
+        # Qwen3-VL adds more of the tower's features after each of its first layers.
+        added = {"visual_pos_masks": (tokens < 0)[None], "deepstack_visual_embeds": deeper}
+        return inputs | added if deeper else inputs
 
     def _embed_image(self, key: int) -> Tensor:
         if next(self.tower.parameters()).requires_grad:
@@ -148,6 +165,11 @@ class Vision:
     def _run_tower(self, key: int) -> Tensor:
         """Returns the projector's input, caught by a hook, as each model picks its own layers and tokens."""
         given, pixels = list[Tensor](), BatchFeature(self._image_store.pixels(key)).to(self._model.device)
+        if self.positions:
+            found = self._model.get_image_features(**pixels)
+            return torch.cat(
+                [each[0] for each in (found.pooler_output, *(found.get("deepstack_features") or ()))], 1
+            )
         with self.projector.register_forward_pre_hook(lambda module, inputs: given.extend(inputs)):
             self._model.get_image_features(**pixels)
         return given[0]

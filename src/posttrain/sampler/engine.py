@@ -201,8 +201,12 @@ class Sampler:
             if (needed := self._scheduler.blocks.states) > self._cache.states:
                 wanted = self._scheduler.states_wanted
                 self._cache.grow_states(wanted if needed <= wanted else needed * 5 // 4)
+        shifts, vision = None, self.network.vision
+        if vision and vision.positions:
+            with_images = {slot: ids for slot, ids in batch.prompts.items() if min(ids) < 0}
+            shifts = vision.positions.shifts(slot_mapping, with_images)
         return self.network.next_logits(
-            tokens, slot_mapping, indices, self.scheme, self._cache, activation_cache, rows, runs
+            tokens, slot_mapping, indices, self.scheme, self._cache, activation_cache, rows, runs, shifts
         )
 
     def _draw(self, batch: Batch, logits: Tensor) -> list[Sequence]:

@@ -173,6 +173,8 @@ class Batch:
     """The slots in `slot_mapping` count along this list of the cache's blocks."""
     logit_indices: list[int] = field(default_factory=list)
     activation_rows: list[int] = field(default_factory=list)
+    prompts: dict[int, list[int]] = field(default_factory=dict)
+    """The ids of the prompts that this pass reads, by their first slots."""
     prompt_runs: list[Run] = field(default_factory=list)
     response_runs: list[Run] = field(default_factory=list)
 
@@ -391,6 +393,7 @@ class Scheduler:
             feed(sequence, sequence.group)
             batch.logit_indices.append(len(batch.tokens) - 1)
         for group in groups:
+            batch.prompts[first_slot[group]] = group.token_ids
             feed(group)  # This adds nothing unless the prompt is new or lost blocks.
             if group in batch.starting:
                 batch.logit_indices.append(len(batch.tokens) - 1)

@@ -75,6 +75,8 @@ class SFTTrainer(OfflineTrainer[SFTSettings]):
     # The rest is for vision-language models.
 
     def open_model(self) -> ModelSource:
+        from posttrain.model.grids import GRID_FAMILIES
+
         settings, source = self.settings, super().open_model()
         self._named_source = source
         if settings.vision_tower:
@@ -88,7 +90,10 @@ class SFTTrainer(OfflineTrainer[SFTSettings]):
         for name in ("vision_lr", "projector_lr"):
             if getattr(settings, name) and not source.sees:
                 raise UserError(f"{flag(name)} needs a vision-language --model, or --vision-tower.")
-        trains_vision = source.sees and (settings.vision_lr or settings.projector_lr != 0)
+        has_projector = source.config.model_type not in GRID_FAMILIES
+        if settings.projector_lr and not has_projector:
+            raise UserError("This model's projector is part of its tower, so train it with --vision-lr.")
+        trains_vision = source.sees and (settings.vision_lr or (has_projector and settings.projector_lr != 0))
         if settings.language_lr == 0 and (settings.lora_rank or not trains_vision):
             raise UserError("With --language-lr 0, nothing is left to train.")
         return source

@@ -15,6 +15,8 @@ class Teacher:
         self.source = ModelSource(
             name, split_images=settings.split_images, trust_remote_code=student.trusted, flag="--teacher"
         )
+        for each in (student, self.source):
+            each.prefer_text("a teacher cannot be shown images")
         self._quant, self._size = quant, ModelSize.of(self.source.skeleton())
         ours, theirs = (each.tokenizer.hf.get_vocab() for each in (student, self.source))
         # A chat model may add a few tokens to its base's, and those must not be the student's alone.
