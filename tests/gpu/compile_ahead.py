@@ -54,22 +54,33 @@ def zeroed(allocate):
 
 
 def launches_by_target(folder):
-    models = workloads.save_models(folder)
-    with recording() as everywhere:
-        for model in models.values():
-            for quant in SCHEMES.keys() - {"fp8"}:
-                workloads.sample_and_learn(model, quant)
+    """Unless EXHAUSTIVE is set, what differs from another launch only in its widths or its card is left out."""
+    models, exhaustive = workloads.save_models(folder), bool(os.environ.get("EXHAUSTIVE"))
+    cases = [
+        (family, quant)
+        for family in models
+        for quant in SCHEMES
+        if exhaustive or family not in workloads.OF_OTHER_WIDTHS or quant == "w8a16"
+    ]
+    # Gemma 4's widest heads fit no older card's shared memory in fp32.
+    for_hopper = [("gemma4_text", "none")]
+    for_ada = [each for each in cases if each[1] == "fp8"]
+
+    def launches_of(chosen):
+        with recording() as launches:
+            for family, quant in chosen:
+                workloads.sample_and_learn(models[family], quant)
+        return launches
+
+    with recording() as of_commands:
         workloads.run_commands(folder, models)
-    with recording() as in_fp8:
-        for model in models.values():
-            workloads.sample_and_learn(model, "fp8")
-    # Ada runs Ampere's code, so only what Ampere lacks is compiled for it, unless EVERY_CARD is set.
-    on_ada = (
-        everywhere | in_fp8
-        if os.environ.get("EVERY_CARD")
-        else {k: v for k, v in in_fp8.items() if k not in everywhere}
-    )
-    return {AMPERE: everywhere, ADA: on_ada, HOPPER: everywhere | in_fp8}
+    everywhere = of_commands | launches_of(each for each in cases if each not in for_hopper + for_ada)
+    in_fp8 = {key: each for key, each in launches_of(for_ada).items() if key not in everywhere}
+    return {
+        AMPERE: everywhere,
+        ADA: everywhere | in_fp8 if exhaustive else in_fp8,
+        HOPPER: everywhere | in_fp8 | launches_of(for_hopper),
+    }
 
 
 def shared_memory(launches, target):

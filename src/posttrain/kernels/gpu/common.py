@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from posttrain.core.errors import UserError
+
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 HALF = torch.float16 if INTERPRETED else torch.bfloat16  # NumPy, on which the interpreter runs, has no bf16
 
@@ -15,8 +17,14 @@ kernel = triton.jit(do_not_specialize=["rows", "span", "drawing", "seed"])
 
 def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """Multiply-adds are fused only where a kernel says so."""
-    if all(grid):
-        function[grid](*arguments, **constants, enable_fp_fusion=False)
+    try:
+        if all(grid):
+            function[grid](*arguments, **constants, enable_fp_fusion=False)
+    except triton.OutOfResources as error:
+        raise UserError(
+            f"This card has too little {error.name} for this model in fp32. Use a low-bit --quant with the "
+            "default --backward, or --device cpu."
+        ) from None
 
 
 def aligned(tensor: Tensor) -> Tensor:
