@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from benchmarks import backward, distillation, error_tokens, race, tbpo, trials
+from benchmarks import backward, distillation, error_tokens, format_share, race, tbpo, trials
 from benchmarks.alignment.__main__ import main
 
 
@@ -86,3 +86,12 @@ def test_the_error_token_study_finds_noise(tiny_model, tmp_path, capsys):
 def test_the_race_reads_a_time_off_the_curve():
     curve = [race.Point(0, 0, 0.1), race.Point(4, 10, 0.3), race.Point(8, 30, 0.5), race.Point(12, 50, 0.2)]
     assert [race.seconds_to(each, curve) for each in (0.1, 0.4, 0.6)] == [0, pytest.approx(20), None]
+
+
+def test_a_gain_that_is_only_form_vanishes_under_the_lenient_grader():
+    def responses(text, correct):
+        return [{"response": text, "answer": "1,200", "correct": correct, "finish_reason": "stop"}] * 2
+
+    after = responses("It is 1200.", True)
+    for text, gain in (("So 1,200 in 3 days.", "+0.0"), ("It is 1200. No, 3.", "+100.0")):
+        assert gain in format_share.compare(responses(text, False), after).splitlines()[-1]

@@ -54,7 +54,7 @@ def zeroed(allocate):
 
 
 def launches_by_target(folder):
-    """Unless EXHAUSTIVE is set, what differs from another launch only in its widths or its card is left out."""
+    """Unless EXHAUSTIVE is set, a launch that differs only in its widths or its card may be left out."""
     models, exhaustive = workloads.save_models(folder), bool(os.environ.get("EXHAUSTIVE"))
     cases = [
         (family, quant)
