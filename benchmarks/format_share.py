@@ -6,14 +6,13 @@ under it, and on the problems that both models finished, is not owed to the form
 
 import argparse
 import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks import markdown
 from benchmarks.trials import with_interval
-from posttrain.runs.output import StepLog
+from posttrain.tables import read_rows
 
 
 def is_in_last_sentence(line: dict[str, Any]) -> bool:
@@ -41,5 +40,5 @@ def compare(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", type=Path, nargs=2, help="before training, and after")
-    print(compare(*(StepLog(each).read() for each in parser.parse_args().files)))
+    parser.add_argument("files", nargs=2, help="before training, and after")
+    print(compare(*([row.values for row in read_rows(each)] for each in parser.parse_args().files)))
