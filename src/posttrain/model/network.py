@@ -302,10 +302,8 @@ class Network:
         return ops.take(self._hidden(batch.tokens, now), batch.logit_indices)
 
     def _pass_over(self, batch: PackedBatch, scheme: Scheme) -> Pass:
-        cache, runs = (
-            KVCache(batch.slots, batch.states, lasting=False),
-            (batch.prompt_runs, batch.response_runs),
-        )
+        cache = KVCache(batch.slots, batch.states, lasting=False)
+        runs = batch.prompt_runs, batch.response_runs
         now = Pass(self.backend, scheme, None, None, batch.slot_mapping, cache, batch.longest_sequence, runs)
         if self.vision and self.vision.positions and batch.with_images:
             shifts = self.vision.positions.shifts(batch.slot_mapping, batch.with_images)

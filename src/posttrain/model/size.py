@@ -63,9 +63,7 @@ class ModelSize:
         shapes = [weight.shape for module in decoder_modules for weight in patch.weights_of(module).values()]
         chosen = getattr(config, "num_experts_per_tok", None) or 1
         layers = config.num_hidden_layers
-        cached, attended = map(
-            sum, zip(*(_attention_of(config, layer) for layer in range(layers)), strict=True)
-        )
+        cached, attended = zip(*(_attention_of(config, layer) for layer in range(layers)), strict=True)
         outputs = sum(min(chosen, experts) * rows for experts, rows, _ in shapes)
         body = sum(shape.numel() for shape in shapes)
         converted = any(isinstance(each, WeightConverter) for each in get_model_conversion_mapping(skeleton))
@@ -84,8 +82,8 @@ class ModelSize:
             layers=layers,
             width=config.hidden_size,
             vocabulary=len(head.weight),
-            cached_per_token=max(1, cached),
-            kept_per_token=outputs + attended,
+            cached_per_token=max(1, sum(cached)),
+            kept_per_token=outputs + sum(attended),
             state=sum(rule.state_size for module in decoder_modules for rule in recurrent.rules_of(module)),
         )
 

@@ -175,9 +175,8 @@ class ModelSource:
         why = self._why_text_only
         if not why:
             try:
-                return ImageStore.load(
-                    self._tokenizer_location, self.config, self._split_images, self.trusted
-                ), None
+                where = self._tokenizer_location
+                return ImageStore.load(where, self.config, self._split_images, self.trusted), None
             except ImportError:
                 why = "its image processor needs a package that is not installed, such as torchvision"
             except OSError:

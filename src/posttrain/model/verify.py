@@ -161,9 +161,16 @@ def _missing_kernel(model: Any) -> str | None:
     return None
 
 
-def _page_out(layer: Any, *_: object) -> None:
-    for parameter in layer.parameters():
-        memory.page_out(parameter)
+def _page_out(layer: Any, inputs: Sequence[torch.Tensor], _: object) -> None:
+    """Frees a layer's pages now, and again once the backward pass has gone through it."""
+
+    def free(_: object = None) -> None:
+        for parameter in layer.parameters():
+            memory.page_out(parameter)
+
+    free()
+    if inputs and inputs[0].requires_grad:
+        inputs[0].register_hook(free)
 
 
 @contextmanager
