@@ -36,6 +36,7 @@ def main(argv: list[str] | None = None) -> int:
             "rl-constants": lambda: published.rl_constants(args.data),
             "forecast-72b": lambda: published.forecast_72b(args.data),
             "backtests": lambda: published.backtests(args.data),
+            "late-steps": lambda: published.late_steps_of_runs(args.data, args.runs),
             "loss-to-score": lambda: published.loss_to_score(args.data),
             "open-models": lambda: recovery.open_models(args.data, trials=20),
         }
@@ -58,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--data", type=Path, help="the folder of public tables; without it, only simulations run")
     add("--chinchilla", type=Path, help="Epoch AI's svg_extracted_data.csv")
+    add("--runs", type=Path, nargs="+", default=[], help="run folders, to forecast from their first 40%%")
     add("--trials", type=int, default=200, help="simulated data sets for each law (default: 200)")
     add("--out", type=Path, default=Path("runs/scaling"), help="holds the finished parts")
     return parser

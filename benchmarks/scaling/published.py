@@ -1,6 +1,7 @@
 """Fits to published runs. docs/scaling.md names the source of each table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +12,15 @@ from posttrain.scaling.fitting import fit_law, largest_size, late_steps, naive_f
 from posttrain.scaling.forecasting import Forecaster
 from posttrain.scaling.laws import Law
 from posttrain.scaling.measurements import Query, read_measurements
-from posttrain.scaling.points import Array, Points
+from posttrain.scaling.outlook import Curve, read_curve
+from posttrain.scaling.points import Array, Points, members
 from posttrain.scaling.quantities import short
+from posttrain.scaling.sources import SourceTable
 
 RL, OVERTRAINING = "rl_qwen25_base.csv", "overtraining_104_models.csv"
 TASKS = ("flan", "gigaword", "wmt19")
 BENCHMARKS = ("arc_easy", "hellaswag", "lambada_openai", "piqa", "bigbench_qa_wikidata")
+SEEN = 0.4
 
 Split = tuple[Law, Points, Array]
 
@@ -81,6 +85,45 @@ def backtests(data: Path) -> str:
             splits = [split for split in splits if split[2].any()]
             rows.append({"Table": name, "Law": f"`{law_name}`", "Held out": held_out} | _judge(splits))
     return table(rows)
+
+
+def late_steps_of_runs(data: Path, runs: Sequence[Path]) -> str:
+    """Forecasts the last 60% of each curve from its first 40%, as `forecast` does for a fit and for a run."""
+    ((law, points),) = _read(data / RL, "rl-data")
+    curves = [points.where(rows) for rows in members(points.size_index)]
+    is_seen = points["step"] <= SEEN * np.array([each["step"].max() for each in curves])[points.size_index]
+    forecaster, of_fit = Forecaster.of(fit_law(law, points.where(is_seen))), []
+    for curve in curves:
+        seen = curve["step"] <= SEEN * curve["step"].max()
+        for params, samples, truth in zip(*(curve[role][~seen] for role in (*law.inputs, "loss")), strict=True):
+            forecast = forecaster.forecast({"params": params, "samples": samples})
+            of_fit.append((truth, forecast.value, curve["loss"][seen][-1], *forecast.interval))
+    table_of = SourceTable(RL, [])
+    sets = {"Qwen2.5, each size as a run": [Curve(table_of, "", -1, c["step"], c["loss"], (0, 1)) for c in curves]}
+    if runs:
+        sets["The runs that were given"] = [read_curve(str(each), {}) for each in runs]
+    rows = {"Qwen2.5, from one `rl-data` fit": of_fit}
+    rows |= {name: [row for each in curves for row in _extended(each)] for name, curves in sets.items()}
+    return table([{"Curves": name} | _absolute_errors(each) for name, each in rows.items()])
+
+
+def _extended(curve: Curve) -> Iterator[tuple[float, ...]]:
+    seen = curve.steps <= SEEN * curve.steps[-1]
+    early = replace(curve, steps=curve.steps[seen], values=curve.values[seen])
+    for step, truth in zip(curve.steps[~seen], curve.values[~seen], strict=True):
+        outlook = early.outlook({"step": step})
+        yield truth, outlook.value, early.values[-1], *outlook.interval
+
+
+def _absolute_errors(rows: Sequence[tuple[float, ...]]) -> dict[str, str]:
+    truth, value, naive, low, high = np.transpose(rows)
+    return {
+        "Points": str(len(truth)),
+        "Error": f"{np.abs(value - truth).mean():.4f}",
+        "Naive": f"{np.abs(naive - truth).mean():.4f}",
+        "Covered": f"{np.mean((low <= truth) & (truth <= high)):.0%}",
+        "Half-width": f"{np.mean(high - low) / 2:.4f}",
+    }
 
 
 def loss_to_score(data: Path) -> str:

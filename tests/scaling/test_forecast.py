@@ -105,7 +105,7 @@ def test_a_score_follows_from_a_loss_when_the_lowest_losses_are_the_largest_mode
     ("at", "message"),
     [
         (["samples=1e4"], "also needs --at params=VALUE"),
-        (["params=1B", "tokens=5"], "This fit takes params, samples, step"),
+        (["params=1B", "tokens=5"], "It takes params, samples, step"),
         (["params=1B", "samples=0"], "above 0"),
         (["params=1B", "params=2B"], "given twice"),
     ],

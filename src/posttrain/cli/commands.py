@@ -151,7 +151,7 @@ COMMANDS = (
     ),
     Command(
         "forecast",
-        "Forecast what a longer run or a larger model would reach.",
+        "Say whether a run should train longer, or what a larger model would reach.",
         settings="posttrain.scaling.settings:ForecastSettings",
         function="posttrain.commands.scaling:forecast",
         positional="fit",

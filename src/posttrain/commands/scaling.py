@@ -5,18 +5,22 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from posttrain.config.base import command
+from posttrain.config.base import command, flag
 from posttrain.core import progress
 from posttrain.core.errors import UserError, located
-from posttrain.core.files import destination
+from posttrain.core.files import destination, expanded, start_of
 from posttrain.scaling import quantities
 from posttrain.scaling.fitting import fit_law, misfits
 from posttrain.scaling.forecasting import Forecast, Forecaster, parse_inputs
+from posttrain.scaling.laws import CURVE_LAWS
 from posttrain.scaling.measurements import Measurements, Query, read_measurements
+from posttrain.scaling.outlook import read_curve
 from posttrain.scaling.planning import Constraints, Plan, Planner
 from posttrain.scaling.points import Points
 from posttrain.scaling.result import FORMAT, Fit, GroupedFit, is_fit, read_fit, write_fit
 from posttrain.scaling.settings import FitSettings, ForecastSettings, PlanSettings, SourceSettings
+from posttrain.tables import parse_roles
+from posttrain.tables.source import table_suffix
 
 logger = logging.getLogger(__name__)
 
@@ -72,15 +76,38 @@ def _fit_groups(data: Measurements, column: str) -> GroupedFit:
 
 @command(ForecastSettings, positional="fit")
 def forecast(settings: ForecastSettings) -> Forecast:
-    """Forecast from a saved fit. Where its data cannot answer, a `UserError` says which run would."""
+    """Forecast from a run or a saved fit. Where the data cannot answer, a `UserError` says what would."""
+    result = _of_fit(settings) if _is_a_fit(settings.fit) else _of_run(settings)
+    if result.is_far:
+        logger.warning("This is far from the data, and no back-test reaches as far. Treat it as a guess.")
+    return result
+
+
+def _is_a_fit(name: str) -> bool:
+    """Any JSON file but a trainer's log is taken for one, so that a damaged fit is called what it is."""
+    path = expanded(name)
+    if path.is_dir() or not path.exists():
+        return not path.exists()
+    if table_suffix(path) == ".json":
+        return is_fit(path) or b'"log_history"' not in start_of(path, 1 << 16)
+    return is_fit(path)
+
+
+def _of_fit(settings: ForecastSettings) -> Forecast:
     forecaster = load_forecaster(settings)
     law = forecaster.curves.law
     at = forecaster.inputs(parse_inputs(settings.at, law, [*law.inputs, "step"]))
     forecaster.check(at)
-    result = forecaster.forecast(at)
-    if result.is_far:
-        logger.warning("This is far from the data, and no back-test reaches as far. Treat it as a guess.")
-    return result
+    return forecaster.forecast(at)
+
+
+def _of_run(settings: ForecastSettings) -> Forecast:
+    if unused := [flag(name) for name in ("group", "pilot", "set") if getattr(settings, name)]:
+        raise UserError(f"{unused[0]} is for a fit, and {settings.fit} is none. Use `posttrain fit` first.")
+    if len(at := parse_inputs(settings.at, CURVE_LAWS[0], ["step", "hours"])) > 1:
+        raise UserError("Give --at step=N or --at hours=H, and not both.")
+    chosen = parse_roles(settings.column, ["step", "score", "loss"])
+    return read_curve(settings.fit, chosen, settings.encoding).outlook(at)
 
 
 def load_forecaster(settings: ForecastSettings | PlanSettings) -> Forecaster:

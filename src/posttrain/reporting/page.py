@@ -138,6 +138,7 @@ class Page:
                 conclusion = conclusion.adding(f"This is {fits[0]}, the first of {len(fits)} fits.")
         else:
             conclusion = Finding("There is nothing to report yet.")
+        closing = [sections.settings(runs), sections.outlook_section(runs)] if runs else []
         return cls(
             subject=_subject(sources),
             conclusion=conclusion,
@@ -145,7 +146,7 @@ class Page:
             notices=[Remarks(sources.notes, warning=True), sections.warnings(runs)],
             before_samples=[each for each in before if each],
             samples=samples,
-            after_samples=after + ([sections.settings(runs)] if runs else []),
+            after_samples=after + [each for each in closing if each],
         )
 
     def html(self) -> str:

@@ -45,6 +45,7 @@ from posttrain.reporting.outcomes import (
 from posttrain.reporting.runs import Run
 from posttrain.scaling import plot
 from posttrain.scaling.forecasting import Forecaster, in_words
+from posttrain.scaling.outlook import held_out_outlook
 from posttrain.scaling.quantities import shown, span
 from posttrain.scaling.result import Fit
 from posttrain.selection import comparison
@@ -421,6 +422,18 @@ def _mean(scored: ScoredSet, field: str) -> str:
 
 def _words(field: str) -> str:
     return field.replace("_", " ")
+
+
+def outlook_section(runs: Sequence[Run]) -> Section | None:
+    outlooks = {run.name: outlook for run in runs if (outlook := held_out_outlook(run.folder))}
+    if not outlooks:
+        return None
+    title = "Should it train longer?"
+    if len(runs) == 1:
+        (only,) = outlooks.values()
+        return Section(title, Finding(only.headline, only.prediction), [Remarks(only.advice)])
+    rows = [[name, f"{each.headline}\n{each.prediction}"] for name, each in outlooks.items()]
+    return Section(title, None, [Table(["Run", "Outlook"], rows)])
 
 
 def fit_section(name: str, fit: Fit) -> Section:

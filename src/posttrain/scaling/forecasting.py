@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from posttrain.core.errors import UserError, located
 from posttrain.core.statistics import CONFIDENCE, Interval
 from posttrain.scaling import quantities
 from posttrain.scaling.columns import NAMES
-from posttrain.scaling.fitting import SIZES_TO_EXTRAPOLATE, entangled
+from posttrain.scaling.fitting import SIZES_TO_EXTRAPOLATE, entangled, late_steps
 from posttrain.scaling.laws import BASE_SCORE, Law
 from posttrain.scaling.points import SAME_SIZE, Array, Points, distinct, is_among, members, nearest
 from posttrain.scaling.quantities import short, shown, span
@@ -23,6 +24,8 @@ from posttrain.tables import fold
 FAR = 10
 _PLAIN_TREND = 5
 """A change of this many times the noise needs no statistics."""
+_OWN_POINTS = 5
+"""With this many points, a model's own curve says how far its forecasts may be off."""
 _TAIL = (1 + CONFIDENCE) / 2
 _GROWS_WITH_SIZE = ("flops", "seconds")
 
@@ -129,8 +132,14 @@ class Forecaster:
         law, limits = self.curves.law, self.curves.points.limits
         draws = self.curves({role: np.array([value]) for role, value in at.items()})[:, 0]
         value, ends = draws[0], interval(draws)
-        width = ndtri(_TAIL) * self.spread(at)
-        widened = law.shifted(value, np.hypot(law.error(ends, value), width) * [-1, 1])
+        of_parameters = np.abs(law.error(ends, value))
+        if own := self._along_own_curve(at):
+            # The back-test fitted the parameters again, so its drift holds their error already.
+            noise, drift = ndtri(_TAIL) * np.array(own)
+            radii = np.hypot(noise, np.maximum(drift, of_parameters))
+        else:
+            radii = np.hypot(of_parameters, ndtri(_TAIL) * self.spread(at))
+        widened = law.shifted(value, radii * [-1, 1])
         value, low, high, inner_low, inner_high = np.clip([value, *widened, *ends], *limits).tolist()
         accuracy = 1 - value if self.is_error_rate else None
         return Forecast(
@@ -140,6 +149,8 @@ class Forecaster:
     def spread(self, at: Inputs) -> float:
         """The standard deviation of the noise and of the law's own error, as the back-tests saw it."""
         law, points, tested = self.curves.law, self.curves.points, self.backtest
+        if own := self._along_own_curve(at):
+            return math.hypot(*own)
         distances = {role: abs(np.log(factor)) for role, factor in self._extrapolation(at).items()}
         if "params" in at and not is_among(points.sizes, at["params"]):
             closest = points.sizes[nearest(points.sizes, at["params"])]
@@ -151,6 +162,33 @@ class Forecaster:
         across = max(distances.values(), default=0)
         drifts = _drift(tested.steps or tested.size, along), _drift(tested.size or tested.steps, across)
         return math.hypot(self.noise, *drifts)
+
+    def _along_own_curve(self, at: Inputs) -> tuple[float, float] | None:
+        """For a model that was run, returns its own noise, and a drift that grows with the forecast change."""
+        law, own, trial = self.curves.law, self.matching(at), self.backtest.steps
+        along = own[law.progress] ** law.direction
+        if trial is None or len(np.unique(along)) < _OWN_POINTS:
+            return None
+        fitted, is_late = self.curves.best(own.columns), along >= np.median(along)
+        misfit = law.error(fitted, own[law.outcome])[is_late]
+        edge = np.clip(at[law.progress], own[law.progress].min(), own[law.progress].max())
+        inputs = {role: np.full(2, value) for role, value in at.items()}
+        change = law.error(*self.curves.best(inputs | {law.progress: np.array([edge, at[law.progress]])}))
+        noise = np.sqrt(np.mean(np.diff(misfit) ** 2) / 2)
+        # What is not noise is the law's own error, and a forecast is no better than the fit.
+        present = np.sqrt(max(misfit @ misfit / (len(misfit) - 1) - noise**2, 0))
+        return noise, max(present, _with_few_curves(trial) * abs(change) / self._tested_change)
+
+    @cached_property
+    def _tested_change(self) -> float:
+        """How far a typical curve moves over the steps that the back-test hid."""
+        law, points = self.curves.law, self.curves.points
+        fitted, is_held, changes = self.curves.best(points.columns), late_steps(law, points), []
+        order = np.argsort(points[law.progress] ** law.direction)
+        for rows in (order[each] for each in members(points.labels(law.setup)[order])):
+            if is_held[rows].any():
+                changes.append(law.error(fitted[rows[is_held[rows]]], fitted[rows[~is_held[rows]][-1]]).mean())
+        return max(float(np.sqrt(np.mean(np.square(changes)))), 1e-12)
 
     def check(self, at: Inputs) -> None:
         """Decline where the data cannot answer, and say which run would let them."""
@@ -225,8 +263,12 @@ def _drift(trial: Trial | None, distance: float) -> float:
     if trial is None:
         return 0.0
     share = distance / np.log(max(trial.reach, SAME_SIZE))
-    few_curves = stdtrit(trial.curves + 1, _TAIL) / ndtri(_TAIL)  # which may have been lucky
-    return float(trial.drift * few_curves * max(share, np.sqrt(share)))
+    return float(_with_few_curves(trial) * max(share, np.sqrt(share)))
+
+
+def _with_few_curves(trial: Trial) -> float:
+    """Returns a back-test's drift, enlarged if it had few curves, which may have been lucky."""
+    return float(trial.drift * stdtrit(trial.curves + 1, _TAIL) / ndtri(_TAIL))
 
 
 def rate(law: Law, points: Points, role: str, params: float | None) -> float | None:
@@ -254,11 +296,11 @@ def parse_inputs(texts: Sequence[str], law: Law, roles: Sequence[str]) -> Inputs
         with located(f"--at {text!r}"):
             usual = (role for role in roles if fold(name) in NAMES.get(role, ()))
             if (role := fold(name) if fold(name) in roles else next(usual, "")) not in roles:
-                raise UserError(f"write ROLE=VALUE. This fit takes {', '.join(roles) or 'no role here'}.")
+                raise UserError(f"write ROLE=VALUE. It takes {', '.join(roles) or 'no role here'}.")
             if role in given:
                 raise UserError(f"{role} is given twice. Keep one.")
             is_score = role.startswith(BASE_SCORE)
-            number = quantities.positive(value, count=not is_score and role != "loss")
+            number = quantities.positive(value, count=not is_score and role not in ("loss", "hours"))
             given[role] = number / 100 if is_score and number > 1.5 else number
     return given
 

@@ -262,6 +262,28 @@ _LAWS = (
 LAWS = {law.name: law for law in _LAWS}
 
 
+def _of_a_curve(name: str, shape: Mapping[str, Shape], terms: Callable[[Any, Values], dict[str, Any]]) -> Law:
+    levels = name != "power"  # A power law's coefficient lies before the curve, and may be out of its range.
+    return Law(name, "", "", ("step",), "loss", shape, lambda x, p: terms(x["step"], p), levels=levels)
+
+
+CURVE_LAWS = (
+    _of_a_curve("power", {"k": Shape(1e-4, 2, "step")}, lambda step, p: {"E": step ** -p["k"]}),
+    _of_a_curve(
+        "sigmoid",
+        {"midpoint": Shape(0.1, 10, "step", relative=True), "steepness": Shape(0.3, 5, "step")},
+        lambda step, p: _blend("start", "floor", p["steepness"] * np.log(step / p["midpoint"])),
+    ),
+    _of_a_curve(
+        "exponential",
+        {"time": Shape(0.3, 3, "step", relative=True)},
+        lambda step, p: {"start": np.exp(-step / p["time"]), "floor": -np.expm1(-step / p["time"])},
+    ),
+    _of_a_curve("flat", {}, lambda step, p: {"floor": 1.0}),
+)
+"""What one run's loss may do with further steps. `trend.py` weighs these, so `--law` does not offer them."""
+
+
 def law_named(name: str, roles: Iterable[str] = ()) -> Law:
     """Returns the law for data that hold `roles`, among which may be scores of the base models."""
     law, bases = LAWS[name], sorted(role for role in roles if role.startswith(BASE_SCORE))

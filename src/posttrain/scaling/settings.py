@@ -56,8 +56,11 @@ class SavedFitSettings(Settings):
 
 
 class ForecastSettings(SourceSettings, SavedFitSettings):
+    fit: str = Field(min_length=1)
+    """A run folder, another trainer's log, or the file that `posttrain fit --out` wrote."""
     at: tuple[str, ...] = ()
-    """An input of the law, as in `params=72B` or `samples=1e5`. `step=500` may stand for the last."""
+    """For a run, `step=500`, or `hours=2` more; by default, twice its steps. For a fit, each input of the
+    law, as in `params=72B` or `samples=1e5`, where a step may stand for the last."""
 
 
 class PlanSettings(SourceSettings, SavedFitSettings):

@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ from posttrain.distributed import current_group, was_launched
 from posttrain.evaluation.scores import describe_held_out
 from posttrain.rewards.worker import GaveUp, giving_up_when
 from posttrain.runs import Checkpoint
+from posttrain.scaling.outlook import held_out_outlook
 from posttrain.train.logger import Record, RunLogger
 from posttrain.train.summary import Ending
 from posttrain.train.trainer import Metrics, Trainer
@@ -61,7 +62,7 @@ def train(trainer: Trainer[Any], run: RunLogger) -> Ending:
         raise UserError(f"{loop.fault}\n{saved} Mend the cause, then run the same command to resume.")
     if trainer.steps_done < trainer.steps and not ending.stopped_by:
         raise KeyboardInterrupt(f"{saved} Run the same command to resume.")
-    return ending
+    return replace(ending, forecast=current_group().on_rank_zero(lambda: held_out_outlook(run.path)))
 
 
 @dataclass

@@ -107,6 +107,7 @@ class QuantizeResult(Ending):
                 *self._ending_lines(self.steps),
                 *([f"Distillation raised the KL, so {self.model} is only calibrated."] * self.undone),
                 f"To write the file: posttrain export {self.out} --format gguf --out model.gguf",
+                *self._forecast_lines,
             ]
         )
 

@@ -14,6 +14,7 @@ from posttrain.evaluation.scores import Benchmark, RewardChange, grader_of
 from posttrain.train.rl_metrics import WINDOW
 
 if TYPE_CHECKING:
+    from posttrain.scaling.outlook import Outlook
     from posttrain.train.logger import RunLogger
     from posttrain.train.rl import RLTrainer
 
@@ -22,7 +23,7 @@ _SPIKE = 1.5
 
 @dataclass(frozen=True, kw_only=True)
 class Ending:
-    """What every trainer's result says of stopping early, and of the best evaluation."""
+    """What every trainer's result says of stopping early, of the best evaluation, and of training longer."""
 
     stopped_by: Literal["patience", "on_step"] | None = None
     """Why the run ended before its last step."""
@@ -33,6 +34,12 @@ class Ending:
     best_value: float | None = None
     best_model: str | None = None
     """With --keep-best, the folder that holds the model of that step."""
+    forecast: "Outlook | None" = None
+    """What twice as many steps would bring, if the run was evaluated often enough to say."""
+
+    @property
+    def _forecast_lines(self) -> list[str]:
+        return [str(self.forecast)] if self.forecast else []
 
     def _ending_lines(self, steps: int) -> list[str]:
         lines = []
@@ -181,7 +188,7 @@ class RLResult(Ending):
             )
         elif not self.held_out:
             lines.append("To see held-out results before and after, run with --eval-data or --eval-split.")
-        return "\n".join(lines)
+        return "\n".join(lines + self._forecast_lines)
 
 
 def _count(lines: list[dict[str, Any]], share: str) -> int:
@@ -302,7 +309,8 @@ class SFTResult(Ending):
             lines.append(f"Rows left out: {self.rejected:,}. {self.out}/rejected.jsonl says why.")
         if self.skipped_updates:
             lines.append(f"Skipped {counted(self.skipped_updates, 'step')}, as the gradient was not finite.")
-        return "\n".join([*lines, *self._ending_lines(self.steps), f"The model is in {self.model}"])
+        lines += [*self._ending_lines(self.steps), f"The model is in {self.model}"]
+        return "\n".join(lines + self._forecast_lines)
 
 
 def loss_spikes(losses: Sequence[float]) -> int:
