@@ -95,11 +95,15 @@ def late_steps_of_runs(data: Path, runs: Sequence[Path]) -> str:
     forecaster, of_fit = Forecaster.of(fit_law(law, points.where(is_seen))), []
     for curve in curves:
         seen = curve["step"] <= SEEN * curve["step"].max()
-        for params, samples, truth in zip(*(curve[role][~seen] for role in (*law.inputs, "loss")), strict=True):
+        for params, samples, truth in zip(
+            *(curve[role][~seen] for role in (*law.inputs, "loss")), strict=True
+        ):
             forecast = forecaster.forecast({"params": params, "samples": samples})
             of_fit.append((truth, forecast.value, curve["loss"][seen][-1], *forecast.interval))
     table_of = SourceTable(RL, [])
-    sets = {"Qwen2.5, each size as a run": [Curve(table_of, "", -1, c["step"], c["loss"], (0, 1)) for c in curves]}
+    sets = {
+        "Qwen2.5, each size as a run": [Curve(table_of, "", -1, c["step"], c["loss"], (0, 1)) for c in curves]
+    }
     if runs:
         sets["The runs that were given"] = [read_curve(str(each), {}) for each in runs]
     rows = {"Qwen2.5, from one `rl-data` fit": of_fit}

@@ -3,7 +3,7 @@ import pytest
 import posttrain
 from posttrain import UserError
 from posttrain.commands.trial import Arm, TrialResult
-from posttrain.runs.jobs import Runner
+from posttrain.runs.jobs import JobOutcome, Runner
 from tests import tiny
 
 
@@ -35,10 +35,44 @@ def test_a_trial_finds_the_rows_that_help_and_resumes(job, monkeypatch):
     assert posttrain.trial(**job, by="length", seeds=2) == result
 
 
+def test_a_trial_is_judged_by_accuracy_and_says_when_it_is_too_small(job, monkeypatch):
+    def finished(self, jobs):
+        assert {(each.settings["match"], *each.settings["benchmark"]) for each in jobs} == {
+            ("exact", str(job["eval_data"]))
+        }
+        rest = dict.fromkeys(
+            ("tokens_seen", "grad_norm_median", "grad_norm_max", "loss_spikes", "eval_loss"), 1
+        )
+        rest |= {"rows": rows, "eval_loss_before": 2, "benchmarks_before": [{"accuracy": 0.4}]}
+        results = (rest | {"benchmarks": [{"accuracy": each}]} for each in accuracies)
+        return [JobOutcome(each.name, None, result) for each, result in zip(jobs, results, strict=True)]
+
+    monkeypatch.setattr(Runner, "run", finished)
+    for rows, accuracies, verdict in [  # noqa: B007  (`finished` reads them)
+        (50, (0.5, 0.8, 0.5, 0.81), "Clearly better than random: length."),
+        (50, (0.8, 0.5, 0.81, 0.5), "No score is clearly better than random.\n"),
+        (50, (0.42, 0.5, 0.5, 0.42), "No score is clearly better than random. The trial is too small"),
+        (5, (0.8, 0.5, 0.81, 0.5), "No score is clearly better than random. The budget is too small"),
+    ]:
+        result = posttrain.trial(**job, by="length", seeds=2, measure="accuracy", match="exact")
+        assert str(result).startswith(verdict)
+    assert [arm.by for arm in result.arms] == ["random", "length"]
+
+
+@pytest.mark.slow
+def test_a_trial_is_judged_by_a_reward_on_prompts_alone(job, jsonl, tmp_path):
+    (tmp_path / "r.py").write_text("def f(completions, **_):\n    return [2.5] * len(completions)\n")
+    job |= {"eval_data": jsonl([{"prompt": "z"}], "prompts.jsonl"), "reward": f"{tmp_path}/r.py:f"}
+    result = posttrain.trial(**job, by="random", seeds=2, max_new_tokens=2)
+    assert (result.before, result.arms[0].held_out.value, result.arms[0].eval_loss) == (2.5, 2.5, None)
+
+
 def test_faults_are_found_before_any_run(job):
     for changes, text, message in [
         ({"by": "reward"}, "", "no reward values"),
         ({"eval_data": "nowhere.jsonl"}, "", "no such file"),
+        ({"measure": "reward"}, "", "needs a --reward"),
+        ({"match": "exact"}, "", "need --measure accuracy"),
         ({}, "seed = 3", "which the trial sets"),
         ({}, "lr = -1", "--lr"),
     ]:
@@ -60,4 +94,6 @@ def test_differences_from_random_are_paired_by_seed():
     assert arms[0].against_random.interval == pytest.approx(
         (-0.2 - 0.292 / 3**0.5, -0.2 + 0.292 / 3**0.5), abs=1e-4
     )
-    assert str(TrialResult("out", 3, 5.0, arms)).startswith("Clearly better than random: ifd.")
+    assert str(TrialResult("out", 3, 5.0, arms, "loss", 5.0, None)).startswith(
+        "Clearly better than random: ifd."
+    )

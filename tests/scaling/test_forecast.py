@@ -139,6 +139,17 @@ def test_inputs_go_by_their_usual_names_and_an_error_rate_is_also_given_as_accur
     assert f"As accuracy: {forecast.accuracy:.1%}" in str(forecast)
 
 
-def test_a_run_folder_in_place_of_a_fit(tmp_path):
+def test_a_flat_and_quiet_size_is_not_given_the_error_of_the_others(saved_fit, rl_rows):
+    random = np.random.default_rng(0)
+    rows = [
+        row | {"loss": row["loss"] + (random.normal(0, 0.02) if row["params"] > 1e8 else 0)}
+        for row in rl_rows(sizes=(2e7, 2e9, 4e9, 8e9))
+    ]
+    fit = saved_fit(rows, "rl-data")
+    quiet, noisy = (posttrain.forecast(fit, at=[f"params={size}", "step=40"]) for size in ("20M", "8B"))
+    assert width(quiet) < 0.015 < 0.06 < width(noisy)
+
+
+def test_a_run_folder_is_no_fit_to_plan_from(tmp_path):
     with pytest.raises(UserError, match="Fit it first"):
-        posttrain.forecast(tmp_path, at="step=9")
+        posttrain.plan(tmp_path, budget=1e18)

@@ -117,8 +117,8 @@ COMMANDS = (
     ),
     Command(
         "score",
-        "Score rows by gradient spectra, IFD, InsTag, Difficulty or Reward.",
-        settings="posttrain.selection.scoring:ScoreSettings",
+        "Score rows by their likeness to your task, their gradients, or a pass rate.",
+        settings="posttrain.selection.settings:ScoreSettings",
         function="posttrain.commands.score:score",
     ),
     Command(

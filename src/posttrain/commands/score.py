@@ -2,13 +2,14 @@
 
 from posttrain.config.base import command
 from posttrain.distributed import in_process_group
-from posttrain.selection.scoring import ScoreResult, ScoreSettings, score_into_folder
+from posttrain.selection.scoring import ScoreResult, score_into_folder
+from posttrain.selection.settings import ScoreSettings
 
 
 @command(ScoreSettings)
 @in_process_group()
 def score(settings: ScoreSettings) -> ScoreResult:
-    """Score each row by the spectra of its gradients, or by IFD, InsTag, Difficulty and Reward."""
+    """Score each row by its likeness to a target, its gradients, a classic metric, or its pass rate."""
     from posttrain import kernels
 
     try:

@@ -30,6 +30,9 @@ MAX_PASS_TOKENS = 10_000_000
 MAX_IMAGE_TOKENS = 65_536
 """A token's index within its image is stored in 16 bits."""
 
+MAX_TARGET_ROWS = 1_000
+"""Selection holds each row's similarity to each of these."""
+
 MAX_CLIP = 1e9
 """Enough to mean "never clip", and well within fp32."""
 MAX_KL_WEIGHT = 1_000

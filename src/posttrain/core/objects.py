@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from posttrain.core.errors import UserError
 
 PREFIX = "python:"
-_TABLES = ("data", "eval_data", "benchmark", "file")
+_TABLES = ("data", "eval_data", "benchmark", "file", "target")
 _TAKE_OBJECTS = (*_TABLES, "model", "teacher", "reward", "tools", "environment")
 
 T = TypeVar("T")

@@ -256,6 +256,12 @@ class Network:
 
         return logits
 
+    @torch.no_grad()
+    def hidden_states(self, texts: Sequence[Sequence[int]], scheme: Scheme) -> tuple[Tensor, ...]:
+        """Returns what the head would read at every token of each text. No two may be the same."""
+        batch = PackedBatch([Example(text, [0]) for text in texts]).to(self.backend.device)
+        return self._hidden(batch.tokens, self._pass_over(batch, scheme)).split([*map(len, texts)])
+
     def score(self, examples: Sequence[Example], scheme: Scheme, budget: int) -> list[Tensor]:
         """Returns the log-probabilities of each example, computed at most `budget` tokens at a time."""
         parts: list[Tensor] = []

@@ -164,7 +164,7 @@ class Forecaster:
         return math.hypot(self.noise, *drifts)
 
     def _along_own_curve(self, at: Inputs) -> tuple[float, float] | None:
-        """For a model that was run, returns its own noise, and a drift that grows with the forecast change."""
+        """For a model that was run, returns its own noise, and a drift in step with the forecast change."""
         law, own, trial = self.curves.law, self.matching(at), self.backtest.steps
         along = own[law.progress] ** law.direction
         if trial is None or len(np.unique(along)) < _OWN_POINTS:
@@ -187,7 +187,9 @@ class Forecaster:
         order = np.argsort(points[law.progress] ** law.direction)
         for rows in (order[each] for each in members(points.labels(law.setup)[order])):
             if is_held[rows].any():
-                changes.append(law.error(fitted[rows[is_held[rows]]], fitted[rows[~is_held[rows]][-1]]).mean())
+                changes.append(
+                    law.error(fitted[rows[is_held[rows]]], fitted[rows[~is_held[rows]][-1]]).mean()
+                )
         return max(float(np.sqrt(np.mean(np.square(changes)))), 1e-12)
 
     def check(self, at: Inputs) -> None:

@@ -1,4 +1,4 @@
-"""Answers "should I train longer?" for one run, in the run's own steps, hours and accuracy, reward or loss."""
+"""Answers "should I train longer?" for one run, in its own steps, hours and accuracy, reward or loss."""
 
 import math
 import re
@@ -107,7 +107,9 @@ class Curve:
     @property
     def ideal(self) -> float:
         """The best that the figure could be. One with no limit is given one well clear of what was seen."""
-        limit, seen = (self.limits[1], self.values.max()) if self.better > 0 else (self.limits[0], self.values.min())
+        limit, seen = (
+            (self.limits[1], self.values.max()) if self.better > 0 else (self.limits[0], self.values.min())
+        )
         return limit if math.isfinite(limit) else float(seen + 3 * self.better * np.ptp(self.values))
 
     @cached_property
@@ -181,11 +183,12 @@ class Curve:
 
 def _how_to_measure(table: SourceTable, last: float) -> str:
     settings, more = table.settings, max(int(last), 2 * _ADVISED_POINTS)
-    if "model" not in settings:
-        return f"train on to step {int(last) + more}, and evaluate every {counted(more // _ADVISED_POINTS, 'step')}"
+    end, every = int(last) + more, more // _ADVISED_POINTS
+    if "model" not in settings:  # It is another trainer's log.
+        return f"train on to step {end}, and evaluate every {every} steps"
     if any(map(settings.get, ("eval_data", "eval_split", "benchmark"))):
-        return f"run its command again with --steps {int(last) + more} --eval-every {more // _ADVISED_POINTS}"
-    return f"start a run with --eval-split 0.1 --steps {more} --eval-every {more // _ADVISED_POINTS}"
+        return f"run its command again with --steps {end} --eval-every {every}"
+    return f"start a run with --eval-split 0.1 --steps {more} --eval-every {every}"
 
 
 def curves_of(table: SourceTable, chosen: Mapping[str, str]) -> list[Curve]:
@@ -200,22 +203,26 @@ def curves_of(table: SourceTable, chosen: Mapping[str, str]) -> list[Curve]:
     ]
     is_own = bool(table.settings.get("reward")) or any("rewards/" in each for each in table.columns)
     curves = [Curve.read(table, column, role, chosen) for column, role in named or usual]
-    return sorted(curves, key=lambda each: (not each.is_held_out, each.name.endswith("reward") != is_own))
+    return sorted(curves, key=lambda each: (not each.is_held_out, not (is_own and "reward" in each.name)))
 
 
 def read_curve(source: str, chosen: Mapping[str, str], encoding: str | None = None) -> Curve:
     """Returns the most telling curve that is long enough. Otherwise it declines, and says what would do."""
     tables = read_source(source, [name for names in NAMES.values() for name in names], encoding)
     if len(tables) != 1:
-        held = f"{len(tables)} runs: {some_of([each.name for each in tables], ', ')}" if tables else "no step yet"
+        held = (
+            f"{len(tables)} runs: {some_of([each.name for each in tables], ', ')}"
+            if tables
+            else "no step yet"
+        )
         raise UserError(f"No forecast: {source} holds {held}. Name one run, or use `posttrain fit`.")
     if not (curves := [each for each in curves_of(tables[0], chosen) if len(each.steps)]):
         raise UserError(f"No forecast: {source} has no accuracy, reward or loss. Use --column score=NAME.")
     curve = next((each for each in curves if len(each.steps) >= FEWEST_POINTS), curves[0])
     if len(curve.steps) < FEWEST_POINTS:
         raise UserError(
-            f"No forecast: the {curve.name} was measured {counted(len(curve.steps), 'time')}, and a trend takes "
-            f"{FEWEST_POINTS}. To get one, {_how_to_measure(curve.table, curve.steps[-1])}."
+            f"No forecast: the {curve.name} was measured {counted(len(curve.steps), 'time')}, and a trend "
+            f"takes {FEWEST_POINTS}. To get one, {_how_to_measure(curve.table, curve.steps[-1])}."
         )
     if not np.ptp(curve.values):
         raise UserError(

@@ -20,6 +20,8 @@ _BACKTEST_SHARES = (0.5, 0.75)
 """The shares of the curve from which the laws are asked to forecast the rest."""
 _OF_THE_GAIN = 0.5
 """A forecast is uncertain by this share of the change that it forecasts (docs/scaling-evidence.md)."""
+_NEGLIGIBLE = 0.03
+"""A change under this share of all that the curve has moved is no reason to train on, or to stop."""
 
 Verdict = Literal["improving", "flat", "worsening", "unclear"]
 
@@ -89,20 +91,17 @@ class Trend:
 
     def verdict(self) -> tuple[Verdict, float | None]:
         """Judges the later half of the curve. For a flat one, it also returns the step since which it is."""
-        steps, losses = self.points["step"], self.points["loss"]
-        first = int(_later_half(self.points).argmax())
-        least, most = _gain(steps[first:], losses[first:])
-        if least > 0 or most < 0:
-            return "improving" if least > 0 else "worsening", None
-        earlier = self.weights @ -np.diff(self._forecasts(steps[[0, first]]))[:, 0]
-        if most > abs(earlier):  # The noise could hide as much again as the first half gained.
-            return "unclear", None
-        level, radius = losses[first:].mean(), _student(len(steps) - 2) * self.noise
-        while first and abs(losses[first - 1] - level) <= radius:
-            if _gain(steps[first - 1 :], losses[first - 1 :])[0] > 0:
-                break
-            first -= 1
-        return "flat", float(steps[first])
+        steps, is_late = self.points["step"], _later_half(self.points)
+        least, most = _gain(steps[is_late], self.points["loss"][is_late])
+        smooth = self.weights @ self._forecasts(steps)
+        negligible = _NEGLIGIBLE * np.ptp(smooth)
+        if most < 0 and -(least + most) / 2 > negligible:
+            return "worsening", None
+        if least > 0 and smooth[-1] - self.at(2 * steps[-1]).value > negligible:
+            return "improving", None
+        if least <= 0 and most > abs(smooth[0] - smooth[is_late][0]):
+            return "unclear", None  # The noise could hide as much again as the first half gained.
+        return "flat", float(steps[(np.abs(smooth - smooth[-1]) <= max(self.noise, negligible)).argmax()])
 
     def _forecasts(self, steps: Array) -> Array:
         return np.array([member(steps) for member in self.members])

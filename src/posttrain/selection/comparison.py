@@ -15,6 +15,7 @@ from scipy import stats
 
 from posttrain.core.statistics import CONFIDENCE, Estimate, mean_estimate
 from posttrain.core.text import text_table
+from posttrain.selection.ordering import effective_rank_of_set
 from posttrain.selection.store import ATTENTION, FIELDS, SPECTRAL, StoredScores, residuals
 
 Columns = dict[str, NDArray[np.float64]]
@@ -38,6 +39,10 @@ class ScoredSet:
     layers: list[dict[str, Any]]
     curve_agreement: dict[str, float]
     """The correlation of its layer curves with the first set's, by relative depth."""
+    set_rank: float | None = None
+    """With the gradient metric, the effective rank of all its rows' gradients together."""
+    set_rank_at_equal_rows: float | None = None
+    """The same for as many random rows as the smallest set has, since it grows with their number."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,7 @@ class Comparison:
                 layers=layers,
                 curve_agreement=curve_agreement(layers, curves[0]) if at > 0 and layers and curves[0] else {},
             )
-            sets.append(scored)
+            sets.append(replace(scored, **_set_ranks(scores, min(len(each.rows) for each in folders))))
         return cls(tuple(sets))
 
     def __str__(self) -> str:
@@ -72,6 +77,12 @@ class Comparison:
             _table("", {each.name: {name: getattr(each, name) for name in facts} for each in self.sets}, ""),
             _table(f"Mean ({CONFIDENCE:.0%} interval)", {each.name: each.means for each in self.sets}, ".3g"),
         ]
+        ranks = {
+            each.name: {"all rows": each.set_rank, "at equal rows": each.set_rank_at_equal_rows}
+            for each in self.sets
+            if each.set_rank
+        }
+        parts.append(_table("Effective rank of the set", ranks, ".1f"))
         gaps = {each.name: each.effects for each in others}
         agreement = {each.name: each.curve_agreement for each in others}
         parts.append(_table(f"Hedges' g against {first.name}", gaps, "+.2f"))
@@ -84,6 +95,16 @@ class Comparison:
             }
             parts.append(_table(f"Spearman, {each.name}", numbered, "+.2f"))
         return "\n\n".join(filter(None, [*parts, self.plot and f"The layer curves are drawn in {self.plot}"]))
+
+
+def _set_ranks(scores: StoredScores, fewest: int) -> dict[str, Any]:
+    if not (scores.has_metric("gradient") and scores.rows):
+        return {}
+    vectors, rows = scores.array("gradient")
+    some = np.sort(np.random.default_rng(0).permutation(rows)[:fewest])
+    whole = effective_rank_of_set(vectors, rows)
+    equal = whole if len(some) in (0, len(rows)) else effective_rank_of_set(vectors, some)
+    return {"set_rank": whole, "set_rank_at_equal_rows": equal}
 
 
 def _table(title: str, columns: dict[str, dict[str, Any]], style: str) -> str:

@@ -3,23 +3,30 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import torch
 
+from posttrain.core import progress
 from posttrain.core.errors import UserError
 from posttrain.core.files import expanded
 from posttrain.data import Conversation, Example, UnusableRow
 from posttrain.model import ModelSize, ModelSource, Network, PackedBatch, Template, verify
 from posttrain.model.reward_model import RewardModel
 from posttrain.policy import Policy
-from posttrain.quant import UNPACKED
+from posttrain.quant import UNPACKED, Scheme, fastest_scheme
 from posttrain.sampler import SamplingParams
+from posttrain.selection.gradients import GradientFactors
 from posttrain.selection.judge import QUESTIONS, Endpoint, Question
-from posttrain.selection.scoring import ScoreSettings
+from posttrain.selection.pass_rates import PassRates
+from posttrain.selection.settings import ScoreSettings
 from posttrain.selection.spectra import Spectra
+from posttrain.selection.store import Vectors, decoded, encoded
+from posttrain.selection.vectors import gradient_vector, hidden_vectors
 from posttrain.train import memory
 
 logger = logging.getLogger(__name__)
@@ -27,6 +34,8 @@ logger = logging.getLogger(__name__)
 _SMALL_JUDGE = 3e9
 _WORDING_TOKENS = 256
 _JUDGED_AT_ONCE = 32
+_EMBEDDED_AT_ONCE = 128
+_SAMPLED_AT_ONCE = 256
 
 RowScores = dict[str, Any]
 Judge = Callable[[Question, Sequence[str]], list[str]]
@@ -36,23 +45,62 @@ Judge = Callable[[Question, Sequence[str]], list[str]]
 class Scorer:
     score: Callable[[Sequence[Conversation]], list[RowScores]]
     rows_at_once: int = 1
+    done_by: Literal["each", "rank 0", "all"] = "each"
+    """Of several processes, each takes a share of the rows, or one takes them all, or all work on them."""
 
 
 class Scorers:
-    def __init__(self, settings: ScoreSettings, spaced: bool) -> None:
-        self._settings, self._spaced = settings, spaced
+    def __init__(self, settings: ScoreSettings, spaced: bool, cleanup: ExitStack) -> None:
+        self.settings, self._spaced = settings, spaced
+        self._pass_rates = PassRates(settings, cleanup) if "pass_rate" in settings.metrics else None
         self.source = self._source(settings.model, "--model")
         self.template = self._template(self.source)
+        self._loaded: dict[Scheme, Network] = {}
+
+    def fingerprints(self) -> dict[str, str]:
+        reward = self._pass_rates and self._pass_rates.reward
+        digests = {"--model": self.source.fingerprint(), "--reward": reward.digest if reward else None}
+        return {name: digest for name, digest in digests.items() if digest}
+
+    def lengths(self, row: Conversation) -> tuple[dict[str, int], list[str]]:
+        """Returns a row's token counts, and notes on what it loses. Raises UnusableRow."""
+        if self._pass_rates:
+            posed, notes = self._pass_rates.posed(self.template, row)
+            return {"prompt_tokens": len(posed.prompt_ids), "response_tokens": 0, "cut_tokens": 0}, notes
+        transcripts, notes = self.template.transcripts(row, self.settings.max_tokens)
+        trained = sum(each.trained_tokens for each in transcripts)
+        counts = {"prompt_tokens": sum(map(len, transcripts)) - trained, "response_tokens": trained}
+        return counts | {"cut_tokens": sum(each.cut_tokens for each in transcripts)}, notes
+
+    def target_vectors(self, metric: str, target: Sequence[Conversation]) -> Vectors:
+        with progress.task("Reading the target"):
+            for row in target:
+                try:
+                    self.lengths(row)
+                except UnusableRow as reason:
+                    raise UserError(f"--target {row.where} cannot be scored: {reason}.") from None
+            lines = self.load(metric).score(target)
+        for row, line in zip(target, lines, strict=True):
+            if "failure" in line:
+                raise UserError(f"--target {row.where} cannot be scored: {line['failure']}.")
+        return np.array([decoded(line["vector"]) for line in lines], np.float32)
 
     def load(self, metric: str) -> Scorer:
-        settings = self._settings
+        settings, scheme = self.settings, fastest_scheme(self.settings.quant_of(metric))
         if metric == "spectrum":
-            spectra = Spectra(
-                self._network, settings.window, mlp=settings.mlp, similarities=settings.similarities
-            )
-            return _row_by_row(lambda row: spectra(self.template.transcripts(row, settings.max_tokens)[0]))
+            options = {"mlp": settings.mlp, "similarities": settings.similarities}
+            spectra = Spectra(self._network(scheme), settings.window, scheme, **options)
+            return _row_by_row(lambda row: spectra(self._transcripts(row)))
         if metric == "ifd":
-            return self._ifd()
+            return self._ifd(scheme)
+        if metric == "hidden":
+            return Scorer(partial(self._hidden, self._network(scheme), scheme), _EMBEDDED_AT_ONCE)
+        if metric == "gradient":
+            return _row_by_row(partial(self._gradient, GradientFactors(self._network(scheme), scheme)))
+        if self._pass_rates:
+            policy = memory.load_for_sampling(self.source, self._pass_rates.posing, settings.max_tokens)
+            at_once = -(-_SAMPLED_AT_ONCE // settings.samples)
+            return Scorer(partial(self._pass_rates.score, policy, self.template), at_once, "all")
         if metric == "reward":
             return _row_by_row(
                 RewardModel(
@@ -62,45 +110,62 @@ class Scorers:
                     settings.max_tokens,
                 )
             )
-        return Scorer(partial(_judged, self._judge, QUESTIONS[metric]), _JUDGED_AT_ONCE)
+        # An endpoint does the work itself, and its replies are cached in rank 0's folder.
+        judge = partial(_judged, self._judge, QUESTIONS[metric])
+        return Scorer(judge, _JUDGED_AT_ONCE, "rank 0" if settings.judge_url else "each")
 
-    def _ifd(self) -> Scorer:
-        other = self._settings.ifd_model not in (None, self._settings.model)
-        source = self._source(self._settings.ifd_model or "", "--ifd-model") if other else self.source
-        network, template = self._frozen(source) if other else self._network, self._template(source)
+    def _transcripts(self, row: Conversation) -> list[Example]:
+        return self.template.transcripts(row, self.settings.max_tokens)[0]
+
+    def _hidden(self, network: Network, scheme: Scheme, rows: Sequence[Conversation]) -> list[RowScores]:
+        vectors = hidden_vectors(network, scheme, [*map(self._transcripts, rows)]).numpy()
+        failure = {"failure": "its hidden states are not finite"}
+        return [{"vector": encoded(each)} if np.isfinite(each).all() else failure for each in vectors]
+
+    def _gradient(self, gradients: GradientFactors, row: Conversation) -> RowScores:
+        return {"vector": encoded(gradient_vector(gradients, self._transcripts(row)).numpy())}
+
+    def _ifd(self, scheme: Scheme) -> Scorer:
+        other = self.settings.ifd_model not in (None, self.settings.model)
+        source = self._source(self.settings.ifd_model or "", "--ifd-model") if other else self.source
+        network = self._frozen(source, scheme) if other else self._network(scheme)
+        template = self._template(source)
 
         def score(row: Conversation) -> RowScores:
-            loss, ratio = ifd(
-                network, template.transcripts(row, self._settings.max_tokens)[0], source.tokenizer.start_ids
-            )
+            transcripts = template.transcripts(row, self.settings.max_tokens)[0]
+            loss, ratio = ifd(network, transcripts, source.tokenizer.start_ids, scheme)
             return {"ifd": ratio} if other else {"ifd": ratio, "loss": loss}
 
         return _row_by_row(score)
 
-    @cached_property
-    def _network(self) -> Network:
-        return self._frozen(self.source)
+    def _network(self, scheme: Scheme) -> Network:
+        if scheme not in self._loaded:
+            self._loaded[scheme] = self._frozen(self.source, scheme)
+        return self._loaded[scheme]
 
     @cached_property
     def _judge(self) -> Judge:
-        settings, name = self._settings, self._settings.judge or self._settings.model
+        settings, name = self.settings, self.settings.judge or self.settings.model
         if settings.judge_url:
             cache = expanded(settings.out) / "replies"
             return Endpoint(settings.judge_url, name, settings.judge_timeout, cache)
         return LocalJudge(self._source(name, "--judge"), settings.max_tokens)
 
     def _source(self, model: str, flag: str) -> ModelSource:
-        return ModelSource(model, trust_remote_code=self._settings.trust_remote_code, flag=flag)
+        return ModelSource(model, trust_remote_code=self.settings.trust_remote_code, flag=flag)
 
     def _template(self, source: ModelSource) -> Template:
-        return Template.of(source.tokenizer, vars(self._settings), spaced=self._spaced, ends=False)
+        if self._pass_rates:
+            return Template.of(source.tokenizer, vars(self.settings))
+        return Template.of(source.tokenizer, vars(self.settings), spaced=self._spaced, ends=False)
 
-    def _frozen(self, source: ModelSource) -> Network:
+    def _frozen(self, source: ModelSource, scheme: Scheme) -> Network:
         size = ModelSize.of(source.skeleton())
-        tokens = min(self._settings.max_tokens, source.tokenizer.context or math.inf)
-        needed = memory.PROGRAM + 4 * size.parameters + 2 * tokens * memory.kept_row(size, UNPACKED)
-        memory.require(needed, None, "Use a lower --max-tokens, or a smaller model.")
-        return verify.load_network(source, UNPACKED, frozen=True)
+        tokens = min(self.settings.max_tokens, source.tokenizer.context or math.inf)
+        weights = 4 * size.parameters if scheme.on_masters else memory.loading_packed(size, scheme)
+        needed = memory.PROGRAM + weights + 2 * tokens * memory.kept_row(size, UNPACKED)
+        memory.require(needed, None, "Use a lower --max-tokens, a lower-bit --quant, or a smaller model.")
+        return verify.load_network(source, scheme, frozen=True)
 
 
 def _row_by_row(score: Callable[[Conversation], RowScores]) -> Scorer:
@@ -127,7 +192,9 @@ def _judged(judge: Judge, question: Question, rows: Sequence[Conversation]) -> l
     return results
 
 
-def ifd(network: Network, transcripts: Sequence[Example], start_ids: list[int]) -> tuple[float, float | None]:
+def ifd(
+    network: Network, transcripts: Sequence[Example], start_ids: list[int], scheme: Scheme
+) -> tuple[float, float | None]:
     """Returns the loss and the instruction-following difficulty (Li et al., 2024), which is the response's
     perplexity after its instruction over its perplexity alone.
 
@@ -135,15 +202,15 @@ def ifd(network: Network, transcripts: Sequence[Example], start_ids: list[int]) 
     """
     response = [token for each in transcripts for token in each.trained(each.token_ids)]
     first, *rest = [*start_ids, *response]
-    loss = _loss(network, transcripts)
+    loss = _loss(network, transcripts, scheme)
     alone = Example([first], rest)
-    return loss, math.exp(loss - _loss(network, [alone])) if rest else None
+    return loss, math.exp(loss - _loss(network, [alone], scheme)) if rest else None
 
 
 @torch.no_grad()
-def _loss(network: Network, transcripts: Sequence[Example]) -> float:
+def _loss(network: Network, transcripts: Sequence[Example], scheme: Scheme) -> float:
     batch = PackedBatch(transcripts)
-    return -float(network.logprobs(batch, UNPACKED).double().mean())
+    return -float(network.logprobs(batch, scheme).double().mean())
 
 
 class LocalJudge:

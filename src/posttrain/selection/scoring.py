@@ -1,39 +1,40 @@
 """The work of `score`: runs each metric on the rows that it has not reached, and joins their results."""
 
-import difflib
+import hashlib
 import itertools
 import logging
 import math
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from pydantic import Field, field_validator, model_validator
 
-from posttrain.config.base import Settings, defaults_of, flag, with_defaults
-from posttrain.config.common import CodeSettings, DataSettings, DeviceSettings
-from posttrain.core import progress
+from posttrain.config.base import defaults_of, flag, with_defaults
+from posttrain.config.task import GYM_REWARD
+from posttrain.core import limits, progress
 from posttrain.core.errors import UserError
 from posttrain.core.files import expanded
 from posttrain.core.interrupts import deferred_interrupt
 from posttrain.core.text import counted
-from posttrain.data import Conversation, Conversations, Notes, Reading, Rejected, UnusableRow
+from posttrain.data import Conversation, Conversations, Notes, Problems, Reading, Rejected, UnusableRow
 from posttrain.data.rejected import report
 from posttrain.distributed import RANK_ZERO, RankZeroResource, current_group, was_launched
 from posttrain.runs.output import StepLog
 from posttrain.runs.prompting import as_trained
+from posttrain.selection.settings import METRIC_OPTIONS, ScoreSettings
 from posttrain.selection.store import (
     FIELDS,
     SCORES,
     SPECTRAL,
+    VECTOR_METRICS,
     RowCheck,
     ScoreFolder,
+    Vectors,
     fingerprint,
     part_of,
     residuals,
@@ -41,18 +42,9 @@ from posttrain.selection.store import (
 )
 
 if TYPE_CHECKING:
-    from posttrain.selection.scorers import Scorer
+    from posttrain.selection.scorers import Scorer, Scorers
 
 logger = logging.getLogger(__name__)
-
-METRIC_OPTIONS = {
-    "spectrum": ("window", "mlp", "similarities"),
-    "ifd": ("ifd_model",),
-    "reward": ("reward_model",),
-    "instag": ("judge",),
-    "difficulty": ("judge",),
-}
-"""Each metric, and the settings that its values depend on."""
 
 _MAY_CHANGE = (
     "data",
@@ -65,86 +57,19 @@ _MAY_CHANGE = (
     "limit",
     "judge_url",
     "judge_timeout",
+    "target",
+    "reward",
+    "reward_timeout",
 )
 _ADVICE = "Use the same --data, or another --out."
 _ROWS_PER_PROCESS = 8
 """The rows that each of several processes scores at a time, so that long and short rows even out."""
-_QUERY = re.compile(r"(api-version=[\w.-]+)?")
+_MOSTLY_CUT_OFF = 0.25
 _ALWAYS = ("prompt_tokens", "response_tokens", "cut_tokens", "loss", *SPECTRAL)
-_ONLY_IN_LOGS = ("layers", "reply", "failure")
+_ONLY_IN_LOGS = ("layers", "reply", "failure", "vector")
 
 Prepared = tuple[Conversation | Rejected, dict[str, int | str]]
 """A row with its token counts, or with the reason why it is `rejected`."""
-
-
-class SpectrumSettings(Settings):
-    window: int = Field(default=32, ge=2, le=10**9)
-    """The `_window` scores come from the gradient's part at this many positions, a response's first."""
-    mlp: bool = False
-    """Also keep the spectra of each layer's MLP."""
-    similarities: bool = False
-    """Also keep the cosines between gradients, within a layer and between neighbouring layers."""
-
-
-class OtherModelSettings(Settings):
-    ifd_model: str | None = Field(default=None, min_length=1)
-    """The model that IFD is measured on. Default: --model."""
-    reward_model: str | None = Field(default=None, min_length=1)
-    """A sequence-classification model, for the reward metric."""
-    judge: str | None = Field(default=None, min_length=1)
-    """For instag and difficulty: a local chat model, or a model's name at --judge-url. Default: --model."""
-    judge_url: str | None = Field(default=None, min_length=1)
-    """An OpenAI-compatible endpoint, such as http://localhost:8000/v1. Its key is $POSTTRAIN_JUDGE_KEY."""
-    judge_timeout: float = Field(default=60.0, gt=0, le=10**6)
-    """Seconds to wait for each of its replies."""
-
-
-class ScoreSettings(OtherModelSettings, SpectrumSettings, CodeSettings, DeviceSettings, DataSettings):
-    model: str = Field(min_length=1)
-    """A Hugging Face Hub id, a model's folder, or a run folder."""
-    out: str = Field(min_length=1)
-    """The folder for the scores. The same command resumes; more --metrics or a larger --limit add to it."""
-    metrics: tuple[str, ...] = ("spectrum",)
-    """Any of spectrum, ifd, instag, difficulty and reward, with commas between."""
-    limit: int | None = Field(default=None, ge=1, le=sys.maxsize)
-    """Score only the first this many rows."""
-    max_tokens: int = Field(default=1024, ge=2, le=10**12)
-    """Longer rows are cut here, and marked in `cut_tokens`."""
-
-    @field_validator("metrics")
-    @classmethod
-    def _known_metrics(cls, given: tuple[str, ...]) -> tuple[str, ...]:
-        names = [name.strip().lower() for each in given for name in each.split(",") if name.strip()]
-        for name in names or [""]:
-            if name not in METRIC_OPTIONS:
-                nearest = difflib.get_close_matches(name, METRIC_OPTIONS, n=1, cutoff=0)[0]
-                raise ValueError(f"{name!r} is none of {', '.join(METRIC_OPTIONS)}. Did you mean {nearest}?")
-        return tuple(name for name in METRIC_OPTIONS if name in names)
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.judge_url:
-            _check_address(self.judge_url)  # not a field's rule, whose message would repeat any key in it
-            if not self.judge:
-                raise ValueError("--judge-url needs --judge, the name of a model that it serves.")
-        return self
-
-
-def _check_address(url: str) -> None:
-    try:
-        address = urlsplit(url)
-        is_valid = address.scheme in ("http", "https") and address.hostname and address.port != 0
-    except ValueError:
-        is_valid = False
-    if not (is_valid and url.isprintable()):
-        raise ValueError(
-            "--judge-url starts with http:// or https:// and a host, as in http://localhost:8000/v1."
-        )
-    if address.username or address.password or address.fragment or not _QUERY.fullmatch(address.query):
-        raise ValueError(
-            "--judge-url is saved with the scores, so it cannot hold a password, a fragment, or any query "
-            "but ?api-version=. Put the key in POSTTRAIN_JUDGE_KEY."
-        )
 
 
 @dataclass(frozen=True)
@@ -177,61 +102,94 @@ def score_into_folder(settings: ScoreSettings) -> ScoreResult:
         lambda: [name for name in METRIC_OPTIONS if not part_of(out, name).is_empty()]
     )
     fixed = {option for metric in started for option in METRIC_OPTIONS[metric]}
-    stored = group.on_rank_zero(lambda: ScoreFolder.stored_settings(out))
-    settings = with_defaults(settings, {name: stored[name] for name in fixed & stored.keys()})
-    settings = as_trained(settings, settings.model, settings.data, "train", stored)
-    if "reward" in settings.metrics and not settings.reward_model:
-        raise UserError("The reward metric needs --reward-model, a sequence-classification model.")
-    data = Conversations(settings.data, "train", Reading.of(vars(settings)))
-    unread = [row if isinstance(row, Rejected) else None for row in itertools.islice(data, settings.limit)]
-    if all(unread):
-        report(settings.data, 0, [row for row in unread if row])
+    settings = _completed(settings, started, fixed)
+    metrics = [metric for metric in METRIC_OPTIONS if metric in (*started, *settings.metrics)]
+    _check_metrics(settings, metrics)
+    reading = Reading.of(vars(settings))
+    if "pass_rate" in metrics:
+        layout = Problems(settings.data, "train", reading, need_answers=not settings.reward).layout
+        settings = with_defaults(settings, layout.defaults)
+    else:
+        layout = Conversations(settings.data, "train", reading).layout
+    digests = [fingerprint(row) for row in source_rows(vars(settings), settings.limit)]
+    if not any(digests):
+        unread = [row for row in source_rows(vars(settings), settings.limit) if isinstance(row, Rejected)]
+        report(settings.data, 0, unread)
+    target = _read_target(settings.target, reading) if settings.target else []
 
     from posttrain.selection.scorers import Scorers  # takes seconds, for torch
 
-    scorers = Scorers(settings, spaced=data.layout.formatted)
-    if scorers.template.shows_date:
-        settings = with_defaults(settings, {"template_date": scorers.template.today.isoformat()})
-    free = {option for options in METRIC_OPTIONS.values() for option in options} - fixed
-    metrics = [metric for metric in METRIC_OPTIONS if metric in (*started, *settings.metrics)]
-    _warn_of_unused(settings, metrics)
-    weights = {"--model": digest} if (digest := scorers.source.fingerprint()) else {}
-    saved = settings.model_dump() | {"metrics": metrics} | _absolute(settings)
+    with ExitStack() as cleanup:
+        scorers = Scorers(settings, layout.formatted, cleanup)
+        if scorers.template.shows_date:
+            settings = with_defaults(settings, {"template_date": scorers.template.today.isoformat()})
+        fingerprints = scorers.fingerprints()
+        group.require_same(fingerprints | {"--data": hashlib.sha256(repr(digests).encode()).hexdigest()})
+        free = {option for options in METRIC_OPTIONS.values() for option in options} - fixed
+        may_change = {*_MAY_CHANGE, *free, *(["model"] if "--model" in fingerprints else [])}
+        saved, defaults = (
+            settings.model_dump() | {"metrics": metrics} | _absolute(settings),
+            defaults_of(settings),
+        )
+        with group.delegate(
+            lambda: ScoreFolder.open(out, saved, fingerprints, may_change, "score", defaults=defaults)
+        ) as folder:
+            done = group.on_rank_zero(
+                lambda: {metric: _checked_count(settings, metric) for metric in metrics}
+            )
+            # A fault in the target is found before the long work.
+            aims = scorers.target_vectors(_aiming_metric(metrics), target) if target else None
+            for metric in (metric for metric in settings.metrics if done[metric] < len(digests)):
+                with progress.task(f"Loading the model for {metric}"):
+                    scorer = scorers.load(metric)
+                waiting = _prepared(scorers, done[metric], len(digests))
+                with progress.task(f"Scoring {metric}", total=len(digests), done=done[metric]) as task:
+                    _score_rows(folder, metric, scorer, waiting, task)
+            every_row = _prepared(scorers, 0, max(len(digests), *done.values()), Notes())
+            return folder.do(lambda held: publish(held, settings.data, metrics, every_row, aims))
 
-    def prepared(start: int, end: int, notes: Notes | None = None) -> Iterator[Prepared]:
-        for row in itertools.islice(source_rows(vars(settings), end), start, None):
-            try:
-                if isinstance(row, Rejected):
-                    raise UnusableRow(row.reason)
-                transcripts, losses = scorers.template.transcripts(row, settings.max_tokens)
-            except UnusableRow as reason:
-                yield row, {"rejected": str(reason)}
-                continue
-            if notes:
-                notes.add(row.where, losses, row.unused_columns)
-            trained = sum(each.trained_tokens for each in transcripts)
-            lengths = {"prompt_tokens": sum(map(len, transcripts)) - trained, "response_tokens": trained}
-            yield row, {**lengths, "cut_tokens": sum(each.cut_tokens for each in transcripts)}
+
+def _completed(settings: ScoreSettings, started: Sequence[str], fixed: set[str]) -> ScoreSettings:
+    """Fills in what was not given from the folder, and adds the metric that a target needs."""
+    stored = current_group().on_rank_zero(lambda: ScoreFolder.stored_settings(settings.out))
+    kept = {name: stored[name] for name in {*fixed, "target"} & stored.keys()}
+    settings = with_defaults(
+        settings, {name: tuple(v) if isinstance(v, list) else v for name, v in kept.items()}
+    )
+    if settings.target and not {*settings.metrics} & {*VECTOR_METRICS}:
+        settings = settings.model_copy(update={"metrics": (*settings.metrics, _aiming_metric(started))})
+    return as_trained(settings, settings.model, settings.data, "train", stored)
+
+
+def _aiming_metric(metrics: Sequence[str]) -> str:
+    return "gradient" if "gradient" in metrics else "hidden"
+
+
+def _read_target(source: str, reading: Reading) -> list[Conversation]:
+    rows = list(itertools.islice(Conversations(source, "train", reading), limits.MAX_TARGET_ROWS + 1))
+    if len(rows) > limits.MAX_TARGET_ROWS:
+        raise UserError(
+            f"--target {source} has over {limits.MAX_TARGET_ROWS:,} rows. A dozen is often enough."
+        )
+    usable = [row for row in rows if isinstance(row, Conversation)]
+    report(source, len(usable), [row for row in rows if isinstance(row, Rejected)])
+    return usable
+
+
+def _prepared(scorers: "Scorers", start: int, end: int, notes: Notes | None = None) -> Iterator[Prepared]:
+    for row in itertools.islice(source_rows(vars(scorers.settings), end), start, None):
+        try:
+            if isinstance(row, Rejected):
+                raise UnusableRow(row.reason)
+            lengths, losses = scorers.lengths(row)
+        except UnusableRow as reason:
+            yield row, {"rejected": str(reason)}
+            continue
         if notes:
-            notes.warn(settings.data)
-
-    may_change = {*_MAY_CHANGE, *free, *(["model"] if weights else [])}
-    group.require_same(weights | {"--data": data.digest})
-    defaults = defaults_of(settings)
-    with group.delegate(
-        lambda: ScoreFolder.open(out, saved, weights, may_change, "score", defaults=defaults)
-    ) as folder:
-        done = group.on_rank_zero(lambda: {metric: _checked_count(settings, metric) for metric in metrics})
-        for metric in (metric for metric in settings.metrics if done[metric] < len(unread)):
-            with progress.task(f"Loading the model for {metric}"):
-                scorer = scorers.load(metric)
-            # An endpoint does the work itself, and its replies are cached in rank 0's folder.
-            remote = settings.judge_url and "judge" in METRIC_OPTIONS[metric]
-            waiting = prepared(done[metric], len(unread))
-            with progress.task(f"Scoring {metric}", total=len(unread), done=done[metric]) as task:
-                _score_rows(folder, metric, scorer, waiting, 1 if remote else group.size, task)
-        every_row = prepared(0, max(len(unread), *done.values()), Notes())
-        return folder.do(lambda held: publish(held, settings.data, metrics, every_row))
+            notes.add(row.where, losses, row.unused_columns)
+        yield row, {**lengths}
+    if notes:
+        notes.warn(scorers.settings.data)
 
 
 def _score_rows(
@@ -239,15 +197,18 @@ def _score_rows(
     metric: str,
     scorer: "Scorer",
     waiting: Iterator[Prepared],
-    processes: int,
     task: progress.ProgressTask,
 ) -> None:
     group = folder.group
+    processes = group.size if scorer.done_by == "each" else 1
     each_takes = max(scorer.rows_at_once, _ROWS_PER_PROCESS if processes > 1 else 1)
     with deferred_interrupt(launched=was_launched()) as interrupt:
         while chunk := list(itertools.islice(waiting, processes * each_takes)):
             ranks = group.partition([*map(_length, chunk)]) if processes > 1 else [RANK_ZERO] * len(chunk)
-            lines = group.merge(_lines(scorer, group.share(chunk, ranks)), ranks)
+            if scorer.done_by == "all":
+                lines = _lines(scorer, chunk)
+            else:
+                lines = group.merge(_lines(scorer, group.share(chunk, ranks)), ranks)
             folder.do(partial(ScoreFolder.append, metric=metric, lines=lines))
             task.advance(len(chunk))
             if group.any(interrupt.requested):
@@ -275,27 +236,48 @@ def _checked_count(settings: ScoreSettings, metric: str) -> int:
     return count
 
 
-def _warn_of_unused(settings: ScoreSettings, metrics: list[str]) -> None:
+def _check_metrics(settings: ScoreSettings, metrics: list[str]) -> None:
+    if "reward" in settings.metrics and not settings.reward_model:
+        raise UserError("The reward metric needs --reward-model, a sequence-classification model.")
+    if "pass_rate" in metrics and len(metrics) > 1:
+        raise UserError(
+            "pass_rate scores problems, and the other metrics and --target score conversations. Give it an "
+            "--out of its own."
+        )
     used = {option for metric in metrics for option in METRIC_OPTIONS[metric]}
-    for metric, options in METRIC_OPTIONS.items():
-        for name in set(options) - used:
-            if getattr(settings, name) != ScoreSettings.model_fields[name].default:
-                logger.warning("%s has no effect without %s in --metrics.", flag(name), metric)
+    for name, metric in {name: each for each, names in METRIC_OPTIONS.items() for name in names}.items():
+        if name not in used and getattr(settings, name) not in (
+            ScoreSettings.model_fields[name].default,
+            (GYM_REWARD,),
+        ):
+            logger.warning("%s has no effect without %s in --metrics.", flag(name), metric)
 
 
 def _absolute(settings: ScoreSettings) -> dict[str, str]:
     """Makes the source's paths absolute, so that `select` finds the rows from any working directory."""
-    paths = {name: expanded(value) for name in ("data", "image_folder") if (value := getattr(settings, name))}
+    paths = {
+        name: expanded(value)
+        for name in ("data", "image_folder", "target")
+        if (value := getattr(settings, name))
+    }
     return {name: str(path.absolute()) for name, path in paths.items() if path.exists()}
 
 
 def publish(
-    folder: ScoreFolder, source: str, metrics: Sequence[str], prepared: Iterable[Prepared]
+    folder: ScoreFolder,
+    source: str,
+    metrics: Sequence[str],
+    prepared: Iterable[Prepared],
+    aims: Vectors | None,
 ) -> ScoreResult:
-    """Joins the metrics' logs into scores.jsonl. Only a few numbers a row are held, to fit the residuals."""
+    """Joins the metrics' logs into scores.jsonl. Only a few numbers a row are held, to fit the residuals.
+
+    `aims` are the vectors of the target's rows.
+    """
     parts = {metric: iter(part_of(folder.path, metric)) for metric in metrics}
     # This field shows whether a metric gave a row a value.
     given_by = {metric: "nuclear_norm" if metric == "spectrum" else metric for metric in metrics}
+    given_by = {metric: field for metric, field in given_by.items() if metric not in VECTOR_METRICS}
     blank = dict.fromkeys([*_ALWAYS, *given_by.values()])
     rejected, failures = list[Rejected](), Counter[str]()
 
@@ -313,12 +295,16 @@ def publish(
     draft = StepLog(folder.path / ".joined.jsonl", key="row")
     try:
         folder.write_rows(draft.path.name, (joined(*each) for each in prepared))
-        names = [*_ALWAYS[:3], "reward_cut_tokens", *FIELDS]
+        names = [*_ALWAYS[:3], "reward_cut_tokens", "cut_off", *FIELDS]
         table = np.fromiter((tuple(map(line.get, names)) for line in draft), dtype=(float, len(names)))
         columns = dict(zip(names, table.T, strict=True))
         lengths = columns["prompt_tokens"], columns["response_tokens"]
         spectral = SPECTRAL if "spectrum" in metrics else {}
         left = {f"{name}_residual": residuals(columns[name], *lengths) for name in spectral}
+        vectors = {each: folder.write_vectors(each, len(table)) for each in VECTOR_METRICS if each in metrics}
+        if aims is not None:
+            left["similarity"] = folder.write_similarities(vectors[_aiming_metric(metrics)], aims)
+            columns["similarity"] = left["similarity"]
         folder.write_rows(
             SCORES, (line | {name: each[at] for name, each in left.items()} for at, line in enumerate(draft))
         )
@@ -341,6 +327,10 @@ def publish(
                 "Cut %s at %s. `%s` in %s says by how much.", counted(count, "row"), reader, name, SCORES
             )
     known = {name: columns[name][~np.isnan(columns[name])] for name in ("response_tokens", *FIELDS)}
+    if len(known["reward_std"]):  # A reward needs no gold answers.
+        given_by["pass_rate"] = "reward_std"
+    if "pass_rate" in metrics and (cut_off := np.nanmean(columns["cut_off"])) > _MOSTLY_CUT_OFF:
+        logger.warning(f"{cut_off:.0%} of the responses were cut off. Try a higher --max-new-tokens.")
     return ScoreResult(
         out=str(folder.path),
         rows=len(table),
@@ -348,5 +338,6 @@ def publish(
         rejected=len(rejected),
         cut=int((columns["cut_tokens"] > 0).sum()),
         means={name: math.fsum(values) / len(values) for name, values in known.items() if len(values)},
-        missing={metric: scored - len(known[field]) for metric, field in given_by.items()},
+        missing={metric: scored - len(known[field]) for metric, field in given_by.items()}
+        | {metric: scored - int(each.any(axis=1).sum()) for metric, each in vectors.items()},
     )

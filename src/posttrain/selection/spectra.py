@@ -1,16 +1,10 @@
-"""Measures the singular values of one row's gradient, in each layer's q, k, v and o projections.
-
-A weight's gradient is ΔᵀX, where X is its input and Δ is the gradient of its output. Both are captured in a
-backward pass that the row has to itself, so the network computes no gradients of weights.
-"""
+"""Measures the singular values of one row's gradient, in each layer's q, k, v and o projections."""
 
 import itertools
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -18,24 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posttrain.core.errors import UserError
-from posttrain.data import Example, UnusableRow
-from posttrain.model import ActivationCache, Network, PackedBatch
-from posttrain.quant import UNPACKED, Weight
+from posttrain.data import Example
+from posttrain.model import Network
+from posttrain.quant import UNPACKED, Scheme
+from posttrain.selection.gradients import Factors, GradientFactors
 from posttrain.selection.store import ATTENTION
 
-_NAME = re.compile(r"\.(\d+)\.(\w+)\.(?:\w+\.)*?(\w+?)(?:\.weight)?$")
-_IN_ATTENTION = {
-    **{f"{kind}_proj": (kind,) for kind in ATTENTION},
-    **dict.fromkeys(("out_proj", "c_proj", "dense"), ("o",)),
-    **dict.fromkeys(("c_attn", "qkv_proj", "query_key_value"), ("q", "k", "v")),
-}
-_IN_MLP = {
-    "gate_proj": ("gate",),
-    "gate_up_proj": ("gate", "up"),
-    **dict.fromkeys(("up_proj", "c_fc", "fc1", "dense_h_to_4h"), ("up",)),
-    **dict.fromkeys(("down_proj", "c_proj", "fc2", "dense_4h_to_h"), ("down",)),
-}
 _PARTNERS = {"q": "o", "o": "q", "k": "v", "v": "k"}
 
 LayerScores = dict[tuple[int, str], dict[str, float]]
@@ -68,79 +50,23 @@ def effective_rank(values: Tensor) -> float:
 _MEASURES = {"nuclear_norm": nuclear_norm, "effective_rank": effective_rank}
 
 
-@dataclass(frozen=True)
-class Projection:
-    layer: int
-    kinds: tuple[str, ...]
-    """The projections in this weight, such as ("q",), or ("q", "k", "v") if they are fused."""
-    widths: list[int]
-    interleaved_heads: int = 1
-    """GPT-NeoX lays its outputs out head by head, each with its own q, k and v."""
-
-    def split(self, delta: Tensor) -> dict[str, Tensor]:
-        heads = self.interleaved_heads
-        parts = delta.unflatten(1, (heads, -1)).split([width // heads for width in self.widths], dim=2)
-        return {kind: part.flatten(1) for kind, part in zip(self.kinds, parts, strict=True)}
-
-
-def find_projections(weights: Mapping[str, Weight], config: Any, *, mlp: bool) -> dict[Weight, Projection]:
-    found = {}
-    heads = config.num_attention_heads
-    for name, weight in weights.items():
-        if not (match := _NAME.search(name)):
-            continue
-        layer, owner, own = match.groups()
-        known = _IN_ATTENTION if re.search("(?<!linear_)attn|attention", owner) else _IN_MLP if mlp else {}
-        by_head = own == "query_key_value"
-        if (kinds := known.get(own)) and (not by_head or weight.shape[1] == 3 * weight.shape[2]):
-            shares = [1] * len(kinds)
-            if kinds[0] == "q" and len(kinds) > 1 and not by_head:
-                shares = [heads, *2 * [getattr(config, "num_key_value_heads", None) or heads]]
-            widths = [weight.shape[1] * share // sum(shares) for share in shares]
-            found[weight] = Projection(int(layer), kinds, widths, heads if by_head else 1)
-    if not {kind for each in found.values() for kind in each.kinds} >= {*ATTENTION}:
-        raise UserError(
-            f"A {config.model_type} model has no q, k, v and o projections that posttrain knows, so it "
-            "has no spectrum. Score with another --model, or leave spectrum out of --metrics."
-        )
-    return found
-
-
-@dataclass
-class _Factors:
-    """The projections of one layer that read one input."""
-
-    layer: int
-    input: Tensor
-    deltas: dict[str, Tensor] = field(default_factory=dict)
-
-
 class Spectra:
     def __init__(
-        self, network: Network, window: int, *, mlp: bool = False, similarities: bool = False
+        self,
+        network: Network,
+        window: int,
+        scheme: Scheme = UNPACKED,
+        *,
+        mlp: bool = False,
+        similarities: bool = False,
     ) -> None:
-        """`network` must be frozen. Observers are attached to the weights that are measured."""
-        self._network, self._window, self._similarities = network, window, similarities
-        self._activation_cache: ActivationCache | None = None
-        self._factors: dict[tuple[int, int], _Factors] = {}
-        config = network.model.config.get_text_config()
-        for weight, projection in find_projections(network.weights, config, mlp=mlp).items():
-            weight.observer = partial(self._observe, projection)
+        self._gradients = GradientFactors(network, scheme, mlp=mlp)
+        self._window, self._similarities = window, similarities
 
     def __call__(self, transcripts: Sequence[Example]) -> dict[str, Any]:
-        """Scores one row, which is one transcript unless the template rewrites earlier turns."""
-        tokens = sum(map(len, transcripts))
-        batch = PackedBatch(transcripts)
-        if self._activation_cache is None or self._activation_cache.rows < tokens:
-            self._activation_cache = self._network.activation_cache(tokens, UNPACKED)
-        count = sum(each.trained_tokens for each in transcripts)
-        logprobs = self._network.backward(batch, UNPACKED, -1 / count, self._activation_cache)
-        loss = -float(logprobs.double().mean())
-        factors, self._factors = list(self._factors.values()), {}
-        if not all(delta.sum().isfinite() for each in factors for delta in each.deltas.values()):
-            raise UnusableRow("its gradient is not finite")
-
-        window = batch.logit_indices[: self._window] if count >= self._window else None
+        loss, factors, trained = self._gradients(transcripts)
+        count = len(trained)
+        window = trained[: self._window] if count >= self._window else None
         with _one_thread_each() if factors[0].input.is_cpu else nullcontext(map) as in_parallel:
             parts = list(in_parallel(partial(_measure, window, count), factors))
         layers = _mean_over_experts(parts)
@@ -155,14 +81,8 @@ class Spectra:
         ]
         return {"loss": loss, **means, "layers": lines}
 
-    def _observe(self, projection: Projection, expert: int, gradient: Tensor, input: Tensor) -> None:
-        factors = self._factors.setdefault(
-            (projection.layer, input.data_ptr()), _Factors(projection.layer, input.detach())
-        )
-        factors.deltas |= projection.split(gradient.clone())  # autograd may add to it in place
 
-
-def _measure(window: Tensor | None, trained: int, factors: _Factors) -> LayerScores:
+def _measure(window: Tensor | None, trained: int, factors: Factors) -> LayerScores:
     deltas = list(factors.deltas.values())
     spectra = {"": singular_values(deltas, factors.input)}
     if window is not None and factors.deltas.keys() <= {*ATTENTION}:
@@ -190,7 +110,7 @@ def _mean_over_experts(parts: Sequence[LayerScores]) -> LayerScores:
     }
 
 
-def _add_cosines(factors: Sequence[_Factors], layers: LayerScores) -> None:
+def _add_cosines(factors: Sequence[Factors], layers: LayerScores) -> None:
     """Adds the cosines of flattened gradients: q with o, k with v, and each with itself a layer later."""
     following: dict[str, Tensor] = {}
     last_first = sorted(factors, key=lambda each: -each.layer)

@@ -1,11 +1,13 @@
 """A folder of scores: its fields, its files, and the fingerprints that tie each line to its source row.
 
-Each metric appends to a log of its own in parts/, from which scores.jsonl and layers.parquet are built.
+Each metric appends to a log of its own in parts/, from which scores.jsonl and the other files are built.
 """
 
+import base64
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,10 +21,11 @@ from numpy.typing import ArrayLike, NDArray
 from posttrain.core import durable
 from posttrain.core.errors import UserError, explaining_storage_errors
 from posttrain.core.files import expanded
-from posttrain.data import Conversation, Conversations, Reading, Rejected
+from posttrain.data import Conversation, Conversations, Problems, Reading, Rejected, UnusableRow
+from posttrain.data.messages import as_messages
 from posttrain.runs import OutputFolder
 from posttrain.runs.output import Manifest, StepLog
-from posttrain.tables import read_rows
+from posttrain.tables import Split, read_rows
 
 logger = logging.getLogger(__name__)
 
@@ -33,10 +36,15 @@ SPECTRAL: dict[str, Better] = {"nuclear_norm": "low", "effective_rank": "high"}
 FIELDS: dict[str, Better] = {
     **{name + kind: better for kind in ("", "_residual", "_window") for name, better in SPECTRAL.items()},
     **dict.fromkeys(("ifd", "instag", "difficulty", "reward", "loss"), "high"),
+    **dict.fromkeys(("similarity", "pass_rate", "mean_reward", "reward_std"), "high"),
 }
 """The scores that rows can be ranked by, and which end of each is the better."""
 
-SCORES, LAYERS = "scores.jsonl", "layers.parquet"
+VECTOR_METRICS = ("hidden", "gradient")
+"""These give each row a unit vector, and no field. METRIC.npy holds them, with zeros where a row has none."""
+Vectors = NDArray[np.floating]
+
+SCORES, LAYERS, SIMILARITIES = "scores.jsonl", "layers.parquet", "similarities"
 LAYER_MEASURES = (*SPECTRAL, *(f"{name}_window" for name in SPECTRAL), "cosine_within", "cosine_next")
 _LAYER_SCHEMA = pa.schema(
     [
@@ -73,8 +81,52 @@ class ScoreFolder(OutputFolder):
             while batch := list(itertools.islice(lines, _LINES_AT_ONCE)):
                 file.write_table(pa.Table.from_pylist(batch, _LAYER_SCHEMA))
 
+    def write_vectors(self, metric: str, rows: int) -> Vectors:
+        """Gathers a metric's vectors from its log, and returns them as [rows, width]."""
+        lines = (line for line in part_of(self.path, metric) if "vector" in line)
+        first = list(itertools.islice(lines, 1))
+        with self._array(metric, (rows, len(decoded(first[0]["vector"])) if first else 1)) as vectors:
+            for line in itertools.chain(first, lines):
+                vectors[line["row"]] = decoded(line["vector"])
+        return _mapped(self.path, metric)
+
+    def write_similarities(self, vectors: Vectors, aims: Vectors) -> NDArray[np.float64]:
+        """Stores each row's cosine with each row of the target, and returns its highest, or NaN."""
+        with self._array(SIMILARITIES, (len(vectors), len(aims)), np.float32) as cosines:
+            for rows in (slice(at, at + _LINES_AT_ONCE) for at in range(0, len(vectors), _LINES_AT_ONCE)):
+                cosines[rows] = vectors[rows].astype(np.float32) @ aims.T if vectors[rows].any() else 0
+            return np.where(vectors.any(axis=1), cosines.max(axis=1), np.nan).astype(float)
+
+    @contextmanager
+    def _array(self, name: str, shape: tuple[int, int], dtype: type = np.float16) -> Iterator[Vectors]:
+        """Is filled in memory, since a mapped file kills the process if the disk runs out."""
+        yield (array := np.zeros(shape, dtype))
+        with (
+            self._writing(f"{name}.npy"),
+            durable.replacing_file(self.path / f"{name}.npy") as unfinished,
+            unfinished.open("wb") as file,
+        ):
+            np.save(file, array)
+
     def _has_work(self) -> bool:
         return any(path.stat().st_size for path in self.path.glob("parts/*.jsonl"))
+
+
+def encoded(vector: Vectors) -> str:
+    return base64.b64encode(vector.astype("<f2").tobytes()).decode()
+
+
+def decoded(text: str) -> Vectors:
+    return np.frombuffer(base64.b64decode(text), "<f2")
+
+
+def _mapped(folder: Path, name: str) -> Vectors:
+    try:
+        return np.load(folder / f"{name}.npy", mmap_mode="r")
+    except (OSError, ValueError, EOFError):
+        raise UserError(
+            f"{folder / name}.npy is missing or damaged. Run `score` again to restore it."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -109,6 +161,16 @@ class StoredScores:
 
     def has(self, name: str) -> bool:
         return any(row.get(name) is not None for row in self.rows)
+
+    def has_metric(self, metric: str) -> bool:
+        return metric in self.settings["metrics"]
+
+    def array(self, name: str) -> tuple[Vectors, NDArray[np.intp]]:
+        """Returns a stored array, and the index in it of each of `rows`."""
+        array, indices = _mapped(self.folder, name), np.array([line["row"] for line in self.rows], np.intp)
+        if indices.max(initial=-1) >= len(array):
+            raise UserError(f"{self.folder / name}.npy is out of date. Run `score` again to restore it.")
+        return array, indices
 
     def layer_means(self) -> list[dict[str, Any]]:
         """For each projection and layer, the mean of each measure over the rows."""
@@ -156,7 +218,21 @@ def residuals(scores: ArrayLike, prompt_tokens: ArrayLike, response_tokens: Arra
 
 def source_rows(settings: Mapping[str, Any], limit: int | None) -> Iterator[Conversation | Rejected]:
     """Reads the rows afresh at each call, so that none need be held in memory."""
-    return itertools.islice(Conversations(settings["data"], "train", Reading.of(settings)), limit)
+    read = _problems if "pass_rate" in settings["metrics"] else Conversations
+    return itertools.islice(read(settings["data"], "train", Reading.of(settings)), limit)
+
+
+def _problems(source: str, split: Split, reading: Reading) -> Iterator[Conversation | Rejected]:
+    """A problem stands as the conversation of its prompt and its gold answer, which may be empty."""
+    reader = Problems(source, split, reading, need_answers=False)
+    for number, row in enumerate(reader.layout.table.rows):
+        try:
+            problem = reader.read(row, number)
+        except UnusableRow as reason:
+            yield Rejected(number, row.where, str(reason))
+        else:
+            messages = [*as_messages(problem.prompt), {"role": "assistant", "content": problem.answer or ""}]
+            yield Conversation(messages, problem.tools, number, row.where, row, problem.template_kwargs)
 
 
 def fingerprint(row: Conversation | Rejected) -> str | None:
