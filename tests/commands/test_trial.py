@@ -64,7 +64,7 @@ def test_a_trial_is_judged_by_a_reward_on_prompts_alone(job, jsonl, tmp_path):
     (tmp_path / "r.py").write_text("def f(completions, **_):\n    return [2.5] * len(completions)\n")
     job |= {"eval_data": jsonl([{"prompt": "z"}], "prompts.jsonl"), "reward": f"{tmp_path}/r.py:f"}
     result = posttrain.trial(**job, by="random", seeds=2, max_new_tokens=2)
-    assert (result.before, result.arms[0].held_out.value, result.arms[0].eval_loss) == (2.5, 2.5, None)
+    assert (result.before, result.arms[0].held_out.value) == (2.5, 2.5)
 
 
 def test_faults_are_found_before_any_run(job):

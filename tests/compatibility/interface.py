@@ -127,8 +127,12 @@ def _dataclasses_in(annotations):
         waiting += typing.get_args(kind)
         if inspect.isclass(kind) and dataclasses.is_dataclass(kind) and kind not in found:
             found.append(kind)
-            waiting += [_resolved(each.type, kind) for each in dataclasses.fields(kind)]
+            waiting += [_resolved(each.type, _declarer(kind, each.name)) for each in dataclasses.fields(kind)]
     return found
+
+
+def _declarer(kind, name):
+    return next(base for base in kind.__mro__ if name in inspect.get_annotations(base))
 
 
 def _resolved(annotation, owner):

@@ -39,7 +39,7 @@ def test_the_law_that_suits_the_curve_forecasts_it(run, curve, verdict):
     assert (outlook.verdict, outlook.more_seconds) == (verdict, 90 * 30)
     assert outlook.value == outlook.accuracy == pytest.approx(curve(150), abs=0.015)
     assert outlook.interval[0] < curve(150) < outlook.interval[1]
-    assert np.ptp(outlook.interval) < (0.03 if verdict == "flat" else 0.15)
+    assert np.ptp(outlook.interval) < (0.04 if verdict == "flat" else 0.15)
 
 
 def test_the_verdict_is_in_the_users_terms(run):

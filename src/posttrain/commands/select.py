@@ -194,7 +194,7 @@ def _values(scores: StoredScores, by: str, reverse: bool) -> NDArray[np.float64]
         return np.zeros(len(scores.rows))
     if by == "diversity":
         vectors, rows = scores.array("gradient")
-        values = np.where(vectors.any(axis=1)[rows], 0.0, np.nan)
+        values = np.where(vectors.any(axis=1), 0.0, np.nan)[rows]
     else:
         values = scores.column("response_tokens" if by == "length" else by)
     if missing := int(np.isnan(values).sum()):

@@ -97,8 +97,8 @@ class Arm:
     by: str
     rows: float
     tokens: float
-    eval_loss: Estimate | None
-    """It is None only if the trial is judged by answers, and its held-out rows have no responses."""
+    eval_loss: Estimate
+    """It is NaN only if the trial is judged by answers, and its held-out rows have no responses."""
     against_random: Estimate | None
     """Its `held_out` less that of `random`, paired by seed."""
     grad_norm_median: float
@@ -120,7 +120,7 @@ class Arm:
             by,
             mean("rows"),
             mean("tokens_seen"),
-            None if None in losses else mean_estimate(losses),
+            Estimate(math.nan, None) if None in losses else mean_estimate(losses),
             None if by == "random" else mean_estimate(own - others),
             mean("grad_norm_median"),
             mean("grad_norm_max"),
@@ -133,7 +133,7 @@ class Arm:
 class TrialResult:
     out: str
     seeds: int
-    eval_loss_before: float | None
+    eval_loss_before: float
     arms: list[Arm]
     """Best first."""
     measure: str
@@ -248,13 +248,10 @@ def trial(settings: TrialSettings) -> TrialResult:
     runs = {by: [results[f"{by}-{seed}"] for seed in range(settings.seeds)] for by in arms}
     summaries = [Arm.of(by, runs[by], runs["random"], measure) for by in arms]
     summaries.sort(key=lambda arm: -_better(measure) * arm.held_out.value)
-    first = runs["random"][0]
-    before = _figure(first, measure, "_before")
-    before = math.nan if before is None else before
+    figures = (_figure(runs["random"][0], each, "_before") for each in ("loss", measure))
+    loss_before, before = (math.nan if each is None else each for each in figures)
     too_small = _why_too_small(summaries, measure, before)
-    return TrialResult(
-        str(folder.path), settings.seeds, first["eval_loss_before"], summaries, measure, before, too_small
-    )
+    return TrialResult(str(folder.path), settings.seeds, loss_before, summaries, measure, before, too_small)
 
 
 def _sft_settings(settings: TrialSettings, scores: StoredScores) -> dict[str, Any]:

@@ -21,7 +21,7 @@ _BACKTEST_SHARES = (0.5, 0.75)
 _OF_THE_GAIN = 0.5
 """A forecast is uncertain by this share of the change that it forecasts (docs/scaling-evidence.md)."""
 _NEGLIGIBLE = 0.03
-"""A change under this share of all that the curve has moved is no reason to train on, or to stop."""
+"""A change is nothing if it is under this share both of what the curve has moved and of what is left."""
 
 Verdict = Literal["improving", "flat", "worsening", "unclear"]
 
@@ -94,7 +94,7 @@ class Trend:
         steps, is_late = self.points["step"], _later_half(self.points)
         least, most = _gain(steps[is_late], self.points["loss"][is_late])
         smooth = self.weights @ self._forecasts(steps)
-        negligible = _NEGLIGIBLE * np.ptp(smooth)
+        negligible = _NEGLIGIBLE * min(np.ptp(smooth), abs(smooth[-1]))
         if most < 0 and -(least + most) / 2 > negligible:
             return "worsening", None
         if least > 0 and smooth[-1] - self.at(2 * steps[-1]).value > negligible:

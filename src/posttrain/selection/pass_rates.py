@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 class PassRates:
     def __init__(self, settings: ScoreSettings, cleanup: ExitStack) -> None:
         shared = {name: value for name, value in vars(settings).items() if name in TaskSettings.model_fields}
-        self.posing = TaskSettings.model_construct(**shared | {"quant": settings.quant_of("pass_rate")})
+        shared["quant"] = settings.quant_of("pass_rate")
+        self.posing = TaskSettings.model_construct(**shared)
         self._samples = settings.samples
         self._reader = Problems(settings.data, "train", Reading.of(vars(settings)), need_answers=False)
         _, self.reward = open_user_code(self.posing, cleanup)

@@ -100,7 +100,8 @@ class ScoreFolder(OutputFolder):
     @contextmanager
     def _array(self, name: str, shape: tuple[int, int], dtype: type = np.float16) -> Iterator[Vectors]:
         """Is filled in memory, since a mapped file kills the process if the disk runs out."""
-        yield (array := np.zeros(shape, dtype))
+        array: Vectors = np.zeros(shape, dtype)
+        yield array
         with (
             self._writing(f"{name}.npy"),
             durable.replacing_file(self.path / f"{name}.npy") as unfinished,

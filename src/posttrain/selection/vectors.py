@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, reduce
 
 import torch
 from torch import Tensor
@@ -29,7 +29,9 @@ def hidden_vectors(network: Network, scheme: Scheme, rows: Sequence[Sequence[Exa
         prompts = [each.prompt_ids for each in distinct[span]]
         for text, states in zip(prompts, network.hidden_states(prompts, scheme), strict=True):
             sums[text] = torch.arange(1.0, len(states) + 1, device=states.device) @ states
-    return normalize(torch.stack([sum(sums[text] for text in row) for row in texts]), dim=1).cpu()
+    return normalize(
+        torch.stack([reduce(torch.add, map(sums.__getitem__, row)) for row in texts]), dim=1
+    ).cpu()
 
 
 def gradient_vector(gradients: GradientFactors, row: Sequence[Example]) -> Tensor:
