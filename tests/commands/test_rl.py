@@ -34,7 +34,8 @@ def timeless(metrics):
     "changes",
     [
         *({"quant": quant} for quant in CPU_SCHEMES),
-        *({"objective": objective, "updates_per_rollout": 2} for objective in OBJECTIVES),
+        # DAPO's length penalty would pull against this reward.
+        *({"objective": each, "updates_per_rollout": 2, "length_penalty": 0} for each in OBJECTIVES),
         {"lora_rank": 8, "lr": 1e-2},
         {"top_p": 0.9, "top_k": 50},
         {"optimizer": "muon", "lr": 1e-2},

@@ -60,7 +60,7 @@ def launches_by_target(folder):
         (family, quant)
         for family in models
         for quant in SCHEMES
-        if exhaustive or family not in workloads.OF_OTHER_WIDTHS or quant == "w8a16"
+        if exhaustive or family in workloads.IN_EVERY_SCHEME or quant == "w8a16"
     ]
     # Gemma 4's widest heads fit no older card's shared memory in fp32.
     for_hopper = [("gemma4_text", "none")]
@@ -76,10 +76,12 @@ def launches_by_target(folder):
         workloads.run_commands(folder, models)
     everywhere = of_commands | launches_of(each for each in cases if each not in for_hopper + for_ada)
     in_fp8 = {key: each for key, each in launches_of(for_ada).items() if key not in everywhere}
+    one_of_each = {source.name: (source, options) for source, options in everywhere.values()}
+    only_on_hopper = {key: each for key, each in launches_of(for_hopper).items() if key not in everywhere}
     return {
         AMPERE: everywhere,
         ADA: everywhere | in_fp8 if exhaustive else in_fp8,
-        HOPPER: everywhere | in_fp8 | launches_of(for_hopper),
+        HOPPER: (everywhere if exhaustive else one_of_each) | in_fp8 | only_on_hopper,
     }
 
 

@@ -44,7 +44,7 @@ _OWN = {
     "mixtral": _THREE_EXPERTS,
     "qwen3_moe": _ONE_LAYER | {"num_experts": 3, "moe_intermediate_size": 512},
 }
-OF_OTHER_WIDTHS = ("gemma4_text", "lfm2", "qwen3_5_text")
+IN_EVERY_SCHEME = ("llama", "large", "gemma2", "qwen3_moe")
 # Its last product is deep enough to be cut into parts, and its vocabulary fills the largest softmax tile.
 _LARGE = _SHARED | _ONE_LAYER | {"intermediate_size": 1536, "vocab_size": 8200}
 
