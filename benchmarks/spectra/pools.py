@@ -19,8 +19,8 @@ from posttrain.data import Conversation, Conversations
 Rows = list[dict[str, str]]
 
 TASKS = {
-    "orders": {"match": "exact", "max_new_tokens": 32},
     "arithmetic": {"match": "math", "max_new_tokens": 8},
+    "orders": {"match": "exact", "max_new_tokens": 32},
 }
 PUZZLES = ("word_sorting", "spell_backward", "family_relationships", "count_bits", "gcd", "leg_counting")
 MOST_CHARACTERS, TARGET_ROWS = 400, 8
@@ -94,7 +94,7 @@ def study(args: Namespace) -> str:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = study_parser("spectra.pools", __doc__, "HuggingFaceTB/SmolLM2-135M", seeds=3, steps=12, rows=100)
+    parser = study_parser("spectra.pools", __doc__, "HuggingFaceTB/SmolLM2-135M", seeds=3, steps=24, rows=100)
     add = parser.add_argument
     add("--others", type=Path, nargs="*", default=[], help="further files of instructions, to mix in")
     add("--pool", type=int, default=2000, help="rows in the mixed pool; the repetitive one has a quarter")
