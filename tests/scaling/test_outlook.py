@@ -54,6 +54,33 @@ def test_the_verdict_is_in_the_users_terms(run):
     assert "training is now doing harm" in str(overfitted)
 
 
+def test_a_gain_within_one_points_noise_is_not_called_flat(run):
+    ramp = run(lambda step: min(step, 120) / 100, steps=300, every=1, noise=0.9, field="eval_reward")
+    assert 70 <= posttrain.forecast(ramp, column="score=eval_reward").flat_since <= 150
+
+
+def test_it_says_when_the_rate_decayed_or_the_step_is_past(jsonl):
+    def advice(rate, **flags):
+        lines = [{"step": n, "eval_accuracy": rising(n), "learning_rate": rate(n)} for n in range(1, 11)]
+        return " ".join(posttrain.forecast(jsonl(lines), **flags).advice)
+
+    assert advice(lambda step: min(step, 3) * 1e-5) == ""
+    assert "learning rate fell" in advice(lambda step: (10 - step) * 1e-5)
+    assert "already past that step" in advice(lambda step: 1e-5, at="step=5")
+
+
+def test_one_run_of_a_wandb_export_is_chosen_by_its_name(tmp_path):
+    lines = [f"{step},{rising(step)},{levelling(step)}" for step in range(0, 61, 3)]
+    (export := tmp_path / "export.csv").write_text(
+        "\n".join(["Step,lora - eval/accuracy,lora-big - eval/accuracy", *lines])
+    )
+    for group, curve in [("lora", rising), ("big", levelling)]:
+        assert posttrain.forecast(export, group=group).now == pytest.approx(curve(60), abs=0.002)
+    for group in (None, "lor", "other"):
+        with pytest.raises(UserError, match=r"2 runs: lora, lora-big\. Name one with --group"):
+            posttrain.forecast(export, group=group)
+
+
 def test_a_reward_of_any_scale_leads_if_it_is_the_users_own(run):
     folder = run(lambda step: 100 * levelling(step) - 80, field="eval_reward", config='reward = ["r.py:f"]')
     outlook = posttrain.forecast(folder)

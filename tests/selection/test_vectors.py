@@ -59,6 +59,9 @@ def test_each_target_row_takes_a_turn_and_another_target_needs_no_rescoring(job,
     assert result.by == "similarity"
     assert [row["output"].isdigit() for row in tiny.lines_of(result.out)] == [False, True, False, True]
     log = (job["out"] / "parts/hidden.jsonl").read_bytes()
+    assert "by similarity to " + str(job["target"]) in str(
+        posttrain.select(job["out"], rows=1, out=tmp_path / "one.jsonl")
+    )
     assert scored(job, target=WORDS[1:2])[9]["similarity"] == pytest.approx(1, abs=1e-3)
     assert (job["out"] / "parts/hidden.jsonl").read_bytes() == log
 

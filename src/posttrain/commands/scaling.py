@@ -102,12 +102,12 @@ def _of_fit(settings: ForecastSettings) -> Forecast:
 
 
 def _of_run(settings: ForecastSettings) -> Forecast:
-    if unused := [flag(name) for name in ("group", "pilot", "set") if getattr(settings, name)]:
+    if unused := [flag(name) for name in ("pilot", "set") if getattr(settings, name)]:
         raise UserError(f"{unused[0]} is for a fit, and {settings.fit} is none. Use `posttrain fit` first.")
     if len(at := parse_inputs(settings.at, CURVE_LAWS[0], ["step", "hours"])) > 1:
         raise UserError("Give --at step=N or --at hours=H, and not both.")
     chosen = parse_roles(settings.column, ["step", "score", "loss"])
-    return read_curve(settings.fit, chosen, settings.encoding).outlook(at)
+    return read_curve(settings.fit, chosen, settings.encoding, settings.group).outlook(at)
 
 
 def load_forecaster(settings: ForecastSettings | PlanSettings) -> Forecaster:

@@ -72,10 +72,13 @@ class SelectResult:
     scored: int
     selected: list[int]
     """The rows' numbers in the source, best first."""
+    target: str | None = None
+    """The file that the rows are like, if they were chosen by similarity."""
 
     def __str__(self) -> str:
+        by = f"{self.by} to {self.target}" if self.target else self.by
         return (
-            f"Chose {self.rows:,} of {self.scored:,} rows by {self.by}, with {self.tokens:,} tokens. They "
+            f"Chose {self.rows:,} of {self.scored:,} rows by {by}, with {self.tokens:,} tokens. They "
             f"are in {self.out}, in that order."
         )
 
@@ -124,7 +127,9 @@ def select(settings: SelectSettings) -> SelectResult:
             f"The responses to {idle:,} of the chosen problems were all alike, which teaches nothing."
         )
     tokens = sum(map(tokens_of, chosen))
-    return SelectResult(str(out), by, len(chosen), tokens, len(scores.rows), [line["row"] for line in chosen])
+    selected = [line["row"] for line in chosen]
+    target = scores.settings.get("target") if by == "similarity" else None
+    return SelectResult(str(out), by, len(chosen), tokens, len(scores.rows), selected, target)
 
 
 def _teaches_nothing(line: ScoreLine, by: str) -> bool:

@@ -298,7 +298,8 @@ def parse_inputs(texts: Sequence[str], law: Law, roles: Sequence[str]) -> Inputs
         with located(f"--at {text!r}"):
             usual = (role for role in roles if fold(name) in NAMES.get(role, ()))
             if (role := fold(name) if fold(name) in roles else next(usual, "")) not in roles:
-                raise UserError(f"write ROLE=VALUE. It takes {', '.join(roles) or 'no role here'}.")
+                fault = f"{name!r} is not a role" if value else "write ROLE=VALUE"
+                raise UserError(f"{fault}. It takes {', '.join(roles) or 'no role here'}.")
             if role in given:
                 raise UserError(f"{role} is given twice. Keep one.")
             is_score = role.startswith(BASE_SCORE)

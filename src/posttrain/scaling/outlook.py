@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from fnmatch import fnmatchcase
@@ -23,6 +23,7 @@ from posttrain.scaling.sources import SourceTable, read_source
 from posttrain.scaling.trend import FEWEST_POINTS, Trend, Verdict
 
 _HELD_OUT = re.compile(r"(?<![a-z])(eval|val|validation|test)(?![a-z])")
+_RATE = re.compile(r"(^|_)(lr|learning_rate)$")
 _ADVISED_POINTS = 12
 
 
@@ -160,12 +161,14 @@ class Curve:
             flat_since=None if since is None else int(since) - 1,
             more_seconds=float(pace * (step - last)) if pace and step > last else None,
             weights={law.name: float(share) for law, share in zip(CURVE_LAWS, trend.weights, strict=True)},
-            advice=self._advice(verdict),
+            advice=self._advice(verdict, step),
             is_share=is_share,
         )
 
-    def _advice(self, verdict: Verdict) -> tuple[str, ...]:
+    def _advice(self, verdict: Verdict, step: float) -> tuple[str, ...]:
         lines = []
+        if step < self.steps[-1]:
+            lines.append("The run is already past that step. --at step=N counts from the run's start.")
         if self.table.is_log and not self.is_held_out:
             lines.append(
                 f"Only the {self.name} was logged often enough, and it can improve while held-out results do "
@@ -173,12 +176,17 @@ class Curve:
             )
         elif verdict == "unclear":
             lines.append(f"To settle it, {_how_to_measure(self.table, self.steps[-1])}.")
-        if (schedule := self.table.settings.get("schedule", "constant")) != "constant":
+        if self._rate_decays():
             lines.append(
-                f"--schedule {schedule} lowers the learning rate towards the end, which flattens any curve. "
-                "A new and longer run may do better than this."
+                "The learning rate fell towards the end, which flattens any curve. A new and longer run may "
+                "do better than this."
             )
         return tuple(lines)
+
+    def _rate_decays(self) -> bool:
+        column = next(filter(lambda each: _RATE.search(plain(each)), self.table.columns), None)
+        rates = [cell for cell in self.table.cells(column) if isinstance(cell, float)] if column else []
+        return bool(rates) and rates[-1] < max(rates) / 2
 
 
 def _how_to_measure(table: SourceTable, last: float) -> str:
@@ -206,17 +214,26 @@ def curves_of(table: SourceTable, chosen: Mapping[str, str]) -> list[Curve]:
     return sorted(curves, key=lambda each: (not each.is_held_out, not (is_own and "reward" in each.name)))
 
 
-def read_curve(source: str, chosen: Mapping[str, str], encoding: str | None = None) -> Curve:
+def _one_run(source: str, tables: Sequence[SourceTable], wanted: str | None) -> SourceTable:
+    """`wanted` is a run's name, or a part of it that no other name has."""
+    if not tables:
+        raise UserError(f"No forecast: {source} holds no step yet.")
+    runs = {each.name.removeprefix(source).lstrip(":/ ") or each.name: each for each in tables}
+    names = [wanted] if wanted in runs else [name for name in runs if (wanted or "") in name]
+    if len(names) != 1:
+        raise UserError(
+            f"No forecast: {source} holds {counted(len(runs), 'run')}: {some_of([*runs], ', ', 20)}. "
+            "Name one with --group, or use `posttrain fit`."
+        )
+    return runs[names[0]]
+
+
+def read_curve(
+    source: str, chosen: Mapping[str, str], encoding: str | None = None, run: str | None = None
+) -> Curve:
     """Returns the most telling curve that is long enough. Otherwise it declines, and says what would do."""
     tables = read_source(source, [name for names in NAMES.values() for name in names], encoding)
-    if len(tables) != 1:
-        held = (
-            f"{len(tables)} runs: {some_of([each.name for each in tables], ', ')}"
-            if tables
-            else "no step yet"
-        )
-        raise UserError(f"No forecast: {source} holds {held}. Name one run, or use `posttrain fit`.")
-    if not (curves := [each for each in curves_of(tables[0], chosen) if len(each.steps)]):
+    if not (curves := [each for each in curves_of(_one_run(source, tables, run), chosen) if len(each.steps)]):
         raise UserError(f"No forecast: {source} has no accuracy, reward or loss. Use --column score=NAME.")
     curve = next((each for each in curves if len(each.steps) >= FEWEST_POINTS), curves[0])
     if len(curve.steps) < FEWEST_POINTS:

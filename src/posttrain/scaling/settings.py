@@ -50,14 +50,14 @@ class SavedFitSettings(Settings):
     fit: str = Field(min_length=1)
     """The file that `posttrain fit --out` wrote."""
     group: str | None = None
-    """Which fit to use, if it holds several."""
+    """Which fit or run to use, if there are several."""
     pilot: tuple[str, ...] = ()
     """A short run of a new size, which pins that size's intercept in an RL law."""
 
 
 class ForecastSettings(SourceSettings, SavedFitSettings):
     fit: str = Field(min_length=1)
-    """A run folder, another trainer's log, or the file that `posttrain fit --out` wrote."""
+    """A run folder, another trainer's log, a table of steps, or the file that `posttrain fit` wrote."""
     at: tuple[str, ...] = ()
     """For a run, `step=500`, or `hours=2` more; by default, twice its steps. For a fit, each input of the
     law, as in `params=72B` or `samples=1e5`, where a step may stand for the last."""

@@ -16,6 +16,7 @@ from posttrain.scaling.points import Array, Points
 from posttrain.scaling.solver import Curves, Solver
 
 FEWEST_POINTS = 5
+_KNEES_TRIED = 50
 _BACKTEST_SHARES = (0.5, 0.75)
 """The shares of the curve from which the laws are asked to forecast the rest."""
 _OF_THE_GAIN = 0.5
@@ -101,7 +102,9 @@ class Trend:
             return "improving", None
         if least <= 0 and most > abs(smooth[0] - smooth[is_late][0]):
             return "unclear", None  # The noise could hide as much again as the first half gained.
-        return "flat", float(steps[(np.abs(smooth - smooth[-1]) <= max(self.noise, negligible)).argmax()])
+        arrived = (np.abs(smooth - smooth[-1]) <= max(self.noise, negligible)).argmax()
+        # A gain can be small beside one point's noise, and still be plain from many points together.
+        return "flat", max(float(steps[arrived]), _knee(steps, self.points["loss"], is_late.argmax()))
 
     def _forecasts(self, steps: Array) -> Array:
         return np.array([member(steps) for member in self.members])
@@ -117,6 +120,14 @@ def _later_half(points: Points) -> Array:
 
 def _student(freedom: int) -> float:
     return float(stdtrit(freedom, (1 + CONFIDENCE) / 2))
+
+
+def _knee(steps: Array, losses: Array, latest: np.intp) -> float:
+    """Returns the step at which the best fit of a straight line followed by a constant bends."""
+    knees = steps[np.linspace(1, max(1, latest), _KNEES_TRIED).astype(int)]
+    shapes = np.minimum(steps, knees[:, None])
+    shapes = shapes - shapes.mean(axis=1, keepdims=True)
+    return float(knees[(np.abs(shapes @ losses) / np.linalg.norm(shapes, axis=1)).argmax()])
 
 
 def _gain(steps: Array, losses: Array) -> Interval:
