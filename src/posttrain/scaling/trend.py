@@ -104,7 +104,7 @@ class Trend:
             return "unclear", None  # The noise could hide as much again as the first half gained.
         arrived = (np.abs(smooth - smooth[-1]) <= max(self.noise, negligible)).argmax()
         # A gain can be small beside one point's noise, and still be plain from many points together.
-        return "flat", max(float(steps[arrived]), _knee(steps, self.points["loss"], is_late.argmax()))
+        return "flat", max(float(steps[arrived]), _knee(steps, self.points["loss"], int(is_late.argmax())))
 
     def _forecasts(self, steps: Array) -> Array:
         return np.array([member(steps) for member in self.members])
@@ -122,7 +122,7 @@ def _student(freedom: int) -> float:
     return float(stdtrit(freedom, (1 + CONFIDENCE) / 2))
 
 
-def _knee(steps: Array, losses: Array, latest: np.intp) -> float:
+def _knee(steps: Array, losses: Array, latest: int) -> float:
     """Returns the step at which the best fit of a straight line followed by a constant bends."""
     knees = steps[np.linspace(1, max(1, latest), _KNEES_TRIED).astype(int)]
     shapes = np.minimum(steps, knees[:, None])
