@@ -1,8 +1,14 @@
 import pytest
 from PIL import Image
+from torch.testing import assert_close
 
 from benchmarks.finetune import vision
-from benchmarks.spectra import agreement, findings, selection, sets, speed
+from benchmarks.spectra import agreement, findings, selection, sets, speed, vectors
+from posttrain.data import Example
+from posttrain.model import ModelSource, verify
+from posttrain.quant import SCHEMES
+from posttrain.selection.vectors import hidden_vectors
+from tests import tiny
 
 
 @pytest.fixture
@@ -58,3 +64,10 @@ def test_the_vision_study_holds_out_its_questions(tiny_vlm, jsonl, tmp_path, cap
     shown = capsys.readouterr().out
     assert "2 training questions" in shown
     assert "same answer to 2 of 2" in shown
+
+
+def test_the_vector_benchmarks_peer_computes_the_same_vectors(tiny_model):
+    source = ModelSource(tiny_model())
+    rows = [[Example(list(range(3, 5 + length)), [7, 8])] for length in (9, 1, 4)]
+    ours = hidden_vectors(verify.load_network(source, SCHEMES["none"]), SCHEMES["none"], rows)
+    assert_close(vectors.plain_vectors(tiny.plain(tiny_model()).base_model, rows), ours, atol=1e-4, rtol=0)

@@ -69,6 +69,14 @@ def test_it_says_when_the_rate_decayed_or_the_step_is_past(jsonl):
     assert "already past that step" in advice(lambda step: 1e-5, at="step=5")
 
 
+def test_a_tables_gap_is_left_out_with_a_warning(jsonl, caplog):
+    rows = [{"step": step, "accuracy": rising(step)} for step in range(1, 11)]
+    whole = posttrain.forecast(jsonl(rows))
+    assert not caplog.text
+    assert posttrain.forecast(jsonl([*rows, {"step": 11, "accuracy": "n/a"}])) == whole
+    assert "Left out 1 row" in caplog.text
+
+
 def test_one_run_of_a_wandb_export_is_chosen_by_its_name(tmp_path):
     lines = [f"{step},{rising(step)},{levelling(step)}" for step in range(0, 61, 3)]
     (export := tmp_path / "export.csv").write_text(

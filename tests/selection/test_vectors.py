@@ -94,6 +94,7 @@ def test_copies_stop_counting_twice(job, jsonl, tmp_path):
     for by in ("diversity", "distinct"):
         chosen = posttrain.select(job["out"], by=by, rows=4, out=tmp_path / f"{by}.jsonl").selected
         assert sorted(chosen)[1:] == [9, 10, 11]
+    assert posttrain.select(job["out"], rows=4, out=tmp_path / "default.jsonl").by == "distinct"
     posttrain.score(**job | {"data": jsonl([SUMS[0]] * 3, "same.jsonl"), "out": tmp_path / "same"})
     varied, same = (result := posttrain.compare(job["out"], tmp_path / "same")).sets
     assert same.set_rank == pytest.approx(1, abs=1e-3)

@@ -30,7 +30,7 @@ from posttrain.tables.source import table_suffix
 logger = logging.getLogger(__name__)
 
 BASELINES = ("random", "length")
-_AIMED = ("similarity", "reward_std", "pass_rate", "diversity")
+_AIMED = ("similarity", "reward_std", "pass_rate")
 _NEEDS = {"similarity": "--target", "diversity": "--metrics gradient", "pass_rate": "--metrics pass_rate"}
 _SOUND = ("ifd", "effective_rank_residual")
 
@@ -44,7 +44,7 @@ class SelectSettings(Settings):
     """The file to write. Its ending gives the format; in the source's own, rows are copied unchanged."""
     by: str | None = None
     """A field of scores.jsonl, `diversity`, `distinct`, `random` or `length`. Default: the first that the
-    folder has of similarity, reward_std, pass_rate, diversity, ifd and effective_rank_residual."""
+    folder has of similarity, reward_std, pass_rate, ifd and effective_rank_residual."""
     rows: int | None = Field(default=None, ge=1, le=sys.maxsize)
     """The budget, in rows."""
     tokens: int | None = Field(default=None, ge=1, le=sys.maxsize)
@@ -145,6 +145,8 @@ def available(scores: StoredScores) -> list[str]:
 def default_field(scores: StoredScores) -> str:
     """Prefers what did at least as well as random in our studies, and warns if the folder has none of it."""
     choices = available(scores)
+    if scores.has_metric("gradient") and not {*_AIMED, *_SOUND} & {*choices}:
+        return "distinct"  # By diversity, our study did worse than at random.
     field = next(
         (each for each in (*_AIMED, *_SOUND, "effective_rank", *FIELDS) if each in choices), "random"
     )

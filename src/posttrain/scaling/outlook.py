@@ -1,5 +1,6 @@
 """Answers "should I train longer?" for one run, in its own steps, hours and accuracy, reward or loss."""
 
+import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,8 @@ from posttrain.scaling.laws import CURVE_LAWS
 from posttrain.scaling.points import Array, Points
 from posttrain.scaling.sources import SourceTable, read_source
 from posttrain.scaling.trend import FEWEST_POINTS, Trend, Verdict
+
+logger = logging.getLogger(__name__)
 
 _HELD_OUT = re.compile(r"(?<![a-z])(eval|val|validation|test)(?![a-z])")
 _RATE = re.compile(r"(^|_)(lr|learning_rate)$")
@@ -240,6 +243,10 @@ def read_curve(
         raise UserError(
             f"No forecast: the {curve.name} was measured {counted(len(curve.steps), 'time')}, and a trend "
             f"takes {FEWEST_POINTS}. To get one, {_how_to_measure(curve.table, curve.steps[-1])}."
+        )
+    if (gaps := len(curve.table.rows) - len(curve.steps)) and not curve.table.is_log:
+        logger.warning(
+            "Left out %s of %s, for lack of a step or %s.", counted(gaps, "row"), source, curve.column
         )
     if not np.ptp(curve.values):
         raise UserError(
