@@ -75,9 +75,11 @@ def launches_by_target(folder):
     with recording() as of_commands:
         workloads.run_commands(folder, models)
     everywhere = of_commands | launches_of(each for each in cases if each not in for_hopper + for_ada)
-    in_fp8 = {key: each for key, each in launches_of(for_ada).items() if key not in everywhere}
+    in_fp8, only_on_hopper = (
+        {key: each for key, each in launches_of(chosen).items() if key not in everywhere}
+        for chosen in (for_ada, for_hopper)
+    )
     one_of_each = {source.name: (source, options) for source, options in everywhere.values()}
-    only_on_hopper = {key: each for key, each in launches_of(for_hopper).items() if key not in everywhere}
     return {
         AMPERE: everywhere,
         ADA: everywhere | in_fp8 if exhaustive else in_fp8,

@@ -42,7 +42,7 @@ def write_scores(tmp_path):
             }
             for at, rank in enumerate(ranks)
         ]
-        settings = {"model": "m", "template": "plain", "max_tokens": 64}
+        settings = {"model": "m", "metrics": ["spectrum"], "template": "plain", "max_tokens": 64}
         layers = [
             {"layer": layer, "projection": kind, "nuclear_norm": 1.0 + layer, "effective_rank": 3.0 - layer}
             for layer in range(2)

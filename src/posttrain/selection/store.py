@@ -164,7 +164,7 @@ class StoredScores:
         return any(row.get(name) is not None for row in self.rows)
 
     def has_metric(self, metric: str) -> bool:
-        return metric in self.settings.get("metrics", ())
+        return metric in self.settings["metrics"]
 
     def array(self, name: str) -> tuple[Vectors, NDArray[np.intp]]:
         """Returns a stored array, and the index in it of each of `rows`."""
