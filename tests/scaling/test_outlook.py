@@ -69,6 +69,17 @@ def test_it_says_when_the_rate_decayed_or_the_step_is_past(jsonl):
     assert "already past that step" in advice(lambda step: 1e-5, at="step=5")
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("separator", "mark"), [(",", "."), (";", ",")])
+@pytest.mark.parametrize("fall", [0, 1])
+def test_a_spreadsheets_rate_is_read_as_a_logs_is(tmp_path, fall, separator, mark, order):
+    rows = [(n, rising(n), "linear", f"{(10 - fall * n) * 1e-5:.5f}") for n in range(1, 11)][::order]
+    lines = [("step", "eval_accuracy", "kind of lr", "lr"), *rows]
+    path = tmp_path / "log.csv"
+    path.write_text("".join(separator.join(map(str, line)).replace(".", mark) + "\n" for line in lines))
+    assert ("learning rate fell" in " ".join(posttrain.forecast(path).advice)) == bool(fall)
+
+
 def test_a_tables_gap_is_left_out_with_a_warning(jsonl, caplog):
     rows = [{"step": step, "accuracy": rising(step)} for step in range(1, 11)]
     whole = posttrain.forecast(jsonl(rows))

@@ -4,6 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from fnmatch import fnmatchcase
@@ -16,7 +17,7 @@ import numpy as np
 from posttrain.core.errors import UserError
 from posttrain.core.statistics import Interval
 from posttrain.core.text import counted, some_of
-from posttrain.scaling.columns import NAMES, RoleReader, plain
+from posttrain.scaling.columns import CELL, NAMES, RoleReader, plain
 from posttrain.scaling.forecasting import Forecast, Inputs
 from posttrain.scaling.laws import CURVE_LAWS
 from posttrain.scaling.points import Array, Points
@@ -187,9 +188,14 @@ class Curve:
         return tuple(lines)
 
     def _rate_decays(self) -> bool:
-        column = next(filter(lambda each: _RATE.search(plain(each)), self.table.columns), None)
-        rates = [cell for cell in self.table.cells(column) if isinstance(cell, float)] if column else []
-        return bool(rates) and rates[-1] < max(rates) / 2
+        reader = RoleReader(self.table, CURVE_LAWS[0], {}, {})
+        for column in filter(lambda each: _RATE.search(plain(each)), self.table.columns):
+            with suppress(UserError):  # A column of words, such as a schedule's name, is not the rate.
+                rates, steps = reader.read(column, CELL), reader.find("step")
+                in_order = rates if steps is None else rates[np.argsort(steps)]
+                if len(known := in_order[np.isfinite(in_order)]):
+                    return bool(known[-1] < known.max() / 2)
+        return False
 
 
 def _how_to_measure(table: SourceTable, last: float) -> str:
