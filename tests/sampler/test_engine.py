@@ -181,3 +181,15 @@ def test_a_beginning_that_prompts_share_is_computed_once(tiny_model, monkeypatch
     assert sum(fed[at : at + 32] == prompts[0][:32] for at in range(len(fed))) == 1
     kept = allocator.activation_cache, [each.activation_rows for each in sequences]
     assert tiny.relative_error(gradient(policy, alone, kept), gradient(policy, alone)) < 2e-3
+
+
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5_text"])
+def test_slow_tools_hold_no_more_states_than_a_batch_does(tiny_model, monkeypatch, family):
+    policy = Policy.load(tiny_model(family))
+    expected, _ = converse(policy.sampler, REQUESTS)
+    network, states, next_logits = policy.network, set(), policy.network.next_logits
+    monkeypatch.setattr(
+        network, "next_logits", lambda *given: states.add(given[4].states) or next_logits(*given)
+    )
+    assert converse(replace(policy.sampler, batch=4), REQUESTS, haste=0.1)[0] == expected
+    assert max(states) == 5

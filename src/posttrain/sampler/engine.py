@@ -198,9 +198,8 @@ class Sampler:
         indices, runs = torch.tensor(batch.logit_indices), tuple[Tensor, ...]()
         if self.network.carries_state:
             runs = runs_of(batch.prompt_runs), runs_of(batch.response_runs)
-            if (needed := self._scheduler.blocks.states) > self._cache.states:
-                wanted = self._scheduler.states_wanted
-                self._cache.grow_states(wanted if needed <= wanted else needed * 5 // 4)
+            if self._scheduler.blocks.states > self._cache.states:
+                self._cache.grow_states(self._scheduler.states_wanted)
         shifts, vision = None, self.network.vision
         if vision and vision.positions:
             with_images = {slot: ids for slot, ids in batch.prompts.items() if min(ids) < 0}

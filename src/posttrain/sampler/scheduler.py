@@ -84,6 +84,10 @@ class BlockAllocator:
         self._is_free = bytearray()
         self._next_start = 0
 
+    @property
+    def owners(self) -> int:
+        return self.states - len(self._free_states)
+
     def grow(self, total: int) -> None:
         self._is_free += b"\1" * (total - self.total)
         self.free, self.total = self.free + total - self.total, total
@@ -214,7 +218,7 @@ class Scheduler:
 
     @property
     def states_wanted(self) -> int:
-        """The most states that are held at once, unless sequences pause or are preempted."""
+        """The most states that are held at once. Beyond that, an idle sequence gives its state up."""
         return min(self._batch + 1, sum(1 + each.sampling.n for each in (*self._started, *self._unstarted)))
 
     def blocks_wanted(self) -> tuple[int, int]:
@@ -357,7 +361,8 @@ class Scheduler:
         idle = self._idle_owners(groups)
         for owner in (*groups, *sequences):
             while len(owner.blocks) * BLOCK < len(owner.token_ids):
-                if not self.blocks.free:
+                lacks_state = self.blocks.carries_state and not owner.blocks
+                if not self.blocks.free or (lacks_state and self.blocks.owners > self._batch):
                     victim = next(idle)
                     self.blocks.take_back(victim, keep=len(victim.blocks) - 1)
                 most = owner.sampling.max_new_tokens if isinstance(owner, Sequence) else len(owner.token_ids)
