@@ -27,7 +27,8 @@ def test_it_names_slow_and_wrong_kernels(monkeypatch):
 
 def test_a_missing_gpu_is_the_users_to_mend(capsys):
     assert main(["doctor", "--device", "cuda"]) == 2
-    assert "needs an NVIDIA GPU" in capsys.readouterr().err
+    error = capsys.readouterr().err
+    assert "needs an NVIDIA GPU" in error and "--device cpu" in error
 
 
 @pytest.mark.slow
@@ -35,7 +36,7 @@ def test_the_full_check_passes_and_finds_a_wrong_gradient(monkeypatch):
     result = posttrain.doctor(full=True)
     assert len(result.checks) == 8 and "Failed" not in str(result)
     monkeypatch.setattr(kernels.backend(), "add_weight_gradient", lambda *_: None)
-    assert "Failed: at w8a16, the gradient" in str(posttrain.doctor(full=True))
+    assert "Failed: at --quant w8a16, the gradient" in str(posttrain.doctor(full=True))
 
 
 def test_gpu_kernels_that_cannot_run_are_explained(monkeypatch, capsys):

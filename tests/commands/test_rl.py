@@ -152,6 +152,7 @@ def test_problems_that_teach_nothing_rest_for_longer_and_longer(train, job, rewa
     assert (unbroken[-1]["samples_seen"], unbroken[-1]["unique_prompts_seen"]) == (4 * len(drawn), 10)
     train(**resting, steps=5)
     assert timeless(train(**resting, steps=13)) == timeless(unbroken)
+    assert "leaves out the problems that were resting" in str(posttrain.rl(**job | resting | {"steps": 13}))
 
 
 def test_the_config_reruns_the_job_and_more_steps_continue_it(train, job, tmp_path):

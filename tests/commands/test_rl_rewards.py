@@ -1,6 +1,7 @@
 """With `--reward`, the user's reward is the measure of a run, and its faults never cost the run."""
 
 import logging
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -50,7 +51,7 @@ def own(tmp_path):
     return lambda name: f"{tmp_path / 'own.py'}:{name}"
 
 
-def test_held_out_reward_leads_the_summary_the_log_and_the_report(job, own, tmp_path, caplog):
+def test_held_out_reward_leads_the_summary_the_log_the_report_and_the_card(job, own, tmp_path, caplog):
     caplog.set_level(logging.INFO, "posttrain")
     rewards = {"reward": [own("grows"), own("bonus")], "reward_weight": [1, 0.5]}
     result = posttrain.rl(**job | rewards | {"eval_data": job["data"]})
@@ -82,6 +83,9 @@ def test_held_out_reward_leads_the_summary_the_log_and_the_report(job, own, tmp_
     assert report.evidence == f"The change is {change}, on 6 problems."
     page = (tmp_path / "page.html").read_text()
     assert "Held-out reward: bonus" in page and "Training reward: grows" in page and "ccuracy" not in page
+
+    card = Path(posttrain.export(job["out"], format="hf", out=tmp_path / "exported").card).read_text()
+    assert "Held-out reward at step 0: 4.833" in card and "Held-out reward at step 2: 12.833" in card
 
 
 def test_steps_without_reward_stop_the_run_and_a_mended_file_resumes_it(job, own, tmp_path, caplog):

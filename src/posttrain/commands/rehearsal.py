@@ -70,7 +70,7 @@ def _compare(model: Any, folder: Path, quant: str, device: str) -> Iterator[Find
     scored = torch.cat(policy.logprobs(rollouts, grad=True))
     sampled = torch.tensor([logprob for each in rollouts for logprob in each.logprobs])
     gap = float((scored.detach() - sampled).abs().max())
-    yield Finding(f"at {quant}, sampler and learner differ by {gap:.2g}, and should by 0.", gap == 0)
+    yield Finding(f"at --quant {quant}, sampler and learner must agree, and differ by {gap:.2g}.", gap == 0)
 
     scored.sum().backward()
     model.zero_grad()
@@ -80,7 +80,7 @@ def _compare(model: Any, folder: Path, quant: str, device: str) -> Iterator[Find
         logprobs.gather(1, torch.tensor(each.token_ids)[:, None]).sum().backward()
     ours, theirs = (_gradient(each) for each in (policy, model))
     error, most = float((ours - theirs).norm() / theirs.norm()), _TOLERANCES[quant]
-    text = f"at {quant}, the gradient is {error:.2g} from that of transformers, and may be {most}."
+    text = f"at --quant {quant}, the gradient's relative error is {error:.2g}, and the limit is {most}."
     yield Finding(text, error < most)
 
 
@@ -103,6 +103,4 @@ def _train(model: Path, device: str) -> Iterator[Finding]:
     yield Finding(f"RL took a reward from {first:.2f} to {last:.2f}, and should double it.", last > 2 * first)
     one, other = (load_file(each / "model" / "model.safetensors") for each in (whole, resumed))
     gap = max(float((one[name] - other[name]).abs().max()) for name in one)
-    yield Finding(
-        f"a resumed run's weights differ from an unbroken one's by {gap:.2g}, and should by 0.", gap == 0
-    )
+    yield Finding(f"a resumed run must repeat an unbroken one, and differs by {gap:.2g}.", gap == 0)

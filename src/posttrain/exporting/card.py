@@ -13,7 +13,7 @@ from huggingface_hub import ModelCardData
 from posttrain.config.common import Quant
 from posttrain.core import objects
 from posttrain.core.errors import MANIFEST, UserError, explaining_storage_errors
-from posttrain.core.statistics import with_interval
+from posttrain.core.statistics import shown_reward, with_interval
 from posttrain.core.text import counted
 from posttrain.exporting.formats import FORMATS, FormatName
 from posttrain.runs import Steps, run_of
@@ -155,6 +155,9 @@ def _results(history: History) -> list[str]:
     lines = []
     evaluated = [line for line in history.results if line.keys() & {"eval_accuracy", "eval_loss"}]
     for line in evaluated[:1] + evaluated[1:][-1:]:
+        if "eval_reward_interval" in line:  # Only a reward of the user's own has one.
+            reward = shown_reward(line["eval_reward"], line["eval_reward_interval"])
+            lines.append(f"Held-out reward at step {line['step']:,}: {reward}")
         if line.get("eval_accuracy") is not None:
             lines.append(f"Held-out accuracy at step {line['step']:,}: {_accuracy(line)}")
         if line.get("eval_loss") is not None:

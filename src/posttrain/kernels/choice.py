@@ -96,7 +96,10 @@ def _own_card() -> torch.device:
     """Each process of a launch takes the card with its own number."""
     if not torch.cuda.is_available():
         why = "finds none" if torch.version.cuda else "is a build without CUDA"
-        raise UserError(f"--device cuda needs an NVIDIA GPU, and torch {torch.__version__} {why}.")
+        raise UserError(
+            f"--device cuda needs an NVIDIA GPU, and torch {torch.__version__} {why}. "
+            "To go on without one, use --device cpu."
+        )
     index, count = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())), torch.cuda.device_count()
     if max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > count:
         raise UserError(f"This machine has {count} GPUs, too few for one to each of its processes.")

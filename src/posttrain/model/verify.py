@@ -127,7 +127,7 @@ def _compare_with_transformers(source: ModelSource, model: Any) -> None:
         raise UserError(
             f"posttrain cannot run --model {source.name}, a {source.config.model_type} model "
             f"({_missing_kernel(model) or error}). "
-            "These families are known to work: "
+            "Many families work, and these are tested: "
             f"{', '.join(sorted(TESTED_FAMILIES | TESTED_VISION_FAMILIES))}."
         ) from error
 

@@ -198,7 +198,7 @@ class RLSizeSettings(Settings):
     prompts_per_step: int = Field(default=8, ge=1, le=limits.MAX_BATCH)
     """Problems drawn for each step. A step has at most 1,000,000 responses in all."""
     group_size: int = Field(default=8, le=limits.MAX_GROUP_SIZE)
-    """Responses to each problem, which are ranked against each other. From 2 to 4,096."""
+    """Responses to each problem, which are ranked against each other. At least 2."""
     rest_epochs: int = Field(default=0, ge=0, le=limits.MAX_REST_EPOCHS)
     """A problem whose rewards were all equal sits out an epoch, and twice as many each time that recurs, up
     to this many."""

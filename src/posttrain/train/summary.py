@@ -136,6 +136,8 @@ class RLResult(Ending):
     """Whether any training response had a gold answer to be graded by."""
     quant: str = "none"
     lora: bool = False
+    rested: bool = False
+    """Whether --rest-epochs set any problem aside, so that training reward is not of all the data."""
 
     @classmethod
     def of(cls, run: "RunLogger", trainer: "RLTrainer") -> Self:
@@ -161,6 +163,7 @@ class RLResult(Ending):
             graded=any(line["accuracy"] is not None for line in lines),
             quant=trainer.settings.quant,
             lora=bool(trainer.settings.lora_rank),
+            rested=any(line.get("resting") for line in lines),
         )
 
     def __str__(self) -> str:
@@ -168,6 +171,7 @@ class RLResult(Ending):
         if self.first_reward is not None and self.last_reward is not None:
             lines.append(
                 f"Training reward: {self.first_reward:.3f} at the start, {self.last_reward:.3f} at the end."
+                + (" It leaves out the problems that were resting." if self.rested else "")
             )
         failures = f" {self.reward_failures:,} got no reward." if self.reward_failures else ""
         unanswered = f" and {self.no_answer:,} had no answer" if self.graded else ""
