@@ -59,7 +59,9 @@ def peer(args: argparse.Namespace) -> list[Point]:
     from transformers import AutoTokenizer, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    train, test = (load_problems(str(args.out / f"{split}.jsonl")).problems for split in ("train", "test"))
+    train, test = (
+        load_problems(str(args.out / f"{split}.jsonl"), split=split).problems for split in ("train", "test")
+    )
     bf16, points = this_machine().has_bf16, []
 
     def correct(completions: list[str], answer: list[str], **_: Any) -> list[float]:
@@ -80,7 +82,9 @@ def peer(args: argparse.Namespace) -> list[Point]:
         tokenizer = trainer.processing_class
         inputs = tokenizer([e.prompt for e in test], return_tensors="pt", padding=True, padding_side="left")
         was_training = trainer.model.training
-        ids = trainer.model.eval().generate(**inputs, max_new_tokens=NEW_TOKENS, eos_token_id=ends)
+        ids = trainer.model.eval().generate(
+            **inputs, do_sample=False, max_new_tokens=NEW_TOKENS, eos_token_id=ends
+        )
         trainer.model.train(was_training)
         texts = tokenizer.batch_decode(ids[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
         points.append(Point(step, seconds, sum(correct(texts, [each.answer for each in test])) / len(test)))

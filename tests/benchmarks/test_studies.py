@@ -83,6 +83,21 @@ def test_the_error_token_study_finds_noise(tiny_model, tmp_path, capsys):
     assert capsys.readouterr().out.count("4 of 4 | 100.0% |") == 5
 
 
+@pytest.mark.slow
+def test_the_race_runs_both_trainers_and_resumes(tiny_model, tmp_path, capfd, monkeypatch):
+    pytest.importorskip("trl")
+    command = ["--model", tiny_model(), "--out", str(tmp_path), "--steps=2", "--points=2", "--rows=2"]
+    assert race.main(command) == 0
+    rows = capfd.readouterr().out.splitlines()[-2:]
+    assert [line.split(" | ")[:2] for line in rows] == [["| posttrain", "2"], ["| TRL", "2"]]
+    assert (tmp_path / "race.png").stat().st_size > 0
+
+    monkeypatch.setattr(race, "ours", None)
+    monkeypatch.setattr(race, "in_own_process", None)
+    assert race.main(command) == 0
+    assert capfd.readouterr().out.splitlines()[-2:] == rows
+
+
 def test_the_race_reads_a_time_off_the_curve():
     curve = [race.Point(0, 0, 0.1), race.Point(4, 10, 0.3), race.Point(8, 30, 0.5), race.Point(12, 50, 0.2)]
     assert [race.seconds_to(each, curve) for each in (0.1, 0.4, 0.6)] == [0, pytest.approx(20), None]
