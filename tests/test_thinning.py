@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from posttrain import Policy, thinning
+from posttrain import Policy, quant, thinning
 from tests import tiny
 
 
@@ -26,6 +26,7 @@ def test_zeros_are_dropped_and_what_is_not_finite_is_kept():
 )
 def test_the_mean_of_thinned_gradients_tends_to_the_whole_one(tiny_model, monkeypatch, family, rank):
     monkeypatch.setattr(thinning, "WORD_VARIANCE", 0.05)
+    monkeypatch.setattr(quant, "WORDS_AT_ONCE", 50)
     policy = Policy.load(tiny_model(family), lora_rank=rank)
     rollouts = policy.sample(["One"], n=2, max_new_tokens=12)
 

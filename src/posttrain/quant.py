@@ -17,6 +17,9 @@ from torch import Tensor
 from posttrain import thinning
 from posttrain.kernels import FP8, GROUP, Backend, Packed, Rounding, memory
 
+WORDS_AT_ONCE = 2048
+"""A sampled backward pass copies this many of the head's rows at a time, as an unsure model keeps most."""
+
 
 @dataclass(frozen=True)
 class Scheme:
@@ -262,9 +265,15 @@ class Matrix:
 
     def _backward_by_few_outputs(self, gradient: Tensor, input: Tensor, scheme: Scheme) -> Tensor:
         """Is `backward` for a head, through only the rows of the words that `thinning` keeps."""
-        (weight,), (words, columns) = self.weights, thinning.columns_of(gradient)
-        if not len(words):
-            return torch.zeros_like(input)
+        words, columns = thinning.columns_of(gradient)
+        total = torch.zeros_like(input)
+        for start in range(0, len(words), WORDS_AT_ONCE):
+            some = slice(start, start + WORDS_AT_ONCE)
+            total += self._backward_by_words(words[some], columns[:, some].contiguous(), input, scheme)
+        return total
+
+    def _backward_by_words(self, words: Tensor, columns: Tensor, input: Tensor, scheme: Scheme) -> Tensor:
+        (weight,) = self.weights
         if weight.parameter.requires_grad:
             rows = input.new_zeros(len(words), self.inputs)
             self.backend.add_weight_gradient(columns, input, rows)
