@@ -10,6 +10,7 @@ import subprocess
 import sys
 from itertools import accumulate
 from pathlib import Path
+from statistics import fmean
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -40,8 +41,17 @@ def write_task(folder: Path, rows: int) -> None:
 
 
 def ours(args: argparse.Namespace, python: str, name: str, steps: int) -> list[Point]:
+    """The mean curve of several seeds, since the time at which one noisy curve crosses a level is luck."""
+    curves = [one_seed(args, python, f"{name}-{seed}", steps, seed) for seed in range(args.seeds)]
+    return [
+        Point(points[0].step, fmean(each.seconds for each in points), fmean(each.accuracy for each in points))
+        for points in zip(*curves, strict=True)
+    ]
+
+
+def one_seed(args: argparse.Namespace, python: str, name: str, steps: int, seed: int) -> list[Point]:
     """Goes through the command line, which every version has."""
-    flags = {"model": args.model, "data": "train.jsonl", "eval-data": "test.jsonl", "out": name}
+    flags = {"model": args.model, "data": "train.jsonl", "eval-data": "test.jsonl", "out": name, "seed": seed}
     flags |= {"steps": steps, "eval-every": steps // args.points, "max-new-tokens": NEW_TOKENS, "stop": "\n"}
     command = [python, "-m", "posttrain", "rl", *(f"--{flag}={value}" for flag, value in flags.items())]
     subprocess.run(command, cwd=args.out, stdout=sys.stderr, check=True)
@@ -102,7 +112,7 @@ def peer(args: argparse.Namespace) -> list[Point]:
         loss_type="grpo",
         pad_to_multiple_of=None,
         optim="adamw_torch_fused",
-        learning_rate=RunFolder.stored_settings(str(args.out / "posttrain"))["lr"],
+        learning_rate=RunFolder.stored_settings(str(args.out / "posttrain-0"))["lr"],
         lr_scheduler_type="constant",
         max_steps=args.steps,
         num_generations=SAMPLES,
@@ -161,6 +171,7 @@ def main(argv: list[str] | None = None) -> int:
     add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a Hub id, or a folder's full path")
     add("--out", type=Path, default=Path("runs/race"), help="holds the runs, the curves and the plot")
     add("--steps", type=int, default=20, help="of each run; the earlier version takes twice as many")
+    add("--seeds", type=int, default=5, help="of each posttrain; TRL is too slow to run more than once")
     add("--points", type=int, default=5, help="evaluations after the first")
     add("--rows", type=int, default=200, help="held-out problems")
     add("--earlier", help="the Python of an environment that has an earlier posttrain")

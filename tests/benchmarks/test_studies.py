@@ -1,3 +1,4 @@
+from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -87,6 +88,7 @@ def test_the_error_token_study_finds_noise(tiny_model, tmp_path, capsys):
 def test_the_race_runs_both_trainers_and_resumes(tiny_model, tmp_path, capfd, monkeypatch):
     pytest.importorskip("trl")
     command = ["--model", tiny_model(), "--out", str(tmp_path), "--steps=2", "--points=2", "--rows=2"]
+    command += ["--seeds=2"]
     assert race.main(command) == 0
     rows = capfd.readouterr().out.splitlines()[-2:]
     assert [line.split(" | ")[:2] for line in rows] == [["| posttrain", "2"], ["| TRL", "2"]]
@@ -96,6 +98,14 @@ def test_the_race_runs_both_trainers_and_resumes(tiny_model, tmp_path, capfd, mo
     monkeypatch.setattr(race, "in_own_process", None)
     assert race.main(command) == 0
     assert capfd.readouterr().out.splitlines()[-2:] == rows
+
+
+def test_the_race_averages_its_seeds(monkeypatch):
+    def one_seed(*arguments):
+        return [race.Point(0, 0, 0.25), race.Point(4, 10 + 20 * arguments[-1], 0.5 + arguments[-1] / 2)]
+
+    monkeypatch.setattr(race, "one_seed", one_seed)
+    assert race.ours(Namespace(seeds=2), "python", "posttrain", 4) == [(0, 0, 0.25), (4, 20, 0.75)]
 
 
 def test_the_race_reads_a_time_off_the_curve():
